@@ -1,0 +1,136 @@
+"""What a backend is: its limits as data, its reasons for refusing a call, and its kernels."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..call import Call, Options
+from ..device import Device
+from ..layout import Layout
+
+HALF = (torch.float16, torch.bfloat16)
+FLOATS = (*HALF, torch.float32, torch.float64)
+
+
+class Traits(NamedTuple):
+    """A call, described without its tensors, as the kernel would get it."""
+
+    dtype: torch.dtype = torch.float16
+    head_dim: int = 64
+    value_dim: int = 64
+    queries: int = 4096  # of the whole call; blocks of it can be of any size from 1 up
+    keys: int = 4096
+    form: str = "none"
+    way: str = "dense"  # "dense", "trim" and "split" use Backend.dense; "varlen" and "fused" their namesakes
+    bias: bool = False
+    causal: bool = False
+    window: bool = False
+    softcap: bool = False
+    dropout: bool = False
+    grad: bool = False
+    bias_grad: bool = False
+    deterministic: bool = False
+    exact_only: bool = False
+
+
+class Packing(NamedTuple):
+    """Cumulative int32 offsets on the call's device. No sequence is empty."""
+
+    cu_q: Tensor
+    cu_k: Tensor
+    lengths_q: tuple[int, ...]
+    lengths_k: tuple[int, ...]
+    max_q: int
+    max_k: int
+
+
+# (q, k, v, bias, options) -> output, all [batch, heads, tokens, size]; none is empty. The launcher sees to it
+# that last strides are 1, rows start on 16 bytes on a GPU, head sizes are multiples of `head_multiple`,
+# k and v have q's heads unless "gqa", and batch, heads and offsets are within the limits below. The bias is
+# additive, in q's dtype unless "any_bias", aligned like the rest, and expanded to the scores' shape.
+DenseKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Tensor]
+# The same on [tokens, heads, size]. `options.causal` is never set.
+VarlenKernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
+# (call, layout, output): one launch that fills the output's rows for `layout.blocks`, or all of them where the
+# layout is whole (`call.mask` is then the bias, bool or float, or None). It gets the tensors as they are.
+FusedKernel = Callable[[Call, Layout, Tensor], None]
+
+_FEATURE_NAMES = {
+    "bias": "takes no mask or bias",
+    "causal": "has no causal mode",
+    "window": "has no sliding window",
+    "softcap": "has no softcap",
+    "dropout": "has no dropout",
+    "grad": "has no backward pass",
+    "bias_grad": "gives no gradient for a bias",
+}
+_DEVICE_NAMES = {"cpu": "a CPU", "nvidia": "an NVIDIA GPU", "rocm": "a ROCm GPU", "mps": "Apple's MPS"}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    summary: str
+    devices: tuple[str, ...] | None  # Device.kind values, or None for all
+    dtypes: tuple[torch.dtype, ...]
+    # Keys of _FEATURE_NAMES, and: "gqa" (takes fewer key heads), "value_dim" (v's head size may differ),
+    # "any_bias" (a float32 or bool mask may come as it is), "biased_causal" (a bias and causal together),
+    # "dead_rows" (a row of -inf gives zeros, not NaN). Without "window", one that takes a bias gets tiles.
+    features: frozenset[str]
+    dense: DenseKernel | None = None
+    varlen: VarlenKernel | None = None
+    fused: FusedKernel | None = None
+    min_sm: int = 0
+    max_sm: int = 999
+    max_head_dim: int = 65536
+    head_multiple: int = 1
+    max_grid: int = 2**31  # the most batch items, sequences or heads in one launch
+    max_offset: int = 2**63  # the largest element offset into q, k or v
+    max_scores: int = 2**63  # the most batch x heads x queries x keys in one launch
+    # A third-party kernel: the distributions that can provide it, and a function that imports it.
+    # It runs only after a proof in a child process.
+    distributions: tuple[str, ...] = ()
+    load: Callable[[], object] | None = None
+    exact: bool = True
+    automatic: bool = True  # False: only when asked for by name
+    replans: bool = False  # pays a start-up cost for each new length
+    limits: Callable[[Device, Traits], Iterable[str]] | None = None  # reasons that the data above cannot give
+
+    def device_refusals(self, device: Device) -> Iterator[str]:
+        if self.devices is not None and device.kind not in self.devices:
+            yield "it needs " + " or ".join(_DEVICE_NAMES.get(kind, kind) for kind in self.devices)
+        elif device.kind == "nvidia" and device.sm < self.min_sm:
+            yield f"it needs sm_{self.min_sm} or newer, and this GPU is sm_{device.sm}"
+        elif device.kind == "nvidia" and device.sm > self.max_sm:
+            yield f"it has no code for GPUs after sm_{self.max_sm}, and this one is sm_{device.sm}"
+        elif self.distributions and not any(map(device.version_of, self.distributions)):
+            yield f"{self.distributions[0]} is not installed"
+
+    def refusals(self, device: Device, traits: Traits) -> list[str]:
+        """Every reason why this backend cannot run such a call. A pure function of the two descriptions."""
+        return list(self.device_refusals(device)) or list(self._call_refusals(device, traits))
+
+    def _call_refusals(self, device: Device, traits: Traits) -> Iterator[str]:
+        if traits.dtype not in self.dtypes:
+            yield f"it takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(traits.dtype)}"
+        size = max(traits.head_dim, traits.value_dim)
+        if size > self.max_head_dim:
+            yield f"head size {size} is above its limit of {self.max_head_dim}"
+        if traits.head_dim != traits.value_dim and "value_dim" not in self.features:
+            yield "it needs the same head size in q and v"
+        for feature, lack in _FEATURE_NAMES.items():
+            if getattr(traits, feature) and feature not in self.features:
+                yield f"it {lack}"
+        if traits.bias and traits.causal and "biased_causal" not in self.features:
+            yield "it takes a mask or is_causal, not both"
+        if traits.exact_only and not self.exact:
+            yield "the model asked for full precision here"
+        if self.limits:
+            yield from self.limits(device, traits)

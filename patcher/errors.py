@@ -1,0 +1,47 @@
+"""The errors that attnswitch raises, and how a kernel's own errors are told apart."""
+
+import torch
+
+
+class AttnSwitchError(Exception):
+    """An error whose message names the cause and the remedy."""
+
+
+class InputError(AttnSwitchError, ValueError):
+    """The caller's tensors, options or files cannot be used."""
+
+
+class BackendUnavailable(AttnSwitchError, RuntimeError):
+    """No backend that is allowed here can run the call."""
+
+
+# Plain Exceptions that steer control flow: ComfyUI's cancel, gradient checkpointing's early stop, our cancel.
+_SIGNALS = ("InterruptProcessingException", "_StopRecomputationError", "Cancelled")
+# After these CUDA errors the context is lost, so another kernel would only fail more obscurely.
+_FATAL = (
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "device-side assert",
+    "launch failure",
+    "launch timed out",
+    "hardware stack error",
+    "invalid program counter",
+)
+
+
+def must_propagate(error: Exception) -> bool:
+    return type(error).__name__ in _SIGNALS or any(text in str(error) for text in _FATAL)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return True
+    return isinstance(error, RuntimeError) and any(
+        text in str(error) for text in ("out of memory", "can't allocate memory", "not enough memory")
+    )
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

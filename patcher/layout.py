@@ -1,0 +1,77 @@
+"""What a lowered mask means: blocks of queries, each of which sees one set of keys."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+FORMS = ("none", "padding", "segments", "groups", "bias")
+
+Tokens = slice | Tensor  # a range with explicit start and stop, or rising int64 positions on the call's device
+T = TypeVar("T")
+
+
+class Block(NamedTuple):
+    items: slice  # the batch items that it applies to, in every head
+    queries: Tokens
+    keys: Tokens
+    bias: Tensor | None = None  # [1, 1, 1, its keys], added to the scores of each of its queries
+
+
+def count(tokens: Tokens) -> int:
+    return tokens.stop - tokens.start if isinstance(tokens, slice) else len(tokens)
+
+
+def positions(tokens: Tokens, device: torch.device) -> Tensor:
+    return torch.arange(tokens.start, tokens.stop, device=device) if isinstance(tokens, slice) else tokens
+
+
+@dataclass(eq=False)
+class Layout:
+    """Every query of every batch item is in exactly one of `blocks` and `dead`, unless both are empty.
+
+    With neither, the call runs whole: without its mask for `none`, and with it for `bias`.
+    """
+
+    form: str
+    blocks: tuple[Block, ...] = ()
+    # Queries with no live key. They get zeros, or with a bias (all finite, all huge) what torch gives.
+    dead: tuple[Block, ...] = ()
+    live: float = 1.0  # the share of the scores that is left to compute
+    _derived: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def whole(self) -> bool:
+        return not self.blocks and not self.dead
+
+    def derived(self, name: Any, build: Callable[[], T]) -> T:
+        """Index tables are built once: a layout is reused for as long as masks keep the same contents."""
+        if name not in self._derived:
+            with torch.inference_mode(False):  # so that a later call that trains can save them
+                self._derived[name] = build()
+        return self._derived[name]
+
+
+NONE = Layout("none")
+BIAS = Layout("bias")
+
+
+@functools.lru_cache(maxsize=16)
+def packed(query_offsets: tuple[int, ...], key_offsets: tuple[int, ...]) -> Layout:
+    """Packed sequences in a batch of one. Blocks are in order, and sequences without queries are left out."""
+    blocks = [
+        Block(slice(0, 1), slice(*queries), slice(*keys))
+        for queries, keys in zip(pairwise(query_offsets), pairwise(key_offsets), strict=True)
+        if queries[1] > queries[0]
+    ]
+    scores = sum(count(block.queries) * count(block.keys) for block in blocks)
+    return Layout(
+        "segments",
+        tuple(block for block in blocks if count(block.keys)),
+        tuple(block for block in blocks if not count(block.keys)),
+        scores / max(1, query_offsets[-1] * key_offsets[-1]),
+    )

@@ -1,0 +1,51 @@
+"""fp64 attention that shares no code with the product, and inputs to give it."""
+
+import torch
+
+
+def tensors(batch, heads, queries, keys, size, dtype=torch.float32, *, key_heads=None, seed=0, device="cpu"):
+    """q, k and v as models make them: [batch, heads, tokens, size] views of token-major storage."""
+    generator = torch.Generator().manual_seed(seed)
+    shapes = [(queries, heads), (keys, key_heads or heads), (keys, key_heads or heads)]
+    return [
+        torch.randn(batch, *shape, size, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes
+    ]
+
+
+def exact(q, k, v, mask=None, *, causal=False, scale=None, window=None, softcap=0.0):
+    """`causal` is aligned top-left and `window` bottom-right. A row that sees no key gives zeros."""
+    q, k, v = q.double(), k.double(), v.double()
+    if q.ndim > 2 and k.shape[-3] != q.shape[-3]:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask.double()
+    rows, columns = scores.shape[-2:]
+    ahead = torch.arange(columns, device=q.device) - torch.arange(rows, device=q.device)[:, None]
+    if causal:
+        scores = scores.masked_fill(ahead > 0, -torch.inf)
+    if window is not None:
+        left, right = (torch.inf if side < 0 else side for side in window)
+        ahead = ahead - (columns - rows)
+        scores = scores.masked_fill((ahead < -left) | (ahead > right), -torch.inf)
+    dead = (scores == -torch.inf).all(-1, keepdim=True)
+    return scores.masked_fill(dead, 0).softmax(-1).masked_fill(dead, 0) @ v
+
+
+def exact_varlen(q, k, v, offsets_q, offsets_k, **options):
+    """On packed [tokens, heads, size] tensors."""
+    pieces = []
+    for index in range(len(offsets_q) - 1):
+        queries, keys = slice(*offsets_q[index : index + 2]), slice(*offsets_k[index : index + 2])
+        parts = (x.transpose(0, 1) for x in (q[queries], k[keys], v[keys]))
+        pieces.append(exact(*parts, **options).transpose(0, 1))
+    return torch.cat(pieces)
+
+
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def assert_exact(actual, expected):
+    torch.testing.assert_close(actual.double(), expected.double(), atol=TOLERANCE[actual.dtype], rtol=0)
