@@ -1,0 +1,225 @@
+"""Flash attention's forward pass over blocks of queries and keys. One program is one query tile of one head.
+
+A head is held as a wide piece and, unless NARROW is 0, a narrow one. Tensors that a variant does not use are None.
+Strides come in units of 8 elements (16 for a bias): the compiler then knows that rows are aligned without
+specialising on any number, so no length, batch or stride causes a compile.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+def unspecialised(function: Callable[..., None]) -> Any:
+    """triton.jit, without its variants for integers that are 1 or a multiple of 16."""
+    parameters = inspect.signature(function).parameters.values()
+    integers = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
+    return triton.jit(function, do_not_specialize=integers)
+
+
+@triton.jit
+def _load_piece(
+    rows: tl.tensor, real: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr
+) -> tl.tensor:
+    """Columns START to START + WIDTH of some rows, with zeros past the head and in rows that are not `real`."""
+    columns = START + tl.arange(0, WIDTH)[None, :]
+    pointers = rows[:, None] + columns
+    if START + WIDTH > HEAD:
+        if real is None:
+            piece = tl.load(pointers, columns < HEAD, 0.0)
+        else:
+            piece = tl.load(pointers, real[:, None] & (columns < HEAD), 0.0)
+    elif real is None:
+        piece = tl.load(pointers)
+    else:
+        piece = tl.load(pointers, real[:, None], 0.0)
+    return piece
+
+
+@triton.jit
+def _store_piece(
+    rows: tl.tensor, real: tl.tensor, piece: tl.tensor, START: tl.constexpr, HEAD: tl.constexpr
+) -> None:
+    columns = START + tl.arange(0, piece.shape[1])[None, :]
+    tl.store(rows[:, None] + columns, piece.to(rows.dtype.element_ty), real[:, None] & (columns < HEAD))
+
+
+@triton.jit
+def _fold_tile(
+    peak: tl.tensor, total: tl.tensor, out_wide: tl.tensor, out_narrow: tl.tensor,
+    q_wide: tl.tensor, q_narrow: tl.tensor, k_rows: tl.tensor, v_rows: tl.tensor,
+    real: tl.tensor, seen: tl.tensor, bias: tl.tensor, scale: tl.tensor,
+    HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, NATURAL: tl.constexpr,
+) -> Any:  # fmt: skip
+    """One step of the online softmax. `real` marks keys that exist and `seen` scores that count; None is all.
+
+    Scores are in base 2 unless NATURAL: a bias of the lowest finite float would overflow on the way there.
+    """
+    scores = tl.dot(q_wide, tl.trans(_load_piece(k_rows, real, 0, WIDE, HEAD)))
+    if NARROW:
+        scores = tl.dot(q_narrow, tl.trans(_load_piece(k_rows, real, WIDE, NARROW, HEAD)), scores)
+    if seen is None and bias is None:
+        # The scale is not negative, so it can follow the maximum and fuse with the subtraction.
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+    else:
+        scores *= scale
+        if bias is not None:
+            if bias.dtype == tl.uint8:
+                scores = tl.where(bias != 0, scores, -float("inf"))
+            else:
+                scores += bias.to(tl.float32)
+        if seen is not None:
+            scores = tl.where(seen, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        origin = tl.where(new_peak == -float("inf"), 0.0, new_peak)
+        if NATURAL:
+            weights = tl.exp2((scores - origin[:, None]) * LOG2_E)
+            decay = tl.exp2((peak - origin) * LOG2_E)
+        else:
+            weights = tl.exp2(scores - origin[:, None])
+            decay = tl.exp2(peak - origin)
+    total = total * decay + tl.sum(weights, 1)
+    weights = weights.to(q_wide.dtype)
+    out_wide = tl.dot(weights, _load_piece(v_rows, real, 0, WIDE, HEAD), out_wide * decay[:, None])
+    if NARROW:
+        out_narrow = tl.dot(weights, _load_piece(v_rows, real, WIDE, NARROW, HEAD), out_narrow * decay[:, None])
+    return new_peak, total, out_wide, out_narrow
+
+
+@unspecialised
+def attention(
+    q: tl.tensor, q_item: tl.int64, q_head: tl.int64, q_token: tl.int64,
+    k: tl.tensor, k_item: tl.int64, k_head: tl.int64, k_token: tl.int64,
+    v: tl.tensor, v_item: tl.int64, v_head: tl.int64, v_token: tl.int64,
+    out: tl.tensor, out_item: tl.int64, out_head: tl.int64, out_token: tl.int64,
+    # triton_tables.Tables
+    rows: tl.tensor, owners: tl.tensor, query_index: tl.tensor, key_index: tl.tensor, key_bias: tl.tensor,
+    # triton_bias.Bias
+    bias: tl.tensor, bias_item: tl.int64, bias_head: tl.int64, bias_query: tl.int64, bias_key: tl.int32,
+    live: tl.tensor, live_item: tl.int64, live_head: tl.int64, live_tile: tl.int64,
+    heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32, scale: tl.float32,
+    # Keys seen before and after a query's own, and 1 to align the last query with the last key.
+    before: tl.int32, after: tl.int32, from_end: tl.int32,
+    BANDED: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    first_item = 0
+    query_start = 0
+    key_start = 0
+    run = keys
+    if rows is not None:
+        row = rows + tl.load(owners + program // heads).to(tl.int64) * 8
+        program -= tl.load(row) * heads
+        first_item = tl.load(row + 1)
+        queries = tl.load(row + 2)
+        query_start = tl.load(row + 3)
+        keys = tl.load(row + 4)
+        key_start = tl.load(row + 5)
+        run = tl.load(row + 6)
+        key_entry = tl.load(row + 7).to(tl.int64) * TILE_K
+
+    # Neighbouring programs share a head, so its keys and values stay in L2.
+    tiles = (queries + TILE_Q - 1) // TILE_Q
+    tile = program % tiles
+    if BANDED:
+        tile = tiles - 1 - tile  # late queries see the most keys, so they start first
+    head = (program // tiles % heads).to(tl.int64)
+    item = (first_item + program // tiles // heads).to(tl.int64)
+    k += (item * k_item + head // group * k_head) * 8
+    v += (item * v_item + head // group * v_head) * 8
+
+    # Places past the block's end repeat its last query, and are not stored.
+    places = tile * TILE_Q + tl.arange(0, TILE_Q)
+    tokens = query_start + tl.minimum(places, queries - 1)
+    if query_index is not None:
+        tokens = tl.load(query_index + tokens)
+    q_rows = q + (item * q_item + head * q_head + tokens.to(tl.int64) * q_token) * 8
+    q_wide = _load_piece(q_rows, None, 0, WIDE, HEAD)
+    out_wide = tl.zeros((TILE_Q, WIDE), tl.float32)
+    q_narrow = 0.0
+    out_narrow = 0.0
+    if NARROW:
+        q_narrow = _load_piece(q_rows, None, WIDE, NARROW, HEAD)
+        out_narrow = tl.zeros((TILE_Q, NARROW), tl.float32)
+    peak = tl.full((TILE_Q,), -float("inf"), tl.float32)
+    total = tl.zeros((TILE_Q,), tl.float32)
+    NATURAL: tl.constexpr = bias is not None or key_bias is not None
+    if not NATURAL:
+        scale *= LOG2_E
+
+    # Key tiles `first` to `last` are needed. Those from `inner_first` to `inner_last` need no mask or index.
+    first = 0
+    inner_first = 0
+    inner_last = run // TILE_K
+    last = (keys + TILE_K - 1) // TILE_K
+    if BANDED:
+        shift = (keys - queries) * from_end
+        top = tile * TILE_Q + shift
+        bottom = tl.minimum(tile * TILE_Q + TILE_Q, queries) - 1 + shift
+        first = tl.maximum(top - before, 0) // TILE_K
+        last = tl.minimum(last, tl.maximum(bottom + after + TILE_K, 0) // TILE_K)
+        inner_first = tl.minimum((tl.maximum(bottom - before, 0) + TILE_K - 1) // TILE_K, last)
+        inner_last = tl.minimum(inner_last, tl.maximum(top + after + 1, 0) // TILE_K)
+        inner_last = tl.maximum(inner_last, inner_first)
+    inner_stop = inner_last
+    if bias is not None:
+        bias_rows = bias + (item * bias_item + head * bias_head + tokens.to(tl.int64) * bias_query) * 16
+        live += item * live_item + head * live_head + tile.to(tl.int64) * live_tile
+        inner_stop = tl.load(live)
+        last = inner_last + tl.load(live + 1)
+
+    lanes = tl.arange(0, TILE_K)
+    k_tile = k + (key_start + lanes).to(tl.int64) * k_token * 8
+    v_tile = v + (key_start + lanes).to(tl.int64) * v_token * 8
+    for step in range(inner_first, inner_stop):
+        start = step * TILE_K
+        added = None
+        if bias is not None:
+            start = tl.load(live + 2 + step) * TILE_K
+            added = tl.load(bias_rows[:, None] + (start * bias_key + lanes)[None, :])
+        if key_bias is not None:
+            added = tl.load(key_bias + key_entry + start + lanes)[None, :]
+        peak, total, out_wide, out_narrow = _fold_tile(
+            peak, total, out_wide, out_narrow, q_wide, q_narrow,
+            k_tile + tl.cast(start, tl.int64) * k_token * 8, v_tile + tl.cast(start, tl.int64) * v_token * 8,
+            None, None, added, scale, HEAD, WIDE, NARROW, NATURAL,
+        )  # fmt: skip
+
+    # The tiles on both sides of the inner ones, in one loop.
+    for step in range(first, last - (inner_last - inner_first)):
+        start = tl.where(step < inner_first, step, step + inner_last - inner_first) * TILE_K
+        columns = start + lanes
+        real = columns < keys
+        seen = real[None, :]
+        if BANDED:
+            ahead = columns[None, :] - (places + shift)[:, None]
+            seen = seen & (ahead >= -before) & (ahead <= after)
+        added = None
+        if bias is not None:
+            stored = (columns < (keys + 15) // 16 * 16)[None, :]  # rows are whole vectors of 16
+            added = tl.load(bias_rows[:, None] + (start * bias_key + lanes)[None, :], stored, 0)
+        if key_bias is not None:
+            added = tl.load(key_bias + key_entry + columns)[None, :]
+        if key_index is not None:
+            sources = tl.load(key_index + key_entry + columns).to(tl.int64)
+        else:
+            sources = (key_start + columns).to(tl.int64)
+        peak, total, out_wide, out_narrow = _fold_tile(
+            peak, total, out_wide, out_narrow, q_wide, q_narrow,
+            k + sources * k_token * 8, v + sources * v_token * 8,
+            real, seen, added, scale, HEAD, WIDE, NARROW, NATURAL,
+        )  # fmt: skip
+
+    share = 1.0 / tl.where(total == 0, 1.0, total)[:, None]  # a row that saw no key gives zeros
+    out_rows = out + (item * out_item + head * out_head + tokens.to(tl.int64) * out_token) * 8
+    _store_piece(out_rows, places < queries, out_wide * share, 0, HEAD)
+    if NARROW:
+        _store_piece(out_rows, places < queries, out_narrow * share, WIDE, HEAD)

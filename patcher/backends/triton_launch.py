@@ -1,0 +1,66 @@
+"""Turns a call and its layout into a launch of the Triton kernel."""
+
+import torch
+from torch import Tensor
+
+from .. import device as devices
+from ..call import Call, Options
+from ..layout import Layout
+from . import triton_bias, triton_kernel, triton_tables, triton_tiles
+
+VECTOR = 8  # halves in 16 bytes
+NO_LIMIT = 2**30  # a window side that reaches every key and cannot overflow int32
+
+
+def _in_vectors(tensor: Tensor) -> Tensor:
+    """The tensor itself if its rows are whole aligned vectors. Otherwise one copy beats scalar loads in a loop."""
+    batch, heads, tokens, size = tensor.shape
+    item, head, token, column = tensor.stride()
+    steps = size | item * (batch > 1) | head * (heads > 1) | token * (tokens > 1)
+    if column == 1 and steps % VECTOR == 0 and tensor.data_ptr() % 16 == 0:
+        return tensor
+    copy = tensor.new_zeros(batch, heads, tokens, size + -size % VECTOR)
+    copy[..., :size] = tensor
+    return copy
+
+
+def _strided(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+    item, head, token, _ = tensor.stride()
+    return tensor, item // VECTOR, head // VECTOR, token // VECTOR
+
+
+def _band(options: Options) -> tuple[int, int, int]:
+    if options.window is None:
+        return NO_LIMIT, 0, 0
+    before, after = (NO_LIMIT if side < 0 else min(side, NO_LIMIT) for side in options.window)
+    return before, after, 1
+
+
+def attend(call: Call, layout: Layout, output: Tensor) -> None:
+    if layout.dead and not layout.blocks:
+        return
+    options, device = call.options, output.device
+    q, k, v, out = map(_in_vectors, (call.q if options.scale >= 0 else -call.q, call.k, call.v, output))
+    batch, heads, queries, size = q.shape
+    keys = k.shape[2]
+    mask = call.mask if layout.whole else None
+    banded = options.causal or options.window is not None
+    tiles = triton_tiles.choose(devices.describe(device).sm, size, mask is not None)
+    if layout.whole:
+        tables: tuple[Tensor | None, ...] = (None,) * len(triton_tables.Tables._fields)
+        units = batch * -(-queries // tiles.queries)
+    else:
+        name = ("triton", tiles, banded, device)
+        tables = layout.derived(name, lambda: triton_tables.build(layout, tiles, banded, device))
+        units = len(tables.owners)
+    with torch.cuda.device_of(q):  # Triton launches on the current device
+        bias = triton_bias.Bias() if mask is None else triton_bias.prepare(mask, keys, tiles)
+        # One grid axis: only the first goes past 65,535.
+        triton_kernel.attention[(units * heads,)](
+            *_strided(q), *_strided(k), *_strided(v), *_strided(out), *tables, *bias,
+            heads, heads // k.shape[1], queries, keys, abs(float(options.scale)), *_band(options),
+            banded, size, *triton_tiles.pieces(size), tiles.queries, tiles.keys,
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+    if out is not output:
+        output.copy_(out[..., : output.shape[3]])

@@ -1,0 +1,41 @@
+"""Our own Triton kernel: padding, segments, groups or a bias in one launch, with no gathered copies."""
+
+from collections.abc import Iterator
+from types import ModuleType
+
+from torch import Tensor
+
+from ..call import Call
+from ..device import Device
+from ..layout import Layout
+from .base import HALF, Backend, Traits
+
+
+def load() -> ModuleType:
+    from . import triton_launch
+
+    return triton_launch
+
+
+def fused(call: Call, layout: Layout, output: Tensor) -> None:
+    load().attend(call, layout, output)
+
+
+def limits(device: Device, traits: Traits) -> Iterator[str]:
+    if traits.bias and traits.window:
+        yield "it takes a mask or a sliding window, not both"
+
+
+BACKEND = Backend(
+    name="triton",
+    summary="attnswitch's own Triton kernel, which runs a lowered mask in one launch",
+    devices=("nvidia",),
+    dtypes=HALF,
+    features=frozenset({"bias", "any_bias", "dead_rows", "causal", "window", "gqa"}),
+    fused=fused,
+    min_sm=80,
+    max_head_dim=256,
+    distributions=("triton", "triton-windows"),
+    load=load,
+    limits=limits,
+)
