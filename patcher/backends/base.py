@@ -13,6 +13,8 @@ from ..layout import Layout
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
+CUDA_GRID = 65535  # the length of a launch grid's second and third axes
+INT32_MAX = 2**31 - 1
 
 
 class Traits(NamedTuple):
@@ -72,6 +74,10 @@ _DEVICE_NAMES = {"cpu": "a CPU", "nvidia": "an NVIDIA GPU", "rocm": "a ROCm GPU"
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 @dataclass(frozen=True)

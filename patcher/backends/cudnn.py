@@ -1,0 +1,50 @@
+"""cuDNN's fused attention, which torch ships but picks unasked only on data-centre cards."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..call import Options
+from ..device import Device
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Traits, needs_grad
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    if k.shape[2] == 1:
+        # cuDNN refuses a single key. Two copies of it give the same result, and no bias can change that.
+        k, v, bias = k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1), None
+    return torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+        q, k, v, bias, compute_log_sumexp=needs_grad(q, k, v), is_causal=options.causal, scale=options.scale
+    )[0]
+
+
+def _limits(device: Device, traits: Traits) -> Iterator[str]:
+    if device.cudnn < 90000:
+        yield "it needs a build of torch with cuDNN 9 or newer"
+    if traits.deterministic:
+        yield "it is not deterministic"
+    if traits.head_dim > 128:
+        if not (device.sm // 10 in (9, 10) and device.cudnn > 92200):
+            yield "head sizes above 128 need sm_90 or sm_10x, and a cuDNN newer than 9.22"
+        elif traits.grad and traits.head_dim != 256:
+            yield "it has no backward pass for head sizes from 129 to 255"
+
+
+# No "dropout": cuDNN would round the probability to sixteenths.
+BACKEND = Backend(
+    "cudnn",
+    "cuDNN's kernel, through torch",
+    devices=("nvidia",),
+    dtypes=HALF,
+    features=frozenset({"bias", "causal", "grad"}),
+    dense=_dense,
+    min_sm=80,
+    max_sm=121,
+    max_head_dim=256,
+    head_multiple=8,
+    max_grid=CUDA_GRID,
+    max_offset=INT32_MAX,
+    replans=True,
+    limits=_limits,
+)

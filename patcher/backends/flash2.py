@@ -1,0 +1,52 @@
+"""The flash-attn package, version 2."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+
+from torch import Tensor
+
+from ..call import Options
+from ..device import Device, version_pair
+from .base import CUDA_GRID, HALF, Backend, Packing, Traits
+from .flash_family import FlashKernels, call_library, version_2_limits
+
+
+def _load() -> ModuleType:
+    # Not the bare package: version 4 makes an empty one of the same name.
+    return import_module("flash_attn.flash_attn_interface")
+
+
+def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options) -> Tensor:
+    return call_library(_load(), q, k, v, packing, options, dropout_p=options.dropout)
+
+
+def _limits(device: Device, traits: Traits) -> Iterator[str]:
+    version = device.version_of("flash-attn") or "0"
+    if version_pair(version) < (2, 7):
+        yield f"flash-attn {version} is too old; install 2.7 or newer"
+    if traits.softcap and traits.dropout:
+        yield "it takes softcap or dropout, not both"
+    if device.kind == "rocm" and (traits.softcap or traits.window):
+        yield "not every ROCm build of it honours softcap and windows"
+    yield from version_2_limits(device, traits)
+
+
+_KERNELS = FlashKernels(_launch)
+BACKEND = Backend(
+    "flash2",
+    "flash-attn 2",
+    devices=("nvidia", "rocm"),
+    dtypes=HALF,
+    features=frozenset({"causal", "window", "softcap", "dropout", "grad", "gqa"}),
+    dense=_KERNELS.dense,
+    varlen=_KERNELS.varlen,
+    min_sm=80,
+    max_sm=121,
+    max_head_dim=256,
+    head_multiple=8,
+    max_grid=CUDA_GRID,
+    distributions=("flash-attn",),
+    load=_load,
+    limits=_limits,
+)

@@ -1,0 +1,50 @@
+"""comfy-kitchen's int8 attention, the one quantised kernel that takes a bias."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..call import Options
+from ..device import Device
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Traits
+from .quantised import MIN_KEYS, exactly, few_keys
+
+
+def _load() -> ModuleType:
+    kitchen = import_module("comfy_kitchen")
+    if not hasattr(kitchen, "int8_attention"):
+        raise ImportError("This comfy-kitchen has no int8 attention. Install 0.2.44 or newer.")
+    return kitchen
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    if k.shape[2] < MIN_KEYS:
+        return exactly(q, k, v, bias, options)
+    with torch.cuda.device_of(q):
+        return _load().int8_attention(q, k, v, scale=options.scale, attn_mask=bias)
+
+
+def _limits(device: Device, traits: Traits) -> Iterator[str]:
+    return few_keys(traits)
+
+
+BACKEND = Backend(
+    "kitchen",
+    "comfy-kitchen's int8 kernel",
+    devices=("nvidia", "rocm"),
+    dtypes=(*HALF, torch.float32),
+    features=frozenset({"bias"}),
+    dense=_dense,
+    min_sm=75,
+    max_sm=121,
+    max_head_dim=256,
+    max_grid=CUDA_GRID,
+    max_offset=INT32_MAX,
+    distributions=("comfy-kitchen",),
+    load=_load,
+    exact=False,
+    limits=_limits,
+)

@@ -1,0 +1,23 @@
+"""What the int8 kernels share: few keys stay off them, as they gain nothing there and can give NaN."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.nn import functional
+
+from ..call import Options
+from .base import Traits
+
+MIN_KEYS = 256
+
+
+def few_keys(traits: Traits) -> Iterator[str]:
+    if traits.keys < MIN_KEYS:
+        yield f"quantising fewer than {MIN_KEYS} keys gains nothing and can give NaN"
+
+
+def exactly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    """For a block that the kernel would get wrong. A mask can cut one out of a call that it takes."""
+    return functional.scaled_dot_product_attention(
+        q, k, v, bias, is_causal=options.causal, scale=options.scale
+    )

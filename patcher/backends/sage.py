@@ -1,0 +1,81 @@
+"""SageAttention 1 and 2: int8 scores. `sageattn` swallows unknown arguments, a mask and `scale` among them."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .. import device as devices
+from ..call import Options
+from ..device import Device, version_pair
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Traits
+from .quantised import MIN_KEYS, exactly, few_keys
+
+_TILE = 64
+_LEAK_IS_SMALL = 4096
+
+
+def _load() -> ModuleType:
+    return import_module("sageattention")
+
+
+def _version(device: Device) -> tuple[int, int]:
+    return version_pair(device.version_of("sageattention") or "0")
+
+
+def _leaks(version: tuple[int, int], keys: int) -> bool:
+    """Before 2.2 the last tile's padding joins the softmax. It takes at most 63 / keys of a row's weight."""
+    return version < (2, 2) and keys % _TILE != 0 and keys < _LEAK_IS_SMALL
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    version, keys = _version(devices.describe(q.device)), k.shape[2]
+    lopsided = options.causal and q.shape[2] != keys
+    if keys < MIN_KEYS or _leaks(version, keys) or lopsided or options.scale <= 0:
+        return exactly(q, k, v, None, options)
+    smoothing = {}
+    if version < (2, 0):  # its own smoothing would overwrite the caller's k
+        k, smoothing = k - k.mean(2, keepdim=True), {"smooth_k": False}
+    with torch.cuda.device_of(q):  # version 1 launches on the current device, and version 2 changes it
+        return _load().sageattn(
+            q, k, v, tensor_layout="HND", is_causal=options.causal, sm_scale=options.scale, **smoothing
+        )
+
+
+def _limits(device: Device, traits: Traits) -> Iterator[str]:
+    version = _version(device)
+    if (
+        version >= (2, 0)
+        and device.sm not in (80, 86, 89, 90, 120)
+        and (device.sm != 121 or version <= (2, 2))
+    ):
+        yield f"SageAttention {device.version_of('sageattention')} has no kernel for sm_{device.sm}"
+    if not (device.version_of("triton") or device.version_of("triton-windows")):
+        yield f"it needs {'triton-windows' if device.system == 'Windows' else 'triton'}, which is not installed"
+    if traits.causal and traits.queries != traits.keys:
+        yield "its causal mode needs as many queries as keys"
+    if traits.way == "dense" and _leaks(version, traits.keys):
+        yield f"before 2.2 it is wrong for under {_LEAK_IS_SMALL} keys unless they are a multiple of {_TILE}"
+    yield from few_keys(traits)
+
+
+BACKEND = Backend(
+    "sage",
+    "SageAttention's int8 kernels",
+    devices=("nvidia",),
+    dtypes=HALF,
+    features=frozenset({"causal"}),
+    dense=_dense,
+    min_sm=80,
+    max_sm=121,
+    max_head_dim=128,
+    head_multiple=64,
+    max_grid=CUDA_GRID,
+    max_offset=INT32_MAX,
+    distributions=("sageattention",),
+    load=_load,
+    exact=False,
+    limits=_limits,
+)

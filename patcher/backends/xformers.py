@@ -1,0 +1,68 @@
+"""xformers, which picks among flash-attn 3, flash-attn 2 and torch's memory-efficient kernel."""
+
+import re
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..call import Options
+from ..device import Device
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Packing, Traits
+from .efficient import kernel_limits
+
+
+def _load() -> ModuleType:
+    return import_module("xformers.ops.fmha")
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    fmha = _load()
+    return fmha.memory_efficient_attention(
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
+        attn_bias=fmha.attn_bias.LowerTriangularMask() if options.causal else bias,
+        p=options.dropout,
+        scale=options.scale,
+    ).transpose(1, 2)
+
+
+def _varlen(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options) -> Tensor:
+    fmha = _load()
+    blocks = fmha.attn_bias.BlockDiagonalMask.from_seqlens(
+        packing.lengths_q, packing.lengths_k, device=q.device
+    )
+    out = fmha.memory_efficient_attention(q[None], k[None], v[None], attn_bias=blocks, scale=options.scale)
+    return out.squeeze(0)
+
+
+def _limits(device: Device, traits: Traits) -> Iterator[str]:
+    release = [int(number) for number in re.findall(r"\d+", device.version_of("xformers") or "")[:3]]
+    if release >= [0, 0, 36] and device.version_of("mslk") in (None, "0.0.0"):
+        yield "xformers 0.0.36 and newer have no attention without mslk; install it from torch's package index"
+    if device.kind == "rocm" and (traits.dtype not in HALF or max(traits.head_dim, traits.value_dim) > 256):
+        yield "on ROCm it takes float16 and bfloat16, with head sizes up to 256"
+    yield from kernel_limits(device, traits)
+
+
+# No "bias_grad": xformers drops that gradient unless q, k or v needs one too.
+BACKEND = Backend(
+    "xformers",
+    "xformers' memory_efficient_attention",
+    devices=("nvidia", "rocm"),
+    dtypes=(*HALF, torch.float32),
+    features=frozenset({"bias", "causal", "dropout", "grad", "value_dim"}),
+    dense=_dense,
+    varlen=_varlen,
+    min_sm=50,
+    max_sm=90,  # on Blackwell some releases end the process, and the rest only pass the call to flash-attn 2
+    head_multiple=8,
+    max_grid=CUDA_GRID,
+    max_offset=INT32_MAX,
+    distributions=("xformers",),
+    load=_load,
+    limits=_limits,
+)
