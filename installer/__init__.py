@@ -1,0 +1,1 @@
+"""What install.py is made of. Standard library only: it runs before torch exists, and where torch is broken."""

@@ -1,0 +1,204 @@
+"""Looks a machine up in the table: the build of a package that matches it, or why none does."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from . import table, torch_build
+from .machine import Gpu, Machine, Torch, numbers
+
+
+class NoBuild(Exception):
+    """Its text is the reason, as a clause."""
+
+
+@dataclass(frozen=True)
+class Build:
+    distribution: str
+    version: str
+    module: str  # what the names of its files in site-packages start with
+    url: str | None = None
+    index: str | None = None  # on PyTorch's package index; with no URL either, the default index
+    needs: tuple[str, ...] = ()
+    publisher: str | None = None  # None for the kernel's own authors
+    pointless: str | None = None  # why it is installed only when asked for by name
+
+    def __str__(self) -> str:
+        return f"{self.distribution} {self.version}"
+
+
+def match(backend: str, machine: Machine) -> Build:
+    package, torch = table.PACKAGES[backend], machine.torch
+    if torch is None or not torch_build.is_usable(machine):
+        raise NoBuild("it needs a working torch, 2.5 or newer")
+    if not (torch.cuda or torch.rocm):
+        raise NoBuild(
+            f"{torch} is a CPU-only build" if machine.gpus else "it needs an NVIDIA GPU, and there is none"
+        )
+    if torch.rocm and backend != "xformers":
+        raise NoBuild("no ROCm wheel is known")
+    if machine.gpus and not torch_build.usable_gpus(machine):
+        raise NoBuild(f"{torch} cannot use the {machine.gpus[0]}")
+    cards = cards_for(backend, machine)
+    if machine.gpus and not cards:
+        raise NoBuild(f"it needs {package.cards_in_words}, not the {torch_build.usable_gpus(machine)[0]}")
+    if machine.system not in ("Linux", "Windows") or machine.architecture != "x86_64":
+        raise NoBuild(f"no known build for {machine.system} on {machine.architecture}")
+    if machine.python.endswith("t"):
+        raise NoBuild("no known build for a free-threaded Python")
+    if torch.series not in table.TORCH or not re.fullmatch(r"\d+\.\d+\.\d+", torch.release):
+        raise NoBuild(f"no known build for {torch}: the table holds releases up to {[*table.TORCH][-1]}")
+    return _MATCHERS[backend](machine, torch, cards)
+
+
+def cards_for(backend: str, machine: Machine) -> list[Gpu]:
+    """The GPUs that both torch and this package can use."""
+    served = table.PACKAGES[backend].cards
+    return [
+        gpu
+        for gpu in torch_build.usable_gpus(machine)
+        if (any(gpu.sm in span for span in served) if gpu.sm else backend in ("xformers", "triton", "flash2"))
+    ]
+
+
+def installed(backend: str, machine: Machine) -> str | None:
+    """The package that provides a backend here, as "name version"."""
+    names = (name for name in table.PACKAGES[backend].distributions if name in machine.packages)
+    return next((f"{name} {machine.packages[name]}" for name in names), None)
+
+
+def _triton(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
+    version = table.TORCH[torch.series].triton + ".*"
+    if machine.system == "Linux":
+        return Build("triton", version, "triton")
+    if not machine.python_headers:
+        raise NoBuild(
+            "this Python lacks the include and libs folders that Triton compiles against; "
+            f"copy both beside python.exe from a full Python {machine.python}"
+        )
+    return Build("triton-windows", version, "triton", publisher="woct0rdho")
+
+
+def _flash2(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
+    if "flash-attn-4" in machine.packages:
+        raise NoBuild("it would overwrite files of flash-attn-4, which is installed")
+    cp, cuda = "cp" + machine.python.replace(".", ""), torch_build.cuda_major(torch)
+    glibc_note = ""
+    for row in table.FLASH2 if machine.system == "Linux" else ():
+        if (
+            row.cuda == cuda
+            and torch.series in row.torch
+            and machine.python in row.pythons
+            and torch.cxx11_abi in row.abis
+            and all(gpu.sm <= row.newest_card for gpu in cards)
+        ):
+            if numbers(machine.glibc) < numbers(row.glibc):
+                glibc_note = f" with glibc {machine.glibc or 'absent'} (the authors' needs {row.glibc})"
+                continue
+            abi = str(torch.cxx11_abi).upper()
+            url = table.FLASH2_URL.format(version=row.version, cuda=cuda, torch=torch.series, abi=abi, cp=cp)
+            return Build("flash-attn", row.version, "flash_attn", url, needs=("einops",))
+    for built in table.FLASH2_PREBUILT:
+        if (
+            built.system == machine.system
+            and torch.series in built.torch
+            and torch.index in built.indexes
+            and machine.python in built.pythons
+        ):
+            version = table.FLASH2_PREBUILT_VERSION
+            platform = "win_amd64" if machine.system == "Windows" else "linux_x86_64"
+            url = table.FLASH2_PREBUILT_URL.format(
+                tag=built.tag,
+                version=version,
+                index=torch.index,
+                torch=torch.series,
+                cp=cp,
+                platform=platform,
+            )
+            return Build("flash-attn", version, "flash_attn", url, needs=("einops",), publisher="mjun0812")
+    raise NoBuild(f"no known build for {torch} and Python {machine.python} on {machine.system}{glibc_note}")
+
+
+def _flash3(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
+    if machine.system != "Linux":
+        raise NoBuild("no known build for Windows")
+    if numbers(torch.version) < table.FLASH3_LEAST_TORCH or torch.index not in table.FLASH3_INDEXES:
+        raise NoBuild(f"no known build for {torch}: it needs torch 2.9 or newer on cu126 or cu130")
+    hopper = any(gpu.sm == 90 for gpu in cards)
+    pointless = None if hopper else "its gain over flash-attn 2 comes from Hopper's instructions"
+    version = table.FLASH3_VERSION
+    return Build("flash-attn-3", version, "flash_attn", None, torch.index, ("einops",), pointless=pointless)
+
+
+def _flash4(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
+    compiler = table.FLASH4_COMPILER.get(torch_build.cuda_major(torch))
+    if machine.system != "Linux" or compiler is None:
+        raise NoBuild(f"no known build for {torch} on {machine.system}")
+    if "flash-attn" in machine.packages:
+        raise NoBuild("it would overwrite files of flash-attn 2, which is installed")
+    return Build(
+        "flash-attn-4",
+        table.FLASH4_VERSION,
+        "flash_attn",
+        needs=(compiler, *table.FLASH4_NEEDS),
+        pointless="it is a beta that brings its own compiler",
+    )
+
+
+def _xformers(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
+    row = table.XFORMERS.get(torch.release) or table.XFORMERS.get(torch.series)
+    if row is None or torch.index not in row.indexes:
+        raise NoBuild(f"no known build for {torch}")
+    sms = [gpu.sm for gpu in cards if gpu.sm]
+    if row.ends_blackwell and any(sm >= 100 for sm in sms):
+        raise NoBuild(f"{row.version}, the build for {torch}, ends the process on Blackwell cards")
+    if sms and max(sms) < row.oldest_card:
+        raise NoBuild(f"{row.version} dropped the {cards[0]}, where it would only call torch's own kernel")
+    oldest, newest = table.XFORMERS_FLASH_RANGE
+    flash = machine.packages.get("flash-attn")
+    if flash and not row.bundled_flash and not oldest <= numbers(flash)[:3] <= newest:
+        raise NoBuild(f"{row.version} does not import beside flash-attn {flash}")
+    # torch has flash 2 of its own on Linux, and none on Windows.
+    fills_gap = row.bundled_flash and machine.system == "Windows" and any(80 <= sm <= 90 for sm in sms)
+    gains = fills_gap or (row.bundled_flash == 3 and 90 in sms)
+    pointless = None if gains else "it would gain nothing here, as it only calls kernels that torch has"
+    return Build("xformers", row.version, "xformers", None, torch.index, ("numpy",), pointless=pointless)
+
+
+def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
+    if machine.system == "Linux":
+        raise NoBuild(
+            "2.2 has no Linux wheel, so build it from thu-ml/SageAttention; "
+            "the default index has only 1.0.6, which is wrong at most key lengths"
+        )
+    index = table.SAGE_INDEXES.get(torch_build.cuda_major(torch))
+    if index is None or numbers(torch.version) < table.SAGE_LEAST_TORCH:
+        raise NoBuild(f"no known build for {torch}: it needs torch 2.10 or newer")
+    if not installed("triton", machine):
+        try:
+            _triton(machine, torch, cards)
+        except NoBuild as reason:
+            raise NoBuild(f"it needs Triton, and {reason}") from None
+    url = table.SAGE_URL.format(index=index)
+    return Build("sageattention", table.SAGE_VERSION, "sageattention", url, publisher="woct0rdho")
+
+
+def _kitchen(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
+    if machine.driver and numbers(machine.driver) < table.KITCHEN_LEAST_DRIVER:
+        raise NoBuild(f"its kernel needs driver 580 or newer, not {machine.driver}")
+    if machine.system == "Linux" and numbers(machine.glibc) < table.KITCHEN_LEAST_GLIBC:
+        raise NoBuild("its kernel needs glibc 2.27 or newer")
+    if "comfy-kitchen" in machine.packages:
+        raise NoBuild("ComfyUI pins its version, so update ComfyUI to get a newer one")
+    return Build("comfy-kitchen", table.KITCHEN_VERSION, "comfy_kitchen")
+
+
+_MATCHERS: dict[str, Callable[[Machine, Torch, list[Gpu]], Build]] = {
+    "triton": _triton,
+    "flash2": _flash2,
+    "flash3": _flash3,
+    "flash4": _flash4,
+    "xformers": _xformers,
+    "sage": _sage,
+    "kitchen": _kitchen,
+}

@@ -1,0 +1,45 @@
+"""Child processes: never through a shell, never able to prompt, never raising."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# ComfyUI's portable Python is started with -s, and its children must see the same packages.
+PYTHON = (sys.executable, "-s") if sys.flags.no_user_site else (sys.executable,)
+
+
+def run(
+    command: Sequence[str], timeout: float | None = None, env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout,
+            env={**os.environ, "PYTHONIOENCODING": "utf-8", **(env or {})},
+        )
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 124, "", f"no answer within {timeout:.0f} s")
+    except OSError as error:
+        return subprocess.CompletedProcess(command, 127, "", str(error))
+
+
+def answer(done: subprocess.CompletedProcess[str]) -> dict[str, Any] | None:
+    """The JSON object on a child's last line; None if it crashed, even after printing one."""
+    try:
+        found = json.loads(done.stdout.strip().rpartition("\n")[2])
+    except ValueError:
+        return None
+    return found if done.returncode == 0 and isinstance(found, dict) else None
+
+
+def crash(done: subprocess.CompletedProcess[str]) -> str:
+    last_words = done.stderr.strip().rpartition("\n")[2]
+    ending = f"signal {-done.returncode}" if done.returncode < 0 else f"exit code {done.returncode}"
+    return f"the process ended with {ending}" + (f": {last_words}" if last_words else "")

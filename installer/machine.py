@@ -1,0 +1,214 @@
+"""A description of a machine. Every choice is a function of this, so one machine can plan for another."""
+
+import csv
+import dataclasses
+import getpass
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import re
+import sys
+import sysconfig
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from . import child, table
+
+MAX_FILE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    vendor: str = "nvidia"  # or "amd"
+    sm: int = 0  # NVIDIA's compute capability times ten; 0 where unknown
+    memory_mib: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.sm})" if self.sm else self.name
+
+
+@dataclass(frozen=True)
+class Torch:
+    version: str
+    cuda: str | None = None
+    rocm: str | None = None
+    cxx11_abi: bool = True
+    architectures: tuple[str, ...] = ()  # "sm_86", "compute_120", "gfx1100"
+    sees_gpu: bool = False  # if so, Machine.gpus are in torch's order: the nth is cuda:n
+    error: str | None = None  # why it does not import
+
+    @property
+    def index(self) -> str:
+        """This build's name on PyTorch's package index."""
+        if self.rocm:
+            return "rocm{}.{}".format(*numbers(self.rocm + ".0.0"))
+        return "cu{}{}".format(*numbers(self.cuda + ".0.0")) if self.cuda else "cpu"
+
+    @property
+    def release(self) -> str:
+        return self.version.partition("+")[0]
+
+    @property
+    def series(self) -> str:
+        return ".".join(self.release.split(".")[:2])
+
+    def __str__(self) -> str:
+        return f"torch {self.release}" + ("" if self.error else f"+{self.index}")
+
+
+@dataclass(frozen=True)
+class Machine:
+    system: str  # as platform.system() spells it
+    architecture: str  # "x86_64" or "aarch64", on every system
+    python: str  # "3.12", or "3.13t" for a free-threaded build
+    glibc: str | None = None
+    environment: str = "venv"  # or "uv", "conda", "portable", "system"
+    has_pip: bool = True
+    python_headers: bool = True
+    driver: str | None = None  # NVIDIA's
+    gpus: tuple[Gpu, ...] = ()
+    torch: Torch | None = None
+    packages: dict[str, str] = field(default_factory=dict)  # versions of those in table.WATCHED
+
+    def to_dict(self) -> dict[str, Any]:
+        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def from_dict(cls, data: Any) -> "Machine":
+        machine = _build(cls, data)
+        return dataclasses.replace(
+            machine,
+            gpus=tuple(_build(Gpu, gpu) for gpu in machine.gpus),
+            torch=None if machine.torch is None else _build(Torch, machine.torch),
+        )
+
+
+def numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d{1,9}", (version or "").partition("+")[0]))
+
+
+def detect() -> Machine:
+    driver, gpus = _ask_nvidia()
+    torch, torch_gpus = _ask_torch()
+    packages = {}
+    for name in table.WATCHED:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            packages[name] = importlib.metadata.version(name) or "unknown"
+    architecture = platform.machine().lower()
+    libc, libc_version = platform.libc_ver()
+    return Machine(
+        system=platform.system(),
+        architecture={"amd64": "x86_64", "arm64": "aarch64"}.get(architecture, architecture),
+        python="{}.{}".format(*sys.version_info) + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+        glibc=libc_version if libc == "glibc" else None,
+        environment=_environment(),
+        has_pip=importlib.util.find_spec("pip") is not None,
+        python_headers=Path(sysconfig.get_path("include"), "Python.h").exists(),
+        driver=driver,
+        gpus=torch_gpus or gpus or _ask_rocm(),
+        torch=torch,
+        packages=packages,
+    )
+
+
+def load(path: Path) -> Machine:
+    """Read what `attnswitch doctor --json` printed. Raises ValueError, with the remedy."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {MAX_FILE_BYTES >> 20} MiB")
+        report = json.loads(raw)
+        if not isinstance(report, dict) or "machine" not in report:
+            raise ValueError('it has no "machine" key')
+        return Machine.from_dict(report["machine"])
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(
+            f"Cannot read a machine from {path}: {error}. Write the file with `attnswitch doctor --json`."
+        ) from error
+
+
+def anonymous(text: str) -> str:
+    """Text that is fit for a bug report."""
+    with suppress(RuntimeError, KeyError, OSError):  # a container's user may have neither home nor name
+        for folder, stand_in in ((sys.prefix, "<python>"), (str(Path.home()), "~")):
+            if len(folder) > 3:
+                text = text.replace(folder, stand_in).replace(folder.replace("\\", "\\\\"), stand_in)
+        text = re.sub(rf"(?<=[/\\]){re.escape(getpass.getuser())}(?=[/\\])", "<user>", text, flags=re.I)
+    return text
+
+
+def _build(kind: Any, data: Any) -> Any:
+    """A dataclass from a JSON object. Unknown keys, as a later version may write, are ignored."""
+    if not isinstance(data, dict):
+        raise ValueError(f"the {kind.__name__.lower()} is not a JSON object")
+    values = {}
+    for spec in dataclasses.fields(kind):
+        if spec.name not in data:
+            if spec.default is spec.default_factory:
+                raise ValueError(f'"{spec.name}" is missing')
+            continue
+        value = data[spec.name]
+        if spec.name == "packages":
+            fits = isinstance(value, dict) and all(isinstance(item, str) for item in value.values())
+        elif spec.name == "architectures":
+            fits = isinstance(value, list) and all(isinstance(item, str) for item in value)
+        elif spec.name == "gpus":
+            fits = isinstance(value, list)
+        else:
+            fits = spec.name == "torch" or isinstance(value, spec.type)  # type: ignore[arg-type]
+        if not fits:
+            raise ValueError(f'"{spec.name}" cannot be {json.dumps(value)[:40]}')
+        values[spec.name] = tuple(value) if isinstance(value, list) else value
+    return kind(**values)
+
+
+def _environment() -> str:
+    prefix = Path(sys.prefix)
+    if any(prefix.glob("python*._pth")):
+        return "portable"
+    if (prefix / "conda-meta").is_dir():
+        return "conda"
+    if sys.prefix == sys.base_prefix:
+        return "system"
+    config = prefix / "pyvenv.cfg"
+    return "uv" if config.exists() and b"\nuv = " in config.read_bytes() else "venv"
+
+
+def _ask_torch() -> tuple[Torch | None, tuple[Gpu, ...]]:
+    try:
+        version = importlib.metadata.version("torch")
+    except importlib.metadata.PackageNotFoundError:
+        return None, ()
+    done = child.run([*child.PYTHON, str(Path(__file__).with_name("ask_torch.py"))], timeout=300)
+    said = child.answer(done)
+    if said is None:
+        return Torch(version, error=anonymous(child.crash(done))), ()
+    return _build(Torch, said["torch"]), tuple(Gpu(**gpu) for gpu in said["gpus"])
+
+
+def _ask_nvidia() -> tuple[str | None, tuple[Gpu, ...]]:
+    # Driver 470 and older reject the whole query if it names compute_cap.
+    for columns in ("name,driver_version,memory.total,compute_cap", "name,driver_version,memory.total"):
+        done = child.run(["nvidia-smi", f"--query-gpu={columns}", "--format=csv,noheader,nounits"], 30)
+        rows = [row for row in csv.reader(done.stdout.splitlines(), skipinitialspace=True) if len(row) >= 3]
+        if done.returncode == 0 and rows:
+            gpus = (Gpu(row[0], sm=_digits("".join(row[3:4])), memory_mib=_digits(row[2])) for row in rows)
+            return rows[0][1] if numbers(rows[0][1]) else None, tuple(gpus)
+    with suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text().strip(), ()
+    return None, ()
+
+
+def _digits(cell: str) -> int:
+    """86 from "8.6", and 0 from "[N/A]"."""
+    return int(re.sub(r"\D", "", cell) or 0)
+
+
+def _ask_rocm() -> tuple[Gpu, ...]:
+    targets = re.findall(r"^gfx\w+", child.run(["rocm_agent_enumerator"], 30).stdout, re.M)
+    return tuple(Gpu(target, "amd") for target in targets if target != "gfx000")  # gfx000 is the CPU

@@ -1,0 +1,173 @@
+"""Which builds exist, as data. Each table names its source; what a source left unconfirmed is left out.
+
+The URLs were put together from those sources, not opened, so a missing file is an ordinary outcome.
+"""
+
+from typing import NamedTuple
+
+PYTORCH = "https://download.pytorch.org/whl"
+GITHUB = "https://github.com"
+
+
+class Package(NamedTuple):
+    title: str
+    distributions: tuple[str, ...]
+    cards: tuple[range, ...]  # compute capabilities, times ten
+    cards_in_words: str
+
+
+_AMPERE_ON = (range(80, 130),), "sm_80 (Ampere) to sm_121"
+
+# In the order of installation: Sage needs Triton, and xformers checks flash-attn's version on import.
+# Source: each library's capability checks.
+PACKAGES = {
+    "triton": Package("Triton", ("triton", "triton-windows", "pytorch-triton"), *_AMPERE_ON),
+    "flash2": Package("flash-attn 2", ("flash-attn",), *_AMPERE_ON),
+    "flash3": Package("flash-attn 3", ("flash-attn-3",), (range(80, 91),), "sm_80 (Ampere) to sm_90"),
+    "flash4": Package("flash-attn 4", ("flash-attn-4",), *_AMPERE_ON),
+    "xformers": Package("xformers", ("xformers",), (range(50, 130),), "sm_50 (Maxwell) to sm_121"),
+    "sage": Package(
+        "SageAttention", ("sageattention",), (range(80, 91), range(120, 121)), "sm_80 to sm_90, or sm_120"
+    ),
+    "kitchen": Package("comfy-kitchen", ("comfy-kitchen",), (range(75, 130),), "sm_75 (Turing) to sm_121"),
+}
+FAST = ("sage", "kitchen")  # quantised, so for precision="fast" only
+TORCH_COMPANIONS = ("torchvision", "torchaudio")  # built against one torch, so replaced with it
+WATCHED = (*(name for row in PACKAGES.values() for name in row.distributions), "mslk", *TORCH_COMPANIONS)
+PUBLISHERS = ("mjun0812", "woct0rdho")  # of builds that do not come from the kernel's authors
+
+
+class Series(NamedTuple):
+    indexes: tuple[str, ...]
+    triton: str
+
+
+# Source: the build matrix in pytorch/test-infra; for Triton, the triton-windows README and torch's metadata.
+TORCH = {
+    "2.5": Series(("cu118", "cu121", "cu124"), "3.1"),
+    "2.6": Series(("cu118", "cu124", "cu126"), "3.2"),
+    "2.7": Series(("cu118", "cu126", "cu128"), "3.3"),
+    "2.8": Series(("cu126", "cu128", "cu129", "rocm6.3", "rocm6.4"), "3.4"),
+    "2.9": Series(("cu126", "cu128", "cu130", "rocm6.3", "rocm6.4"), "3.5"),
+    "2.10": Series(("cu126", "cu128", "cu130", "rocm7.0", "rocm7.1"), "3.6"),
+    "2.11": Series(("cu126", "cu128", "cu130", "rocm7.1", "rocm7.2"), "3.6"),
+    "2.12": Series(("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
+    "2.13": Series(("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
+    "2.14": Series(("cu126", "cu130", "cu132"), "3.8"),
+}
+
+# The x86-64 indexes that a new torch is taken from, best first, and the cards that every torch on each has
+# code for. Source: torch/cuda/__init__.py of 2.12 to 2.14; pytorch #175253.
+CUDA_INDEXES = {
+    "cu130": range(75, 130),
+    "cu128": range(75, 130),
+    "cu126": range(50, 100),
+    "cu118": range(50, 91),
+}
+ROCM_INDEX = "rocm7.2"
+
+# By CUDA major version: Linux, Windows. Source: uv's backend.rs.
+LEAST_DRIVER = {11: ("450.80.02", "452.39"), 12: ("525.60.13", "528.33"), 13: ("580", "580")}
+
+
+class Flash2(NamedTuple):
+    version: str
+    cuda: int
+    torch: tuple[str, ...]
+    pythons: tuple[str, ...]
+    abis: tuple[bool, ...] = (True,)
+    glibc: str = "2.32"
+    newest_card: int = 129
+
+
+_TO_313 = ("3.10", "3.11", "3.12", "3.13")
+_TO_314 = (*_TO_313, "3.14")
+
+# The authors' wheels, Linux x86-64 only, best first. Source: the release workflow; for torch 2.9 and 2.10,
+# public install logs. 2.8's old-ABI wheels fail on torch 2.6 (flash-attention #1717); glibc: #1762.
+FLASH2 = (
+    Flash2("2.8.3", 12, ("2.5", "2.6", "2.7", "2.8"), _TO_313),
+    Flash2("2.7.4.post1", 12, ("2.5", "2.6"), _TO_313, (True, False), glibc="2.17", newest_card=90),
+    Flash2("2.8.3", 12, ("2.9",), ("3.12",)),
+    Flash2("2.8.1", 12, ("2.10",), ("3.12", "3.13")),
+    Flash2("2.8.3", 13, ("2.10",), ("3.12",)),
+)
+FLASH2_URL = (
+    GITHUB + "/Dao-AILab/flash-attention/releases/download/v{version}/"
+    "flash_attn-{version}+cu{cuda}torch{torch}cxx11abi{abi}-{cp}-{cp}-linux_x86_64.whl"
+)
+
+
+class Prebuilt(NamedTuple):
+    system: str
+    torch: tuple[str, ...]
+    indexes: tuple[str, ...]
+    pythons: tuple[str, ...]
+    tag: str
+
+
+_CU_OLD, _CU_NEW = ("cu126", "cu128", "cu130"), ("cu126", "cu130", "cu132")
+
+# mjun0812's flash-attn 2 for x86-64. A tag cannot be derived from the versions. Source: its doc/packages.md.
+FLASH2_PREBUILT = (
+    Prebuilt("Linux", ("2.9", "2.10"), _CU_OLD, _TO_314, "v0.9.0"),
+    Prebuilt("Linux", ("2.11",), _CU_OLD, _TO_314, "v0.9.4"),
+    Prebuilt("Linux", ("2.12",), _CU_NEW, _TO_314, "v0.9.17"),
+    Prebuilt("Linux", ("2.13",), _CU_NEW, _TO_314, "v0.9.47"),
+    Prebuilt("Windows", ("2.9", "2.10"), _CU_OLD, ("3.12", "3.14"), "v0.9.28"),
+    Prebuilt("Windows", ("2.9", "2.10"), ("cu128", "cu130"), ("3.10", "3.11", "3.13"), "v0.7.13"),
+    Prebuilt("Windows", ("2.9",), ("cu126",), ("3.10", "3.11", "3.13"), "v0.4.19"),
+    Prebuilt("Windows", ("2.10",), ("cu126",), ("3.10", "3.11", "3.13"), "v0.7.12"),
+    Prebuilt("Windows", ("2.11",), _CU_OLD, _TO_314, "v0.9.6"),
+    Prebuilt("Windows", ("2.12",), _CU_NEW, ("3.10", "3.11", "3.12", "3.14"), "v0.9.26"),
+    Prebuilt("Windows", ("2.12",), ("cu130", "cu132"), ("3.13",), "v0.9.25"),
+    Prebuilt("Windows", ("2.13",), _CU_NEW, _TO_314, "v0.9.52"),
+)
+FLASH2_PREBUILT_VERSION = "2.8.3"
+FLASH2_PREBUILT_URL = (
+    GITHUB + "/mjun0812/flash-attention-prebuild-wheels/releases/download/{tag}/"
+    "flash_attn-{version}+{index}torch{torch}-{cp}-{cp}-{platform}.whl"
+)
+
+# On PyTorch's indexes, for Linux; stable ABI from torch 2.9. Source: pytorch/test-infra; hopper/setup.py.
+FLASH3_VERSION, FLASH3_INDEXES, FLASH3_LEAST_TORCH = "3.0.0", ("cu126", "cu130"), (2, 9)
+
+# Pure Python, on the default index. Source: the wheel's metadata.
+FLASH4_VERSION = "4.0.0b43"
+FLASH4_NEEDS = ("einops", "apache-tvm-ffi>=0.1.11,<0.2", "torch-c-dlpack-ext", "quack-kernels>=0.5.3")
+FLASH4_COMPILER = {12: "nvidia-cutlass-dsl>=4.6.2", 13: "nvidia-cutlass-dsl[cu13]>=4.6.2"}
+
+
+class Xformers(NamedTuple):
+    version: str
+    indexes: tuple[str, ...]
+    oldest_card: int = 75
+    bundled_flash: int = 0  # the flash-attn generation inside; without one it only calls torch's kernels
+    ends_blackwell: bool = False  # its flash 3 answers "no kernel image" with exit(1): xformers #1329
+
+
+# By torch release, then by series. 0.0.36 is left out: its attention moved to mslk, which the default index
+# holds only as an empty placeholder. Source: the changelog, wheels.yml and the Windows wheels' contents.
+_STABLE_XFORMERS = Xformers("0.0.35", (*_CU_OLD, "rocm7.1"))
+XFORMERS = {
+    "2.5.1": Xformers("0.0.29.post1", ("cu118", "cu121", "cu124"), 50, 2),
+    "2.6.0": Xformers("0.0.29.post3", ("cu118", "cu124", "cu126"), 50, 2),
+    "2.7.0": Xformers("0.0.30", ("cu118", "cu126", "cu128"), 50, 2, True),
+    "2.7.1": Xformers("0.0.31.post1", ("cu118", "cu126", "cu128"), 75, 3, True),
+    "2.8.0": Xformers("0.0.32.post2", ("cu126", "cu128", "cu129"), 75, 3, True),
+    "2.9.0": Xformers("0.0.33.post1", _CU_OLD, 75, 3),
+    "2.9.1": Xformers("0.0.33.post2", _CU_OLD, 75, 3),
+    **dict.fromkeys(("2.10", "2.11", "2.12", "2.13", "2.14"), _STABLE_XFORMERS),
+}
+XFORMERS_FLASH_RANGE = (2, 7, 1), (2, 8, 4)  # 0.0.35 raises on import beside any other flash-attn
+
+# Stable ABI; only CUDA's major version must match. post6 has the fix for NaN on ragged lengths.
+# Source: the woct0rdho/SageAttention README.
+SAGE_VERSION, SAGE_INDEXES, SAGE_LEAST_TORCH = "2.2.0", {12: "cu128", 13: "cu130"}, (2, 10)
+SAGE_URL = (
+    GITHUB + "/woct0rdho/SageAttention/releases/download/v2.2.0-windows.post6/"
+    "sageattention-2.2.0+{index}torch2.10.0andhigher.post6-cp310-abi3-win_amd64.whl"
+)
+
+# Below this glibc, pip would take the pure-Python wheel, which has no kernel. Source: the wheels' metadata.
+KITCHEN_VERSION, KITCHEN_LEAST_DRIVER, KITCHEN_LEAST_GLIBC = "0.2.44", (580,), (2, 27)
