@@ -14,6 +14,7 @@ from ..layout import Layout
 from .base import HALF, Backend, Traits
 
 TILE = 128
+MOST_VARIANTS = 64  # torch's own limit of 8 is too few for several dtypes, head sizes and kinds of mask
 
 
 class Masking(NamedTuple):
@@ -23,7 +24,7 @@ class Masking(NamedTuple):
 
 
 @functools.cache
-def compiled() -> Callable[..., Tensor]:
+def compiled(device_type: str) -> Callable[..., Tensor]:
     from torch.nn.attention.flex_attention import flex_attention
 
     # A function of our own, so that a host's use of FlexAttention does not share torch's limit on recompiles.
@@ -32,7 +33,9 @@ def compiled() -> Callable[..., Tensor]:
         return flex_attention(q, k, v, score_mod, block_mask, scale=scale, enable_gqa=gqa)
 
     # Past that limit, fullgraph raises. Without it torch would quietly store every score.
-    return torch.compile(attend, fullgraph=True)
+    # On a CPU each shape is compiled apart: with dynamic sizes torch writes C++ that does not build.
+    function = torch.compile(attend, fullgraph=True, dynamic=False if device_type == "cpu" else None)
+    return torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS)(function)
 
 
 def _tiled(flags: Tensor) -> Tensor:
@@ -50,8 +53,9 @@ def _masking(layout: Layout, batch: int, queries: int, keys: int, device: torch.
 
     nobody = len(layout.blocks)  # the block of dead queries, which sees no key
     owner = torch.full((batch, queries), nobody, device=device)
-    sees = torch.zeros(nobody + 1, keys, dtype=torch.bool, device=device)
-    biases = torch.zeros(nobody + 1, keys, device=device)
+    rows = nobody + 16 - nobody % 16  # rounded up, so that another count of blocks rarely means a compile
+    sees = torch.zeros(rows, keys, dtype=torch.bool, device=device)
+    biases = torch.zeros(rows, keys, device=device)
     for number, block in enumerate(layout.blocks):
         owner[block.items, block.queries] = number
         sees[number, block.keys] = True
@@ -84,14 +88,15 @@ def _adding(bias: Tensor) -> Callable[..., Tensor]:
 
 def fused(call: Call, layout: Layout, output: Tensor) -> None:
     q, k, v = (tensor.detach() for tensor in (call.q, call.k, call.v))
+    attend = compiled(q.device.type)
     if layout.whole:
         scores = (*q.shape[:3], k.shape[2])
         score_mod = None if call.mask is None else _adding(call.mask.detach().expand(scores))
-        output.copy_(compiled()(q, k, v, score_mod, None, call.options.scale))
+        output.copy_(attend(q, k, v, score_mod, None, call.options.scale))
         return
     sizes = (q.shape[0], q.shape[2], k.shape[2], q.device)
     masking = layout.derived(("flex", *sizes), lambda: _masking(layout, *sizes))
-    result = compiled()(q, k, v, masking.score_mod, masking.block_mask, call.options.scale)
+    result = attend(q, k, v, masking.score_mod, masking.block_mask, call.options.scale)
     output.copy_(torch.where(masking.served, result, output) if layout.dead else result)
 
 
@@ -116,5 +121,6 @@ BACKEND = Backend(
     min_sm=80,
     max_head_dim=256,
     automatic=False,
+    replans=True,
     limits=limits,
 )

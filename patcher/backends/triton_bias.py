@@ -109,12 +109,23 @@ def prepare(mask: Tensor, keys: int, tiles: Tiles) -> Bias:
     key_tiles, stored_tiles = -(-keys // tiles.keys), -(-width // tiles.keys)
     live = mask.new_empty(items, heads, -(-queries // tiles.queries), key_tiles + 2, dtype=torch.int32)
     strips = live.shape[:3].numel()
-    rows = tiles.queries if queries > 1 else 1
-    peaks = mask.new_empty(strips, stored_tiles, rows, dtype=torch.float32)
+    peaks = mask.new_empty(strips, stored_tiles, tiles.queries, dtype=torch.float32)
     item, head, query = _steps(mask, VECTOR)
     tile_peaks[(strips * stored_tiles,)](
-        values, item, head, query, peaks, heads, queries, width // VECTOR, stored_tiles, rows, tiles.keys
+        values,
+        item,
+        head,
+        query,
+        peaks,
+        heads,
+        queries,
+        width // VECTOR,
+        stored_tiles,
+        tiles.queries,
+        tiles.keys,
     )
-    list_tiles[(strips,)](peaks, live, key_tiles, keys // tiles.keys, key_step, stored_tiles, rows, 32)
+    list_tiles[(strips,)](
+        peaks, live, key_tiles, keys // tiles.keys, key_step, stored_tiles, tiles.queries, 32
+    )
     live_item, live_head, live_tile = _steps(live)
     return Bias(values, item, head, query, key_step, live, live_item, live_head, live_tile)

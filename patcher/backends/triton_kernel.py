@@ -54,42 +54,45 @@ def _fold_tile(
     peak: tl.tensor, total: tl.tensor, out_wide: tl.tensor, out_narrow: tl.tensor,
     q_wide: tl.tensor, q_narrow: tl.tensor, k_rows: tl.tensor, v_rows: tl.tensor,
     real: tl.tensor, seen: tl.tensor, bias: tl.tensor, scale: tl.tensor,
-    HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, NATURAL: tl.constexpr,
+    HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """One step of the online softmax. `real` marks keys that exist and `seen` scores that count; None is all.
-
-    Scores are in base 2 unless NATURAL: a bias of the lowest finite float would overflow on the way there.
-    """
-    scores = tl.dot(q_wide, tl.trans(_load_piece(k_rows, real, 0, WIDE, HEAD)))
+    """One step of the online softmax. `real` marks keys that exist and `seen` scores that count; None is all."""
+    k_wide = _load_piece(k_rows, real, 0, WIDE, HEAD)
     if NARROW:
-        scores = tl.dot(q_narrow, tl.trans(_load_piece(k_rows, real, WIDE, NARROW, HEAD)), scores)
-    if seen is None and bias is None:
-        # The scale is not negative, so it can follow the maximum and fuse with the subtraction.
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-    else:
-        scores *= scale
-        if bias is not None:
-            if bias.dtype == tl.uint8:
-                scores = tl.where(bias != 0, scores, -float("inf"))
-            else:
-                scores += bias.to(tl.float32)
-        if seen is not None:
-            scores = tl.where(seen, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        k_narrow = _load_piece(k_rows, real, WIDE, NARROW, HEAD)
+    scores = tl.dot(q_wide, tl.trans(k_wide))
+    if NARROW:
+        scores = tl.dot(q_narrow, tl.trans(k_narrow), scores)
+    added: tl.constexpr = bias is not None and bias.dtype != tl.uint8
+    if added:
+        scores = scores * scale + bias.to(tl.float32)
+    elif bias is not None:
+        scores = tl.where(bias != 0, scores, -float("inf"))
+    if seen is not None:
+        scores = tl.where(seen, scores, -float("inf"))
+    # Without an added bias the peak is in base 2. The scale is positive, so it can follow the maximum.
+    factor = 1.0 if added else scale * LOG2_E
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+    origin = new_peak
+    if seen is not None or bias is not None:
         origin = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-        if NATURAL:
-            weights = tl.exp2((scores - origin[:, None]) * LOG2_E)
-            decay = tl.exp2((peak - origin) * LOG2_E)
-        else:
-            weights = tl.exp2(scores - origin[:, None])
-            decay = tl.exp2(peak - origin)
+    if added:
+        # Subtract first: a bias of the lowest finite float would overflow on its way to base 2.
+        weights = tl.exp2((scores - origin[:, None]) * LOG2_E)
+        decay = tl.exp2((peak - origin) * LOG2_E)
+    else:
+        weights = tl.exp2(scores * factor - origin[:, None])
+        decay = tl.exp2(peak - origin)
     total = total * decay + tl.sum(weights, 1)
     weights = weights.to(q_wide.dtype)
-    out_wide = tl.dot(weights, _load_piece(v_rows, real, 0, WIDE, HEAD), out_wide * decay[:, None])
+    out_wide *= decay[:, None]
+    v_wide = _load_piece(v_rows, real, 0, WIDE, HEAD)
     if NARROW:
-        out_narrow = tl.dot(weights, _load_piece(v_rows, real, WIDE, NARROW, HEAD), out_narrow * decay[:, None])
+        out_narrow *= decay[:, None]
+        v_narrow = _load_piece(v_rows, real, WIDE, NARROW, HEAD)
+    out_wide = tl.dot(weights, v_wide, out_wide)
+    if NARROW:
+        out_narrow = tl.dot(weights, v_narrow, out_narrow)
     return new_peak, total, out_wide, out_narrow
 
 
@@ -108,7 +111,7 @@ def attention(
     # Keys seen before and after a query's own, and 1 to align the last query with the last key.
     before: tl.int32, after: tl.int32, from_end: tl.int32,
     BANDED: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, INNER_STAGES: tl.constexpr, EDGE_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
     first_item = 0
@@ -151,9 +154,6 @@ def attention(
         out_narrow = tl.zeros((TILE_Q, NARROW), tl.float32)
     peak = tl.full((TILE_Q,), -float("inf"), tl.float32)
     total = tl.zeros((TILE_Q,), tl.float32)
-    NATURAL: tl.constexpr = bias is not None or key_bias is not None
-    if not NATURAL:
-        scale *= LOG2_E
 
     # Key tiles `first` to `last` are needed. Those from `inner_first` to `inner_last` need no mask or index.
     first = 0
@@ -179,7 +179,7 @@ def attention(
     lanes = tl.arange(0, TILE_K)
     k_tile = k + (key_start + lanes).to(tl.int64) * k_token * 8
     v_tile = v + (key_start + lanes).to(tl.int64) * v_token * 8
-    for step in range(inner_first, inner_stop):
+    for step in tl.range(inner_first, inner_stop, num_stages=INNER_STAGES):
         start = step * TILE_K
         added = None
         if bias is not None:
@@ -190,11 +190,11 @@ def attention(
         peak, total, out_wide, out_narrow = _fold_tile(
             peak, total, out_wide, out_narrow, q_wide, q_narrow,
             k_tile + tl.cast(start, tl.int64) * k_token * 8, v_tile + tl.cast(start, tl.int64) * v_token * 8,
-            None, None, added, scale, HEAD, WIDE, NARROW, NATURAL,
+            None, None, added, scale, HEAD, WIDE, NARROW,
         )  # fmt: skip
 
     # The tiles on both sides of the inner ones, in one loop.
-    for step in range(first, last - (inner_last - inner_first)):
+    for step in tl.range(first, last - (inner_last - inner_first), num_stages=EDGE_STAGES):
         start = tl.where(step < inner_first, step, step + inner_last - inner_first) * TILE_K
         columns = start + lanes
         real = columns < keys
@@ -215,7 +215,7 @@ def attention(
         peak, total, out_wide, out_narrow = _fold_tile(
             peak, total, out_wide, out_narrow, q_wide, q_narrow,
             k + sources * k_token * 8, v + sources * v_token * 8,
-            real, seen, added, scale, HEAD, WIDE, NARROW, NATURAL,
+            real, seen, added, scale, HEAD, WIDE, NARROW,
         )  # fmt: skip
 
     share = 1.0 / tl.where(total == 0, 1.0, total)[:, None]  # a row that saw no key gives zeros

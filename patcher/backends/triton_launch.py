@@ -40,26 +40,29 @@ def attend(call: Call, layout: Layout, output: Tensor) -> None:
     if layout.dead and not layout.blocks:
         return
     options, device = call.options, output.device
-    q, k, v, out = map(_in_vectors, (call.q if options.scale >= 0 else -call.q, call.k, call.v, output))
+    q, scale = call.q, float(options.scale)
+    if scale <= 0:  # the kernel needs a positive one
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    q, k, v, out = map(_in_vectors, (q, call.k, call.v, output))
     batch, heads, queries, size = q.shape
     keys = k.shape[2]
     mask = call.mask if layout.whole else None
     banded = options.causal or options.window is not None
     tiles = triton_tiles.choose(devices.describe(device).sm, size, mask is not None)
     if layout.whole:
-        tables: tuple[Tensor | None, ...] = (None,) * len(triton_tables.Tables._fields)
-        units = batch * -(-queries // tiles.queries)
+        tables = triton_tables.Tables()
     else:
         name = ("triton", tiles, banded, device)
         tables = layout.derived(name, lambda: triton_tables.build(layout, tiles, banded, device))
-        units = len(tables.owners)
+    units = batch * -(-queries // tiles.queries) if tables.owners is None else len(tables.owners)
     with torch.cuda.device_of(q):  # Triton launches on the current device
         bias = triton_bias.Bias() if mask is None else triton_bias.prepare(mask, keys, tiles)
         # One grid axis: only the first goes past 65,535.
         triton_kernel.attention[(units * heads,)](
             *_strided(q), *_strided(k), *_strided(v), *_strided(out), *tables, *bias,
-            heads, heads // k.shape[1], queries, keys, abs(float(options.scale)), *_band(options),
+            heads, heads // k.shape[1], queries, keys, scale, *_band(options),
             banded, size, *triton_tiles.pieces(size), tiles.queries, tiles.keys,
+            tiles.depth(indirect=mask is not None), tiles.depth(indirect=tables.key_index is not None),
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
     if out is not output:

@@ -26,11 +26,13 @@ class Row(NamedTuple):
 
 
 class Tables(NamedTuple):
-    rows: Tensor  # int32 [blocks, fields of Row]
-    owners: Tensor  # int32 [units]: each unit's row
-    query_index: Tensor | None  # int32, where any block's queries are not a span
-    key_index: Tensor | None  # the same for keys
-    key_bias: Tensor | None  # float32
+    """A call that runs whole has none."""
+
+    rows: Tensor | None = None  # int32 [blocks, fields of Row]
+    owners: Tensor | None = None  # int32 [units]: each unit's row
+    query_index: Tensor | None = None  # int32, where any block's queries are not a span
+    key_index: Tensor | None = None  # the same for keys
+    key_bias: Tensor | None = None  # float32
 
 
 def _longest_run(keys: Tensor, in_order: bool) -> tuple[int, int]:

@@ -9,34 +9,41 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
+    def depth(self, indirect: bool) -> int:
+        """Stages for one loop. Where an address is itself loaded, Triton gives half of them to that load."""
+        return 2 * self.stages - 1 if indirect else self.stages
 
-# Shared memory that one program may ask for, in bytes.
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
 # The widest head of a class -> its tiles without and with a full bias, which takes shared memory too.
+# With mma, fewer queries than a piece is wide send the weights through shared memory, and two stages leave one
+# buffer, so that no load overlaps. With wgmma, 8 warps on a head of 40 make ptxas wait after every instruction.
 _SMALL_CARDS = {
-    64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 2)),
-    128: (Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 3)),
-    256: (Tiles(64, 32, 8, 2), Tiles(32, 32, 4, 2)),
+    64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    128: (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3)),
+    192: (Tiles(128, 32, 8, 3), Tiles(128, 16, 8, 3)),
+    256: (Tiles(128, 16, 8, 3), Tiles(64, 16, 4, 3)),
 }
 _A100 = {
     64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3)),
-    256: (Tiles(64, 32, 8, 2), Tiles(32, 32, 4, 2)),
+    256: (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
 }
 _HOPPER = {
-    64: (Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3)),
+    64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3)),
-    256: (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 2)),
+    256: (Tiles(128, 32, 8, 3), Tiles(128, 32, 8, 3)),
 }
 _CARDS = {80: _A100, 90: _HOPPER}
 
 
 def pieces(head_size: int) -> tuple[int, int]:
-    """Two powers of two that cover a head, as 32 + 16 covers 40. The second is 0 where one does as well."""
+    """Two powers of two that cover a head, as 32 + 16 covers 40. The second is 0 where one does as well.
+
+    No piece is wider than 128, the most queries in a tile.
+    """
     whole = max(16, 1 << (head_size - 1).bit_length())
     rest = max(16, 1 << (head_size - whole // 2 - 1).bit_length())
-    return (whole // 2, rest) if whole // 2 + rest < whole else (whole, 0)
+    return (whole // 2, rest) if rest < whole // 2 or whole > 128 else (whole, 0)
 
 
 def classes(sm: int) -> dict[int, tuple[Tiles, Tiles]]:

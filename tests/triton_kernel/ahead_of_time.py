@@ -1,0 +1,91 @@
+"""Compiles what a real launch would, for a card that is not here. Run it for a table of every variant."""
+
+import contextlib
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from attnswitch.patcher import device
+from attnswitch.patcher.backends import triton_launch, triton_tiles
+from attnswitch.patcher.call import Call, Options
+from attnswitch.patcher.layout import BIAS, NONE, Block, Layout
+from exact import tensors
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+VARIANTS = ("dense", "spans", "window", "index", "index+bias", "bool", "half", "float32")
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled: int  # bytes of stack for each thread
+    shared: int
+
+
+@contextlib.contextmanager
+def card(sm):
+    """Launches go through Triton's own specialisation and compiler, then are listed instead of run."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{sm}",
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", sm, 32),
+    )
+    run, kernels = jit.JITFunction.run, []
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.append(run(self, *args, warmup=True, **kwargs))
+
+    with (
+        mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
+        mock.patch.object(jit.JITFunction, "run", compile_only),
+        mock.patch.object(device, "describe", lambda _: device.Device("nvidia", "absent", sm)),
+    ):
+        yield kernels
+
+
+def compiled(
+    sm, size, variant, dtype=torch.float16, *, batch=2, heads=2, queries=200, keys=300, packed=False
+):
+    """The kernels of one call. The last is the attention kernel."""
+    q, k, v = tensors(batch, heads, queries, keys, size, dtype)
+    if packed:
+        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    layout, mask, items = NONE, None, slice(0, batch)
+    if variant in ("spans", "window"):
+        layout = Layout("segments", (Block(items, slice(0, queries), slice(0, keys)),))
+    elif variant.startswith("index"):
+        bias = torch.ones(1, 1, 1, keys) if variant == "index+bias" else None
+        layout = Layout("groups", (Block(items, torch.arange(queries), torch.arange(keys), bias),))
+    elif variant != "dense":
+        kind = {"bool": torch.bool, "half": dtype, "float32": torch.float32}[variant]
+        layout, mask = BIAS, torch.ones(batch, 1, queries, keys, dtype=kind)
+    options = Options(size**-0.5, window=(queries // 2, 0) if variant == "window" else None)
+    with card(sm) as kernels:
+        triton_launch.attend(Call(q, k, v, mask, options), layout, torch.empty_like(q))
+    return kernels
+
+
+def usage(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        binary = Path(folder, "kernel.cubin")
+        binary.write_bytes(kernel.asm["cubin"])
+        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", text).groups()
+    return Usage(int(registers), int(stack), kernel.metadata.shared)
+
+
+if __name__ == "__main__":
+    cards = map(int, sys.argv[1].split(","))
+    sizes = map(int, sys.argv[2].split(","))
+    variants = sys.argv[3].split(",") if sys.argv[3:] else VARIANTS
+    for sm, size, variant in itertools.product(cards, sizes, variants):
+        tiles = triton_tiles.choose(sm, size, variant in VARIANTS[-3:])
+        print(f"sm_{sm}", size, variant, tiles, usage(compiled(sm, size, variant)[-1]), flush=True)

@@ -1,0 +1,77 @@
+"""Every shipped configuration, compiled for cards that are not here as a real launch would compile it."""
+
+import re
+
+import pytest
+import torch
+from attnswitch.patcher.backends import triton_tiles
+
+pytest.importorskip("triton", reason="Triton is not installed")
+
+from triton_kernel.ahead_of_time import compiled, usage
+
+# The most shared memory that one program may ask for.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+MOST_SPILLED = 128  # bytes a thread, an eighth of its registers
+
+# Each entry of the tile tables, at its widest head and in the variant that needs the most shared memory.
+HEAVIEST = [
+    (sm, size, variant)
+    for sm in SHARED_KIB
+    for size in triton_tiles.classes(sm)
+    for variant in ("index+bias", "float32")
+]
+# The other variants, and heads in two pieces.
+OTHERS = [
+    (80, 40, "spans"),
+    (80, 72, "half"),
+    (86, 80, "index"),
+    (86, 64, "window"),
+    (89, 160, "dense"),
+    (89, 128, "bool"),
+    (90, 40, "dense"),
+    (90, 72, "window"),
+    (90, 128, "index"),
+    (90, 160, "bool"),
+    (120, 40, "half"),
+    (120, 80, "spans"),
+]
+
+
+@pytest.mark.parametrize(("sm", "size", "variant"), HEAVIEST + OTHERS)
+def test_configuration_fits_its_card_and_takes_the_fast_paths(sm, size, variant):
+    *helpers, kernel = compiled(sm, size, variant, torch.bfloat16 if sm in (80, 89) else torch.float16)
+    used = usage(kernel)
+    assert used.shared <= SHARED_KIB[sm] * 1024
+    assert used.spilled <= MOST_SPILLED
+    assert not any(usage(helper).spilled for helper in helpers)
+    ptx = kernel.asm["ptx"]
+    assert ("wgmma.mma_async" if sm == 90 else "mma.sync") in ptx
+    assert "cp.async.cg" in ptx
+    assert not re.search(r"(ld|st)\.global\.[bu](8|16)", ptx)
+    # Keys and values have at least two buffers in both loops, so that their loads overlap the products.
+    buffers = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d)x\d+x\d+xb?f16", kernel.asm["ttgir"])
+    assert len(buffers) >= 4 and min(map(int, buffers)) >= 2
+
+
+@pytest.mark.parametrize(
+    ("sm", "size", "variant"), [(90, 40, "dense"), (90, 128, "index"), (90, 160, "bool")]
+)
+def test_new_lengths_batches_and_strides_cause_no_compile(sm, size, variant):
+    first = compiled(sm, size, variant)
+    for shape in (
+        {"batch": 1, "heads": 1, "queries": 2, "keys": 1},
+        {"batch": 16, "heads": 16, "queries": 16, "keys": 64},
+        {"batch": 1, "heads": 3, "queries": 77, "keys": 333, "packed": True},
+        {"batch": 3, "heads": 1, "queries": 1, "keys": 17},
+    ):
+        assert [kernel.hash for kernel in compiled(sm, size, variant, **shape)] == [k.hash for k in first]
+
+
+@pytest.mark.parametrize(
+    ("size", "pieces"),
+    [(8, (16, 0)), (24, (32, 0)), (40, (32, 16)), (64, (64, 0)), (72, (64, 16)), (80, (64, 16))]
+    + [(96, (64, 32)), (112, (128, 0)), (160, (128, 32)), (256, (128, 128))],
+)
+def test_heads_are_split_rather_than_padded(size, pieces):
+    assert triton_tiles.pieces(size) == pieces
