@@ -56,8 +56,8 @@ class Packing(NamedTuple):
 DenseKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Tensor]
 # The same on [tokens, heads, size]. `options.causal` is never set.
 VarlenKernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
-# (call, layout, output): one launch that fills the output's rows for `layout.blocks`, or all of them where the
-# layout is whole (`call.mask` is then the bias, bool or float, or None). It gets the tensors as they are.
+# (call, layout, output): one launch that fills the output's rows for `layout.blocks`, or all of them where
+# the layout is whole (`call.mask` is then the bias, bool or float, or None). It gets the tensors as they are.
 FusedKernel = Callable[[Call, Layout, Tensor], None]
 
 _FEATURE_NAMES = {

@@ -14,7 +14,7 @@ from .base import Packing, Traits, needs_grad
 # Version 2's packed backward pads each sequence by 128 rows, and until March 2025 indexed that in 32 bits.
 WORKSPACE_LIMIT = 2**31
 
-# (q, k, v, packing, options) -> output, as [batch, tokens, heads, size] or, with a packing, without the batch.
+# (q, k, v, packing, options) -> output, all [batch, tokens, heads, size]. A packing drops the batch axis.
 Launch = Callable[[Tensor, Tensor, Tensor, Packing | None, Options], Tensor]
 
 

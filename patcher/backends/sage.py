@@ -1,4 +1,4 @@
-"""SageAttention 1 and 2: int8 scores. `sageattn` swallows unknown arguments, a mask and `scale` among them."""
+"""SageAttention 1 and 2: int8 scores. `sageattn` swallows unknown arguments, such as a mask or `scale`."""
 
 from collections.abc import Iterator
 from importlib import import_module
@@ -53,7 +53,7 @@ def _limits(device: Device, traits: Traits) -> Iterator[str]:
     ):
         yield f"SageAttention {device.version_of('sageattention')} has no kernel for sm_{device.sm}"
     if not (device.version_of("triton") or device.version_of("triton-windows")):
-        yield f"it needs {'triton-windows' if device.system == 'Windows' else 'triton'}, which is not installed"
+        yield "it needs triton (on Windows, triton-windows), which is not installed"
     if traits.causal and traits.queries != traits.keys:
         yield "its causal mode needs as many queries as keys"
     if traits.way == "dense" and _leaks(version, traits.keys):

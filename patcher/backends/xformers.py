@@ -42,7 +42,7 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options)
 def _limits(device: Device, traits: Traits) -> Iterator[str]:
     release = [int(number) for number in re.findall(r"\d+", device.version_of("xformers") or "")[:3]]
     if release >= [0, 0, 36] and device.version_of("mslk") in (None, "0.0.0"):
-        yield "xformers 0.0.36 and newer have no attention without mslk; install it from torch's package index"
+        yield "from 0.0.36 it has no attention without mslk; install that from torch's package index"
     if device.kind == "rocm" and (traits.dtype not in HALF or max(traits.head_dim, traits.value_dim) > 256):
         yield "on ROCm it takes float16 and bfloat16, with head sizes up to 256"
     yield from kernel_limits(device, traits)

@@ -1,0 +1,53 @@
+"""Makes the CPU pose as a described GPU, with references in place of the compiled kernels.
+
+with posing_as(card("H100", "flash3")) as launches:
+    attnswitch.attention(q, k, v, backend="flash3", strict=True)
+assert launches[-1].kernel == "flash3"
+"""
+
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from attnswitch.patcher.device import EXAMPLES
+from backends import aten_kernels, library_kernels
+from backends.libraries import VERSIONS
+from backends.references import CARD
+
+# What each third-party backend needs installed.
+LIBRARIES = {
+    "flash2": {"flash-attn": VERSIONS["flash-attn"]},
+    "flash3": {"flash-attn-3": "3.0.0b1"},
+    "flash4": {"flash-attn-4": VERSIONS["flash-attn-4"]},
+    "xformers": {"xformers": VERSIONS["xformers"]},
+    "sage": {"sageattention": VERSIONS["sageattention"], "triton-windows": "3.7.1"},
+    "kitchen": {"comfy-kitchen": VERSIONS["comfy-kitchen"]},
+}
+
+
+def card(name, *backends, versions=None, **changes):
+    """The first example machine whose label holds `name`, with these backends' libraries installed."""
+    device = next(device for label, device in EXAMPLES.items() if name in label)
+    libraries = {key: value for backend in backends for key, value in LIBRARIES.get(backend, {}).items()}
+    return replace(device, libraries=tuple((libraries | (versions or {})).items()), **changes)
+
+
+@contextmanager
+def posing_as(device):
+    """Yields the list of kernel launches. Every backend counts as proved."""
+    modules = {}
+    for distribution, _ in device.libraries:
+        modules |= library_kernels.modules_of(distribution)
+    with ExitStack() as stack:
+        for context in (
+            aten_kernels.registered(),
+            library_kernels.visible(modules),
+            mock.patch.multiple(CARD, device=device, launches=[]),
+            mock.patch("attnswitch.patcher.device.describe", lambda _: device),
+            mock.patch.object(torch.cuda, "get_device_capability", lambda *_: divmod(device.sm, 10)),
+            mock.patch.object(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0)),
+        ):
+            stack.enter_context(context)
+        yield CARD.launches
