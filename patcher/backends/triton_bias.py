@@ -1,7 +1,7 @@
 """A full bias made ready for the Triton kernel: aligned, and with a list of the tiles that are not hidden.
 
-The list is made on the GPU beforehand, with no host sync, because a branch in the key loop would stop its loads
-from being pipelined. Making it reads the bias at its stored size, not once a head.
+The list is made on the GPU beforehand, with no host sync, because a branch in the key loop would stop its
+loads from being pipelined. Making it reads the bias at its stored size, not once a head.
 """
 
 from typing import NamedTuple

@@ -1,8 +1,8 @@
 """Flash attention's forward pass over blocks of queries and keys. One program is one query tile of one head.
 
-A head is held as a wide piece and, unless NARROW is 0, a narrow one. Tensors that a variant does not use are None.
-Strides come in units of 8 elements (16 for a bias): the compiler then knows that rows are aligned without
-specialising on any number, so no length, batch or stride causes a compile.
+A head is held as a wide piece and, unless NARROW is 0, a narrow one. Tensors that a variant does not use are
+None. Strides come in units of 8 elements (16 for a bias): the compiler then knows that rows are aligned
+without specialising on any number, so no length, batch or stride causes a compile.
 """
 
 import inspect
@@ -26,7 +26,7 @@ def unspecialised(function: Callable[..., None]) -> Any:
 def _load_piece(
     rows: tl.tensor, real: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tensor:
-    """Columns START to START + WIDTH of some rows, with zeros past the head and in rows that are not `real`."""
+    """WIDTH columns of some rows, with zeros past the head and in rows that are not `real`."""
     columns = START + tl.arange(0, WIDTH)[None, :]
     pointers = rows[:, None] + columns
     if START + WIDTH > HEAD:
@@ -54,29 +54,28 @@ def _fold_tile(
     peak: tl.tensor, total: tl.tensor, out_wide: tl.tensor, out_narrow: tl.tensor,
     q_wide: tl.tensor, q_narrow: tl.tensor, k_rows: tl.tensor, v_rows: tl.tensor,
     real: tl.tensor, seen: tl.tensor, bias: tl.tensor, scale: tl.tensor,
-    HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
+    HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, ADDED: tl.constexpr,
 ) -> Any:  # fmt: skip
-    """One step of the online softmax. `real` marks keys that exist and `seen` scores that count; None is all."""
+    """One online softmax step. `real` marks keys that exist and `seen` scores that count; None is all."""
     k_wide = _load_piece(k_rows, real, 0, WIDE, HEAD)
     if NARROW:
         k_narrow = _load_piece(k_rows, real, WIDE, NARROW, HEAD)
     scores = tl.dot(q_wide, tl.trans(k_wide))
     if NARROW:
         scores = tl.dot(q_narrow, tl.trans(k_narrow), scores)
-    added: tl.constexpr = bias is not None and bias.dtype != tl.uint8
-    if added:
+    if ADDED:
         scores = scores * scale + bias.to(tl.float32)
     elif bias is not None:
         scores = tl.where(bias != 0, scores, -float("inf"))
     if seen is not None:
         scores = tl.where(seen, scores, -float("inf"))
     # Without an added bias the peak is in base 2. The scale is positive, so it can follow the maximum.
-    factor = 1.0 if added else scale * LOG2_E
+    factor = 1.0 if ADDED else scale * LOG2_E
     new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
     origin = new_peak
     if seen is not None or bias is not None:
         origin = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    if added:
+    if ADDED:
         # Subtract first: a bias of the lowest finite float would overflow on its way to base 2.
         weights = tl.exp2((scores - origin[:, None]) * LOG2_E)
         decay = tl.exp2((peak - origin) * LOG2_E)
@@ -110,8 +109,9 @@ def attention(
     heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32, scale: tl.float32,
     # Keys seen before and after a query's own, and 1 to align the last query with the last key.
     before: tl.int32, after: tl.int32, from_end: tl.int32,
-    BANDED: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, INNER_STAGES: tl.constexpr, EDGE_STAGES: tl.constexpr,
+    # Whether those apply, and whether the bias or key bias is one of floats.
+    BANDED: tl.constexpr, ADDED: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
+    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, EDGE_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
     first_item = 0
@@ -175,22 +175,24 @@ def attention(
         live += item * live_item + head * live_head + tile.to(tl.int64) * live_tile
         inner_stop = tl.load(live)
         last = inner_last + tl.load(live + 1)
+        upcoming = tl.load(live + 2, inner_stop > 0, 0)
 
     lanes = tl.arange(0, TILE_K)
     k_tile = k + (key_start + lanes).to(tl.int64) * k_token * 8
     v_tile = v + (key_start + lanes).to(tl.int64) * v_token * 8
-    for step in tl.range(inner_first, inner_stop, num_stages=INNER_STAGES):
+    for step in range(inner_first, inner_stop):
         start = step * TILE_K
-        added = None
+        terms = None
         if bias is not None:
-            start = tl.load(live + 2 + step) * TILE_K
-            added = tl.load(bias_rows[:, None] + (start * bias_key + lanes)[None, :])
+            start = upcoming * TILE_K  # read a step ahead, so that the tile's loads do not wait for it
+            upcoming = tl.load(live + 3 + step, step + 1 < inner_stop, 0)
+            terms = tl.load(bias_rows[:, None] + (start * bias_key + lanes)[None, :])
         if key_bias is not None:
-            added = tl.load(key_bias + key_entry + start + lanes)[None, :]
+            terms = tl.load(key_bias + key_entry + start + lanes)[None, :]
         peak, total, out_wide, out_narrow = _fold_tile(
             peak, total, out_wide, out_narrow, q_wide, q_narrow,
             k_tile + tl.cast(start, tl.int64) * k_token * 8, v_tile + tl.cast(start, tl.int64) * v_token * 8,
-            None, None, added, scale, HEAD, WIDE, NARROW,
+            None, None, terms, scale, HEAD, WIDE, NARROW, ADDED,
         )  # fmt: skip
 
     # The tiles on both sides of the inner ones, in one loop.
@@ -202,12 +204,12 @@ def attention(
         if BANDED:
             ahead = columns[None, :] - (places + shift)[:, None]
             seen = seen & (ahead >= -before) & (ahead <= after)
-        added = None
+        terms = None
         if bias is not None:
             stored = (columns < (keys + 15) // 16 * 16)[None, :]  # rows are whole vectors of 16
-            added = tl.load(bias_rows[:, None] + (start * bias_key + lanes)[None, :], stored, 0)
+            terms = tl.load(bias_rows[:, None] + (start * bias_key + lanes)[None, :], stored, 0)
         if key_bias is not None:
-            added = tl.load(key_bias + key_entry + columns)[None, :]
+            terms = tl.load(key_bias + key_entry + columns)[None, :]
         if key_index is not None:
             sources = tl.load(key_index + key_entry + columns).to(tl.int64)
         else:
@@ -215,7 +217,7 @@ def attention(
         peak, total, out_wide, out_narrow = _fold_tile(
             peak, total, out_wide, out_narrow, q_wide, q_narrow,
             k + sources * k_token * 8, v + sources * v_token * 8,
-            real, seen, added, scale, HEAD, WIDE, NARROW,
+            real, seen, terms, scale, HEAD, WIDE, NARROW, ADDED,
         )  # fmt: skip
 
     share = 1.0 / tl.where(total == 0, 1.0, total)[:, None]  # a row that saw no key gives zeros

@@ -13,7 +13,7 @@ NO_LIMIT = 2**30  # a window side that reaches every key and cannot overflow int
 
 
 def _in_vectors(tensor: Tensor) -> Tensor:
-    """The tensor itself if its rows are whole aligned vectors. Otherwise one copy beats scalar loads in a loop."""
+    """The tensor itself if its rows are whole aligned vectors. Else a copy, which beats scalar loads."""
     batch, heads, tokens, size = tensor.shape
     item, head, token, column = tensor.stride()
     steps = size | item * (batch > 1) | head * (heads > 1) | token * (tokens > 1)
@@ -55,14 +55,16 @@ def attend(call: Call, layout: Layout, output: Tensor) -> None:
         name = ("triton", tiles, banded, device)
         tables = layout.derived(name, lambda: triton_tables.build(layout, tiles, banded, device))
     units = batch * -(-queries // tiles.queries) if tables.owners is None else len(tables.owners)
+    added = tables.key_bias is not None or (mask is not None and mask.is_floating_point())
+    # Where addresses come from an index, Triton gives half of a loop's stages to loading that index.
+    edge_stages = tiles.stages if tables.key_index is None else 2 * tiles.stages - 1
     with torch.cuda.device_of(q):  # Triton launches on the current device
         bias = triton_bias.Bias() if mask is None else triton_bias.prepare(mask, keys, tiles)
         # One grid axis: only the first goes past 65,535.
         triton_kernel.attention[(units * heads,)](
             *_strided(q), *_strided(k), *_strided(v), *_strided(out), *tables, *bias,
             heads, heads // k.shape[1], queries, keys, scale, *_band(options),
-            banded, size, *triton_tiles.pieces(size), tiles.queries, tiles.keys,
-            tiles.depth(indirect=mask is not None), tiles.depth(indirect=tables.key_index is not None),
+            banded, added, size, *triton_tiles.pieces(size), tiles.queries, tiles.keys, edge_stages,
             num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
     if out is not output:

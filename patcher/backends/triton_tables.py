@@ -1,4 +1,4 @@
-"""A layout as the tables that the Triton kernel reads. Building them syncs with the GPU; using them does not."""
+"""A layout as the tables that the Triton kernel reads. Only building them syncs with the GPU."""
 
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ HOST = torch.device("cpu")
 
 
 class Row(NamedTuple):
-    """One block, in the order that the kernel reads its fields. A unit is one query tile of one batch item."""
+    """One block, as the kernel reads it. A unit is one query tile of one batch item."""
 
     first_unit: int
     first_item: int

@@ -1,4 +1,4 @@
-"""Tile sizes for the Triton kernel, by card and head size. Chosen from registers and shared memory, not timed."""
+"""Tile sizes for the Triton kernel, by card and head size. Chosen from the compiled code, and not timed."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,10 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
 
-    def depth(self, indirect: bool) -> int:
-        """Stages for one loop. Where an address is itself loaded, Triton gives half of them to that load."""
-        return 2 * self.stages - 1 if indirect else self.stages
-
 
 # The widest head of a class -> its tiles without and with a full bias, which takes shared memory too.
-# With mma, fewer queries than a piece is wide send the weights through shared memory, and two stages leave one
-# buffer, so that no load overlaps. With wgmma, 8 warps on a head of 40 make ptxas wait after every instruction.
+# With mma, fewer queries than a piece is wide send the weights through shared memory, and two stages leave
+# one buffer, so that no load overlaps. With wgmma, 8 warps on a head of 40 make ptxas serialise the products.
 _SMALL_CARDS = {
     64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
     128: (Tiles(128, 64, 8, 3), Tiles(128, 32, 8, 3)),

@@ -37,11 +37,6 @@ def test_kernel_agrees_with_fp64(case):
     check(GPU, *arguments)
 
 
-@pytest.mark.parametrize("form", kernel_cases.LOWERED)
-def test_lowered_masks_agree_with_fp64(form):
-    kernel_cases.lowered_mask(GPU, form)
-
-
 @pytest.mark.parametrize(
     "layout", [NONE, Layout("padding", (Block(slice(0, 70000), slice(0, 8), slice(0, 5)),))]
 )

@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy
 import torch
-from attnswitch.patcher import device
+from attnswitch.patcher import device, proof
 
 
 def start():
@@ -21,7 +21,10 @@ def start():
 
 def run(sm, check, *arguments):
     card = device.Device("nvidia", "interpreter", sm, libraries=device.installed_libraries())
-    with mock.patch.object(device, "describe", lambda _: card):
+    with (
+        mock.patch.object(device, "describe", lambda _: card),
+        mock.patch.object(proof, "prove", lambda name, _: proof.Proof(name, "working")),
+    ):
         return check(torch.device("cpu"), *arguments)
 
 
@@ -47,7 +50,7 @@ def _teach_bfloat16(interpreter):
 
 
 def _check_addresses(interpreter):
-    """Every load and store must lie within a tensor of its launch. That covers the kernel's own tables too."""
+    """Every load and store must lie within a tensor of its launch. That covers the kernel's tables too."""
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
     extents = []
 

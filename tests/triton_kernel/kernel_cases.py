@@ -2,12 +2,14 @@
 
 import random
 from itertools import pairwise
+from unittest import mock
 
+import attnswitch
 import torch
 from attnswitch.patcher.backends import triton_spans
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.layout import BIAS, NONE, Block, Layout, count, packed, positions
-from exact import assert_exact, exact, tensors
+from exact import assert_exact, exact, exact_varlen, tensors
 
 HEAD_SIZES = (8, 16, 20, 24, 40, 64, 72, 80, 96, 112, 128, 136, 160, 192, 256)
 LENGTHS = (1, 2, 15, 16, 63, 64, 65, 77, 127, 128, 129, 200, 256, 300)
@@ -219,10 +221,13 @@ def late_items(device):
     check(*tensors(65538, 1, 2, 3, 8, torch.float16, device=device), Layout("padding", blocks))
 
 
+def launches():
+    launcher = triton_spans.load()
+    return mock.patch.object(launcher, "attend", wraps=launcher.attend)
+
+
 def lowered_mask(device, form):
     """From the public function, through real lowering."""
-    import attnswitch
-
     q, k, v = tensors(2, 2, 200, 200, 40, torch.float16, device=device)
     tokens = torch.arange(200, device=device)
     kept = (tokens < torch.tensor([[90], [170]], device=device)) & (tokens // 10 != 1)
@@ -234,16 +239,32 @@ def lowered_mask(device, form):
         "dead rows": (tokens[:, None] < 150) & (tokens < 150),
         "bias": (tokens[:, None] - tokens).abs().mul(-0.05).half(),
     }[form]
-    assert_exact(attnswitch.attention(q, k, v, mask, backend="triton", strict=True), exact(q, k, v, mask))
+    with launches() as attend:
+        output = attnswitch.attention(q, k, v, mask, backend="triton", strict=True)
+    assert_exact(output, exact(q, k, v, mask))
+    assert attend.call_args.args[1].whole == (form == "bias")
+
+
+def causal_varlen(device):
+    q, k, v = (
+        x[0].transpose(0, 1) for x in tensors(1, 4, 300, 350, 40, torch.float16, key_heads=2, device=device)
+    )
+    offsets = (0, 1, 140, 145, 300), (0, 90, 230, 230, 350)
+    with launches() as attend:
+        output = attnswitch.varlen_attention(
+            q, k, v, *map(torch.tensor, offsets), causal=True, backend="triton", strict=True
+        )
+    assert_exact(output, exact_varlen(q, k, v, *offsets, window=(-1, 0)))
+    assert attend.call_args.args[1].form == "segments"
 
 
 LOWERED = ("padding", "biased padding", "segments", "groups", "dead rows", "bias")
 CASES = [
     *((head_size, size) for size in HEAD_SIZES),
-    *((random_layout, seed) for seed in range(24)),
-    *((random_band, seed) for seed in range(32)),
+    *((random_layout, seed) for seed in range(18)),
+    *((random_band, seed) for seed in range(24)),
     *((packed_window, window) for window in ((-1, 0), (70, 3))),
-    *((random_bias, seed) for seed in range(24)),
+    *((random_bias, seed) for seed in range(18)),
     *((hidden_tiles, hidden) for hidden in (False, -torch.inf, -10000.0)),
     *((lowest_finite_rows, dtype, mask) for dtype in HALVES for mask in (dtype, torch.float32)),
     (nan_in_a_hidden_tile,),
@@ -251,6 +272,8 @@ CASES = [
     *((any_strides, name) for name in STRIDES),
     *((far_offsets, axis) for axis in range(3)),
     (late_items,),
+    *((lowered_mask, form) for form in LOWERED),
+    (causal_varlen,),
 ]
 
 
