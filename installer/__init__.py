@@ -1,1 +1,1 @@
-"""What install.py is made of. Standard library only: it runs before torch exists, and where torch is broken."""
+"""What install.py is made of. Standard library only: it must run where torch is absent or broken."""

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from . import table, torch_build
 from .machine import Gpu, Machine, Torch, numbers
@@ -19,7 +21,7 @@ class Build:
     module: str  # what the names of its files in site-packages start with
     url: str | None = None
     index: str | None = None  # on PyTorch's package index; with no URL either, the default index
-    needs: tuple[str, ...] = ()
+    extras: tuple[str, ...] = ()  # requirements beyond those that the wheel declares
     publisher: str | None = None  # None for the kernel's own authors
     pointless: str | None = None  # why it is installed only when asked for by name
 
@@ -48,7 +50,47 @@ def match(backend: str, machine: Machine) -> Build:
         raise NoBuild("no known build for a free-threaded Python")
     if torch.series not in table.TORCH or not re.fullmatch(r"\d+\.\d+\.\d+", torch.release):
         raise NoBuild(f"no known build for {torch}: the table holds releases up to {[*table.TORCH][-1]}")
+    _require_room(backend, machine)
     return _MATCHERS[backend](machine, torch, cards)
+
+
+def from_wheel(location: str) -> tuple[str, Build]:
+    """The backend and the build of a wheel that the user names by URL or path."""
+    is_url = urlsplit(location).scheme in ("http", "https", "file")
+    filename = unquote(urlsplit(location).path).rpartition("/")[2] if is_url else Path(location).name
+    parts = filename.removesuffix(".whl").split("-")
+    if not filename.endswith(".whl") or len(parts) not in (5, 6):
+        raise ValueError(f"{filename!r} is not a wheel's name. Give a .whl file, named as it was published.")
+    if not is_url and not Path(location).is_file():
+        raise ValueError(f"There is no file {location}. Check the path, or give a URL.")
+    name, url = parts[0].lower().replace("_", "-"), location if is_url else str(Path(location).resolve())
+    for backend, package in table.PACKAGES.items():
+        if name in package.distributions:
+            return backend, Build(name, parts[1].partition("+")[0], name.partition("-")[0], url)
+    raise ValueError(f"{name} is not an attention package that attnswitch can prove. Install it with pip.")
+
+
+def vet(backend: str, build: Build, machine: Machine) -> Build:
+    """The user's own wheel is not looked up in the table, but it may not do known harm."""
+    if not torch_build.is_usable(machine):
+        raise NoBuild("it needs a working torch, 2.5 or newer")
+    if flaw := known_flaw(build.distribution, build.version):
+        raise NoBuild(flaw)
+    _require_room(backend, machine)
+    return build
+
+
+def known_flaw(distribution: str, version: str) -> str | None:
+    if distribution == "sageattention" and numbers(version) < numbers(table.SAGE_VERSION)[:2]:
+        return f"{version} lets padding into the softmax, so it is wrong at most key lengths"
+    return None
+
+
+def _require_room(backend: str, machine: Machine) -> None:
+    if backend in table.OVERLAPPING and (other := installed(table.OVERLAPPING[backend], machine)):
+        raise NoBuild(f"it would overwrite files of {other}")
+    if backend == "kitchen" and installed(backend, machine):
+        raise NoBuild("ComfyUI pins its version, so update ComfyUI to get a newer one")
 
 
 def cards_for(backend: str, machine: Machine) -> list[Gpu]:
@@ -57,7 +99,7 @@ def cards_for(backend: str, machine: Machine) -> list[Gpu]:
     return [
         gpu
         for gpu in torch_build.usable_gpus(machine)
-        if (any(gpu.sm in span for span in served) if gpu.sm else backend in ("xformers", "triton", "flash2"))
+        if (any(gpu.sm in span for span in served) if gpu.sm else gpu.vendor == "amd")
     ]
 
 
@@ -80,8 +122,6 @@ def _triton(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
 
 
 def _flash2(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
-    if "flash-attn-4" in machine.packages:
-        raise NoBuild("it would overwrite files of flash-attn-4, which is installed")
     cp, cuda = "cp" + machine.python.replace(".", ""), torch_build.cuda_major(torch)
     glibc_note = ""
     for row in table.FLASH2 if machine.system == "Linux" else ():
@@ -97,7 +137,7 @@ def _flash2(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
                 continue
             abi = str(torch.cxx11_abi).upper()
             url = table.FLASH2_URL.format(version=row.version, cuda=cuda, torch=torch.series, abi=abi, cp=cp)
-            return Build("flash-attn", row.version, "flash_attn", url, needs=("einops",))
+            return Build("flash-attn", row.version, "flash_attn", url)
     for built in table.FLASH2_PREBUILT:
         if (
             built.system == machine.system
@@ -115,7 +155,7 @@ def _flash2(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
                 cp=cp,
                 platform=platform,
             )
-            return Build("flash-attn", version, "flash_attn", url, needs=("einops",), publisher="mjun0812")
+            return Build("flash-attn", version, "flash_attn", url, publisher="mjun0812")
     raise NoBuild(f"no known build for {torch} and Python {machine.python} on {machine.system}{glibc_note}")
 
 
@@ -124,23 +164,21 @@ def _flash3(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
         raise NoBuild("no known build for Windows")
     if numbers(torch.version) < table.FLASH3_LEAST_TORCH or torch.index not in table.FLASH3_INDEXES:
         raise NoBuild(f"no known build for {torch}: it needs torch 2.9 or newer on cu126 or cu130")
-    hopper = any(gpu.sm == 90 for gpu in cards)
+    hopper = not cards or any(gpu.sm == 90 for gpu in cards)
     pointless = None if hopper else "its gain over flash-attn 2 comes from Hopper's instructions"
     version = table.FLASH3_VERSION
-    return Build("flash-attn-3", version, "flash_attn", None, torch.index, ("einops",), pointless=pointless)
+    return Build("flash-attn-3", version, "flash_attn", None, torch.index, pointless=pointless)
 
 
 def _flash4(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
-    compiler = table.FLASH4_COMPILER.get(torch_build.cuda_major(torch))
-    if machine.system != "Linux" or compiler is None:
+    extras = table.FLASH4_EXTRAS.get(torch_build.cuda_major(torch))
+    if machine.system != "Linux" or extras is None:
         raise NoBuild(f"no known build for {torch} on {machine.system}")
-    if "flash-attn" in machine.packages:
-        raise NoBuild("it would overwrite files of flash-attn 2, which is installed")
     return Build(
         "flash-attn-4",
         table.FLASH4_VERSION,
         "flash_attn",
-        needs=(compiler, *table.FLASH4_NEEDS),
+        extras=extras,
         pointless="it is a beta that brings its own compiler",
     )
 
@@ -162,7 +200,7 @@ def _xformers(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     fills_gap = row.bundled_flash and machine.system == "Windows" and any(80 <= sm <= 90 for sm in sms)
     gains = fills_gap or (row.bundled_flash == 3 and 90 in sms)
     pointless = None if gains else "it would gain nothing here, as it only calls kernels that torch has"
-    return Build("xformers", row.version, "xformers", None, torch.index, ("numpy",), pointless=pointless)
+    return Build("xformers", row.version, "xformers", None, torch.index, pointless=pointless)
 
 
 def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
@@ -188,8 +226,6 @@ def _kitchen(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
         raise NoBuild(f"its kernel needs driver 580 or newer, not {machine.driver}")
     if machine.system == "Linux" and numbers(machine.glibc) < table.KITCHEN_LEAST_GLIBC:
         raise NoBuild("its kernel needs glibc 2.27 or newer")
-    if "comfy-kitchen" in machine.packages:
-        raise NoBuild("ComfyUI pins its version, so update ComfyUI to get a newer one")
     return Build("comfy-kitchen", table.KITCHEN_VERSION, "comfy_kitchen")
 
 

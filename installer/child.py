@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 # ComfyUI's portable Python is started with -s, and its children must see the same packages.
@@ -12,17 +12,18 @@ PYTHON = (sys.executable, "-s") if sys.flags.no_user_site else (sys.executable,)
 
 
 def run(
-    command: Sequence[str], timeout: float | None = None, env: Mapping[str, str] | None = None
+    command: Sequence[str], timeout: float | None = None, show_progress: bool = False
 ) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=sys.stderr if show_progress and sys.stderr.isatty() else subprocess.PIPE,
+            stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
             timeout=timeout,
-            env={**os.environ, "PYTHONIOENCODING": "utf-8", **(env or {})},
+            env={**os.environ, "PYTHONIOENCODING": "utf-8"},
         )
     except subprocess.TimeoutExpired:
         return subprocess.CompletedProcess(command, 124, "", f"no answer within {timeout:.0f} s")

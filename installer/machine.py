@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import getpass
-import importlib.metadata
 import importlib.util
 import json
 import platform
@@ -15,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import child, table
+from . import child, distributions, table
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -94,10 +93,6 @@ def numbers(version: str | None) -> tuple[int, ...]:
 def detect() -> Machine:
     driver, gpus = _ask_nvidia()
     torch, torch_gpus = _ask_torch()
-    packages = {}
-    for name in table.WATCHED:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            packages[name] = importlib.metadata.version(name) or "unknown"
     architecture = platform.machine().lower()
     libc, libc_version = platform.libc_ver()
     return Machine(
@@ -111,8 +106,13 @@ def detect() -> Machine:
         driver=driver,
         gpus=torch_gpus or gpus or _ask_rocm(),
         torch=torch,
-        packages=packages,
+        packages=watched_packages(),
     )
+
+
+def watched_packages() -> dict[str, str]:
+    present = distributions.installed()
+    return {name: present[name].version for name in table.WATCHED if name in present}
 
 
 def load(path: Path) -> Machine:
@@ -154,7 +154,7 @@ def _build(kind: Any, data: Any) -> Any:
             continue
         value = data[spec.name]
         if spec.name == "packages":
-            fits = isinstance(value, dict) and all(isinstance(item, str) for item in value.values())
+            fits = isinstance(value, dict) and all(isinstance(item, str) and item for item in value.values())
         elif spec.name == "architectures":
             fits = isinstance(value, list) and all(isinstance(item, str) for item in value)
         elif spec.name == "gpus":
@@ -180,14 +180,13 @@ def _environment() -> str:
 
 
 def _ask_torch() -> tuple[Torch | None, tuple[Gpu, ...]]:
-    try:
-        version = importlib.metadata.version("torch")
-    except importlib.metadata.PackageNotFoundError:
+    listed = distributions.installed().get("torch")
+    if listed is None:
         return None, ()
     done = child.run([*child.PYTHON, str(Path(__file__).with_name("ask_torch.py"))], timeout=300)
     said = child.answer(done)
     if said is None:
-        return Torch(version, error=anonymous(child.crash(done))), ()
+        return Torch(listed.version, error=anonymous(child.crash(done))), ()
     return _build(Torch, said["torch"]), tuple(Gpu(**gpu) for gpu in said["gpus"])
 
 

@@ -8,7 +8,7 @@ from .machine import Machine
 # A pattern in the error, what it means, and the cure where a matching build would not be one.
 # Source: flash-attention #1644, #1762 and #1783; the triton-windows README; the xformers wheels.
 _SYMPTOMS: tuple[tuple[str, str, str | None], ...] = (
-    (r"out of memory", "ran out of GPU memory", "close other programs that use the GPU and try again"),
+    (r"out of ?memory", "ran out of GPU memory", "close other programs that use the GPU and try again"),
     (r"GLIBC(XX)?_[\d.]+'? not found", "was built for a newer Linux than this one", None),
     (r"undefined symbol", "was built for another torch version or C++ ABI", None),
     (r"libc10\w*\.so|libtorch\w*\.so", "was imported before torch, or beside a CPU-only torch", None),

@@ -32,28 +32,31 @@ PACKAGES = {
     "kitchen": Package("comfy-kitchen", ("comfy-kitchen",), (range(75, 130),), "sm_75 (Turing) to sm_121"),
 }
 FAST = ("sage", "kitchen")  # quantised, so for precision="fast" only
+OVERLAPPING = {"flash2": "flash4", "flash4": "flash2"}  # both wheels hold flash_attn/cute
+LEANS_ON = {"xformers": ("flash-attn", "mslk"), "sage": PACKAGES["triton"].distributions}  # at import
 TORCH_COMPANIONS = ("torchvision", "torchaudio")  # built against one torch, so replaced with it
 WATCHED = (*(name for row in PACKAGES.values() for name in row.distributions), "mslk", *TORCH_COMPANIONS)
 PUBLISHERS = ("mjun0812", "woct0rdho")  # of builds that do not come from the kernel's authors
 
 
 class Series(NamedTuple):
+    newest: str
     indexes: tuple[str, ...]
     triton: str
 
 
 # Source: the build matrix in pytorch/test-infra; for Triton, the triton-windows README and torch's metadata.
 TORCH = {
-    "2.5": Series(("cu118", "cu121", "cu124"), "3.1"),
-    "2.6": Series(("cu118", "cu124", "cu126"), "3.2"),
-    "2.7": Series(("cu118", "cu126", "cu128"), "3.3"),
-    "2.8": Series(("cu126", "cu128", "cu129", "rocm6.3", "rocm6.4"), "3.4"),
-    "2.9": Series(("cu126", "cu128", "cu130", "rocm6.3", "rocm6.4"), "3.5"),
-    "2.10": Series(("cu126", "cu128", "cu130", "rocm7.0", "rocm7.1"), "3.6"),
-    "2.11": Series(("cu126", "cu128", "cu130", "rocm7.1", "rocm7.2"), "3.6"),
-    "2.12": Series(("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
-    "2.13": Series(("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
-    "2.14": Series(("cu126", "cu130", "cu132"), "3.8"),
+    "2.5": Series("2.5.1", ("cu118", "cu121", "cu124"), "3.1"),
+    "2.6": Series("2.6.0", ("cu118", "cu124", "cu126"), "3.2"),
+    "2.7": Series("2.7.1", ("cu118", "cu126", "cu128"), "3.3"),
+    "2.8": Series("2.8.0", ("cu126", "cu128", "cu129", "rocm6.3", "rocm6.4"), "3.4"),
+    "2.9": Series("2.9.1", ("cu126", "cu128", "cu130", "rocm6.3", "rocm6.4"), "3.5"),
+    "2.10": Series("2.10.0", ("cu126", "cu128", "cu130", "rocm7.0", "rocm7.1"), "3.6"),
+    "2.11": Series("2.11.0", ("cu126", "cu128", "cu130", "rocm7.1", "rocm7.2"), "3.6"),
+    "2.12": Series("2.12.1", ("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
+    "2.13": Series("2.13.0", ("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
+    "2.14": Series("2.14.1", ("cu126", "cu130", "cu132"), "3.8"),
 }
 
 # The x86-64 indexes that a new torch is taken from, best first, and the cards that every torch on each has
@@ -134,8 +137,7 @@ FLASH3_VERSION, FLASH3_INDEXES, FLASH3_LEAST_TORCH = "3.0.0", ("cu126", "cu130")
 
 # Pure Python, on the default index. Source: the wheel's metadata.
 FLASH4_VERSION = "4.0.0b43"
-FLASH4_NEEDS = ("einops", "apache-tvm-ffi>=0.1.11,<0.2", "torch-c-dlpack-ext", "quack-kernels>=0.5.3")
-FLASH4_COMPILER = {12: "nvidia-cutlass-dsl>=4.6.2", 13: "nvidia-cutlass-dsl[cu13]>=4.6.2"}
+FLASH4_EXTRAS = {12: (), 13: ("nvidia-cutlass-dsl[cu13]",)}  # by CUDA major version
 
 
 class Xformers(NamedTuple):

@@ -1,7 +1,7 @@
 """Whether the torch in place can use the cards, and which build could."""
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import table
 from .machine import Gpu, Machine, Torch, numbers
@@ -9,7 +9,8 @@ from .machine import Gpu, Machine, Torch, numbers
 LEAST_TORCH = (2, 5)
 
 
-class TorchBuild(NamedTuple):
+@dataclass(frozen=True)
+class TorchBuild:
     requirements: tuple[str, ...]
     index: str | None  # on PyTorch's package index; None is the default index
 
@@ -126,6 +127,6 @@ def _newest_series(index: str) -> tuple[int, ...]:
 def _build(machine: Machine, index: str | None) -> TorchBuild:
     torch, known = machine.torch, _series_on(index)
     keep = torch is not None and torch.series in known and re.fullmatch(r"\d+\.\d+\.\d+", torch.release)
-    version = torch.release if torch and keep else f"{known[-1]}.*"
+    version = torch.release if torch and keep else table.TORCH[known[-1]].newest
     companions = (name for name in table.TORCH_COMPANIONS if name in machine.packages)
     return TorchBuild((f"torch=={version}", *companions), index)

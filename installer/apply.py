@@ -1,0 +1,194 @@
+"""Carries out a plan: install, prove, and keep or roll back."""
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import NamedTuple
+
+from . import builds, distributions, package_manager, plan, remedies, table, torch_build, transaction
+from .ledger import Ledger
+from .machine import Machine, detect, watched_packages
+from .package_manager import InstallError, Sources
+from .plan import Request, Step
+from .proving import prove
+
+# What a build of torch brings with it, each at a version of its own choosing.
+_TORCH_PARTS = ("torch", "functorch", "nvidia", "cuda", "triton", "pytorch", "rocm")
+
+
+class Outcome(NamedTuple):
+    name: str
+    status: str  # see "Output" in docs/install.md
+    detail: str
+
+
+class Rejected(InstallError):
+    """The wheel itself is at fault, so fetching it again would not help."""
+
+
+def without_acting(step: Step) -> Outcome:
+    return Outcome(
+        step.name, {"keep": "kept", "skip": "skipped", "advise": "advice"}[step.action], step.reason
+    )
+
+
+@dataclass
+class Installer:
+    machine: Machine
+    request: Request
+    sources: Sources
+    ledger: Ledger
+
+    def run(self) -> Iterator[Outcome]:
+        """Each step is planned from what the earlier ones really left."""
+        step = plan.torch_step(self.machine, self.request)
+        yield self._install_torch(step) if step.action == "install" else without_acting(step)
+        for backend in filter(self.request.covers, table.PACKAGES):
+            step = plan.package_step(backend, self.machine, self.request)
+            if step.action == "install":
+                yield self._install(step)
+            else:
+                yield self._check(step) if step.action == "check" else without_acting(step)
+            self.machine = dataclasses.replace(self.machine, packages=watched_packages())
+
+    def _check(self, step: Step) -> Outcome:
+        if earlier := self._recall(self.ledger.proven, step.name, self._state(step.name)):
+            return Outcome(step.name, "kept", f"{step.reason}: {earlier}")
+        verdict = prove(step.name, self.machine)
+        build, cure = step.build, remedies.diagnose(verdict.detail)[1]
+        if verdict.status != "broken":
+            if not cure:  # a full card says nothing about the package
+                self.ledger.proven[step.name] = [self._state(step.name), verdict.detail]
+                self.ledger.save()
+            return Outcome(step.name, "kept", f"{step.reason}: {verdict.detail}")
+        if build and not cure and not self._has_the_only(build):
+            return self._install(
+                dataclasses.replace(step, reason=f"{build}, in place of a broken {step.reason}")
+            )
+        advice = remedies.remedy(step.name, self.machine, verdict.detail).rstrip(".")
+        hint = f". {advice}" if cure or not build else ""
+        return Outcome(step.name, "broken", f"{step.reason}: {verdict.detail}{hint}")
+
+    def _install(self, step: Step) -> Outcome:
+        backend, build = step.name, step.build
+        assert build
+        arguments = self.sources.arguments(step.requirements, step.index)
+        source = _digest(arguments, _content(build.url))
+        attempt = _digest(source, self._state(backend))
+        if earlier := self._recall(self.ledger.proven, backend, self._state(backend), source):
+            return Outcome(backend, "kept", f"{build}: {earlier}")
+        if backend not in self.request.named and (
+            earlier := self._recall(self.ledger.rejected, backend, attempt)
+        ):
+            return Outcome(backend, "skipped", f"{build} failed before ({earlier}); name it to try again")
+        replacing = [name for name in table.PACKAGES[backend].distributions if name in self.machine.packages]
+        try:
+            known_conflicts = package_manager.conflicts()
+            with transaction.change(
+                self.ledger, build.distribution, build.version, replacing, [build.module]
+            ):
+                package_manager.install_alone(arguments)
+                self._add_missing_dependencies(build)
+                if conflicts := package_manager.conflicts() - known_conflicts:
+                    raise Rejected(min(conflicts))
+                verdict = prove(backend, self.machine)
+                if verdict.status in ("broken", "refused"):
+                    raise Rejected(verdict.detail)
+        except InstallError as error:
+            cure = remedies.diagnose(str(error))[1]
+            if isinstance(error, Rejected) and not cure:
+                self.ledger.rejected[backend] = [attempt, str(error)]
+                self.ledger.save()
+            status = "rolled back" if isinstance(error, Rejected) else "failed"
+            hint = f"; {cure}, then run again" if cure else ""
+            return Outcome(backend, status, f"{step.reason}: {error}{hint}. The environment is as it was")
+        self.ledger.proven[backend] = [self._state(backend), verdict.detail, source]
+        self.ledger.save()
+        return Outcome(backend, "installed", f"{step.reason}: {verdict.detail}")
+
+    def _add_missing_dependencies(self, build: builds.Build) -> None:
+        present = distributions.installed()
+        if build.distribution not in present:
+            raise InstallError(
+                "pip put it outside this environment; unset pip's target, prefix or user option"
+            )
+        declared = present[build.distribution].requirements()
+        missing = [*(line for line in declared if distributions.name_of(line) not in present), *build.extras]
+        if missing:
+            transaction.expect(self.ledger, missing)
+            package_manager.install_holding_the_rest(missing)
+
+    def _install_torch(self, step: Step) -> Outcome:
+        present = distributions.installed()
+        parts = {name: found for name, found in present.items() if name.startswith(_TORCH_PARTS)}
+        names = [distributions.name_of(line) for line in step.requirements]
+        replacing = distributions.with_dependencies(names, parts)
+        version = step.requirements[0].partition("==")[2]
+        try:
+            with transaction.change(self.ledger, "torch", version, replacing, _TORCH_PARTS):
+                package_manager.install_holding_the_rest(
+                    self.sources.arguments(step.requirements, step.index)
+                )
+                after = detect()
+                if fault := _still_wrong(after):
+                    raise Rejected(fault)
+        except InstallError as error:
+            status = "rolled back" if isinstance(error, Rejected) else "failed"
+            return Outcome("torch", status, f"{step.reason}: {error}. The environment is as it was")
+        self.machine = after
+        return Outcome("torch", "installed", step.reason)
+
+    def _has_the_only(self, build: builds.Build) -> bool:
+        """The default index holds one build of a version, so installing that again would mend nothing."""
+        version = self.machine.packages.get(build.distribution, "")
+        return not (build.url or build.index) and fnmatch(version, build.version)
+
+    def _state(self, backend: str) -> str:
+        """All that a proof depends on."""
+        present, machine = distributions.installed(), self.machine
+        names = {*table.PACKAGES[backend].distributions, *table.LEANS_ON.get(backend, ())} & present.keys()
+        return _digest(
+            machine.torch, machine.driver, machine.gpus, [present[n].fingerprint for n in sorted(names)]
+        )
+
+    @staticmethod
+    def _recall(notes: dict[str, list[str]], backend: str, state: str, *source: str) -> str | None:
+        noted_state, words, *noted_source = notes.get(backend, ["", ""])
+        return words if noted_state == state and (not source or noted_source == [*source]) else None
+
+
+def uninstall(ledger: Ledger, dry_run: bool) -> Iterator[Outcome]:
+    present, leaving = distributions.installed(), transaction.removable(ledger)
+    for name in sorted(ledger.added.keys() & present.keys()):
+        package = f"{name} {present[name].version}"
+        if name not in leaving:
+            changed = present[name].fingerprint != ledger.added[name]
+            yield Outcome(
+                name, "kept", f"{package} {'was changed since' if changed else 'is needed by another'}"
+            )
+            continue
+        detail = package + (", for the version that it replaced" if name in ledger.replaced else "")
+        if not dry_run:
+            transaction.remove(ledger, name)
+        yield Outcome(name, "remove" if dry_run else "removed", detail)
+
+
+def _still_wrong(machine: Machine) -> str | None:
+    """With cards that no one build serves, reaching one of them is success."""
+    if torch_build.is_usable(machine) and torch_build.usable_gpus(machine):
+        return None
+    return torch_build.fault(machine)
+
+
+def _content(location: str | None) -> tuple[int, int] | None:
+    """Tells a local wheel from its own rebuild."""
+    if location and os.path.isfile(location):
+        return os.stat(location).st_size, os.stat(location).st_mtime_ns
+    return None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

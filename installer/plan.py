@@ -1,0 +1,116 @@
+"""What to do about torch and each package: a pure function of the machine and the user's request."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from . import builds, remedies, table, torch_build
+from .builds import Build, NoBuild
+from .machine import Machine, Torch, numbers
+
+
+@dataclass(frozen=True)
+class Request:
+    backends: tuple[str, ...] = ()  # asked for by name: just these, even where they would gain nothing
+    wheels: dict[str, Build] = field(default_factory=dict)  # the user's own, by backend
+    fast: bool = False
+    trust: tuple[str, ...] = ()
+    replace_torch: bool = False
+
+    @property
+    def named(self) -> set[str]:
+        return {*self.backends, *self.wheels}
+
+    def covers(self, backend: str) -> bool:
+        if not self.named:
+            return True
+        for_sage = backend == "triton" and "sage" in self.backends
+        return backend in self.named or for_sage or (self.fast and backend in table.FAST)
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str  # a backend, or "torch"
+    action: str  # "install", "check" (prove what is there), "keep", "skip" or "advise"
+    reason: str
+    build: Build | None = None  # under "check", what takes its place if it is broken
+    requirements: tuple[str, ...] = ()  # as pip takes them
+    index: str | None = None
+
+
+def steps(machine: Machine, request: Request) -> list[Step]:
+    """The whole plan, supposing that each step succeeds."""
+    found = [torch_step(machine, request)]
+    if found[0].action == "install":
+        machine = _with_torch(machine, found[0])
+    for backend in filter(request.covers, table.PACKAGES):
+        step = package_step(backend, machine, request)
+        found.append(step)
+        if step.action == "install" and step.build:
+            packages = {**machine.packages, step.build.distribution: step.build.version}
+            machine = dataclasses.replace(machine, packages=packages)
+    return found
+
+
+def torch_step(machine: Machine, request: Request) -> Step:
+    advice, fault = remedies.torch_advice(machine), torch_build.fault(machine)
+    if advice is None:
+        return Step("torch", "keep", str(machine.torch))
+    build = torch_build.best(machine)
+    if fault is None or isinstance(build, str) or (machine.torch and not request.replace_torch):
+        return Step("torch", "advise", advice.rstrip("."))
+    reason = f"{' '.join(build.requirements)} from the {build.index or 'default'} index, as {fault}"
+    return Step("torch", "install", reason, None, build.requirements, build.index)
+
+
+def package_step(backend: str, machine: Machine, request: Request) -> Step:
+    present = builds.installed(backend, machine)
+    flaw = builds.known_flaw(*present.split(" ", 1)) if present else None
+    try:
+        build = _permitted_build(backend, machine, request, bool(present))
+    except NoBuild as why_not:
+        if not present or backend in request.wheels:
+            return Step(backend, "skip", str(why_not))
+        if flaw:
+            return Step(backend, "advise", f"{flaw}, and there is none to put in its place: {why_not}")
+        runnable = builds.cards_for(backend, machine) or backend in request.named
+        wanted = request.fast or backend in request.named or backend not in table.FAST
+        if runnable and wanted and torch_build.is_usable(machine):
+            return Step(backend, "check", present)
+        return Step(backend, "keep", present)
+    requirements = (build.url or f"{build.distribution}=={build.version}",)
+    if present and not flaw and backend not in request.wheels:
+        return Step(backend, "check", present, build, requirements, build.index)
+    reason = str(build) + (f", built by {build.publisher}" if build.publisher else "")
+    reason += f", in place of {present}" if present else ""
+    return Step(backend, "install", reason, build, requirements, build.index)
+
+
+def _permitted_build(backend: str, machine: Machine, request: Request, present: bool) -> Build:
+    if backend in request.wheels:
+        return builds.vet(backend, request.wheels[backend], machine)
+    build, named = builds.match(backend, machine), backend in request.named
+    if not machine.gpus and not named:
+        raise NoBuild(f"there is no GPU here; `install.py {backend}` installs {build} all the same")
+    if build.pointless and not named and not present:
+        raise NoBuild(f"{build.pointless}; `install.py {backend}` installs {build} all the same")
+    flags = ["--fast"] * (backend in table.FAST and not (request.fast or named))
+    flags += [f"--trust {build.publisher}"] * (build.publisher not in (None, *request.trust))
+    if flags:
+        traits = ["is quantised"] * (backend in table.FAST)
+        traits += [f"is built by {build.publisher}, not by its authors"] * bool(build.publisher)
+        raise NoBuild(f"{build} matches, but {' and '.join(traits)}; add {' '.join(flags)} to install it")
+    if backend == "sage" and not builds.installed("triton", machine):
+        raise NoBuild("it needs Triton, which is not installed")
+    return build
+
+
+def _with_torch(machine: Machine, step: Step) -> Machine:
+    """The machine as it will be once this torch is installed."""
+    version, index = step.requirements[0].partition("==")[2], step.index or "cpu"
+    cuda = f"{index[2:4]}.{index[4:]}" if index.startswith("cu") else None
+    rocm = index.removeprefix("rocm") if index.startswith("rocm") else None
+    served = tuple(f"sm_{sm}" for sm in table.CUDA_INDEXES.get(index, ()))
+    new_abi = numbers(version) >= (2, 7) or (version, index) == ("2.6.0", "cu126")
+    torch = Torch(version, cuda, rocm, new_abi, served, sees_gpu=bool(cuda or rocm))
+    bundled = {"triton": table.TORCH[torch.series].triton} if cuda and machine.system == "Linux" else {}
+    return dataclasses.replace(machine, torch=torch, packages={**machine.packages, **bundled})

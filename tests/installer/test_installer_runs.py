@@ -1,0 +1,214 @@
+"""install.py as a user runs it, with a real pip against wheels served on loopback."""
+
+import importlib.metadata
+import platform
+import shutil
+import sys
+
+import pytest
+from installer_scratch import Index, Scratch, torch_wheel, wheel
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the scratch machine is Linux on x86-64"
+)
+
+OLD = wheel("flash_attn", "2.7.0", "from . import old", files={"flash_attn/old.py": "", "hopper/a.py": ""})
+GOOD = wheel("flash_attn", "2.8.3", "import einops", ["torch", "einops"], {"flash_attn/new/b.py": ""})
+UNLINKED = "raise ImportError('undefined symbol: _ZN3c105ErrorC2E')"
+
+
+@pytest.fixture
+def empty(tmp_path):
+    with Index() as index:
+        index.publish(wheel("einops", "0.8.1"))
+        yield Scratch(tmp_path, index)
+        index.shutdown()
+
+
+@pytest.fixture
+def scratch(empty):
+    empty.has(torch_wheel(), wheel("triton", "3.4.0"))
+    return empty
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="the authors built no wheel for this Python")
+def test_installs_the_matching_wheel_once_and_uninstalls_it(scratch):
+    cp = "cp{}{}".format(*sys.version_info)
+    name = f"flash_attn-2.8.3+cu12torch2.8cxx11abiTRUE-{cp}-{cp}-linux_x86_64.whl"
+    scratch.index.files[name] = GOOD
+    before = scratch.contents()
+
+    assert name in scratch.install("--dry-run")[1]
+    assert scratch.contents() == before and not scratch.index.asked
+    assert not (scratch.prefix / ".attnswitch-install").exists()
+
+    code, said = scratch.install()
+    assert code == 0 and "installed   flash-attn 2.8.3: on the A100, matches the reference at 1.50x" in said
+    assert f"/github/Dao-AILab/flash-attention/releases/download/v2.8.3/{name}" in scratch.index.asked
+    after = scratch.contents()
+    assert before.items() <= after.items() and (scratch.site / "einops").is_dir()
+
+    scratch.index.asked.clear()
+    (scratch.clone / "patcher/proof.py").unlink()
+    code, said = scratch.install()
+    assert code == 0 and "kept        flash-attn 2.8.3: on the A100, matches" in said
+    assert scratch.contents() == after and not scratch.index.asked
+
+    assert scratch.install("--uninstall", "--dry-run")[0] == 0 and scratch.contents() == after
+    assert scratch.install("--uninstall")[0] == 0 and scratch.contents() == before
+
+
+@pytest.mark.parametrize(
+    "bad, words",
+    [
+        pytest.param(wheel("flash_attn", "2.8.3", UNLINKED, ["einops"]), "undefined symbol", id="import"),
+        pytest.param(
+            wheel("flash_attn", "2.8.3", "import os; os.kill(os.getpid(), 9)"), "signal 9", id="crash"
+        ),
+        pytest.param(
+            wheel("flash_attn", "2.8.3", "status = 'refused'"), "rolled back", id="not for the card"
+        ),
+        pytest.param(wheel("flash_attn", "2.8.3", "", ["torch==2.9.0"]), "torch==2.9.0", id="another torch"),
+        pytest.param(wheel("flash_attn", "2.8.3", "", ["greedy"]), "failed", id="another torch, indirectly"),
+        pytest.param(GOOD[:300], "invalid", id="half a download"),
+        pytest.param(None, "404", id="no such file"),
+    ],
+)
+def test_a_bad_wheel_leaves_everything_as_it_was(bad, words, scratch):
+    scratch.has(OLD)
+    scratch.index.publish(torch_wheel("2.9.0"))
+    scratch.index.publish(wheel("greedy", "1.0", "", ["torch==2.9.0"]))
+    scratch.index.files["flash_attn-2.8.3-py3-none-any.whl"] = bad
+    before = scratch.contents()
+    code, said = scratch.install("--wheel", f"{scratch.index.url}/flash_attn-2.8.3-py3-none-any.whl")
+    assert code == 1 and words in said
+    assert scratch.contents() == before
+    assert not list(scratch.prefix.glob(".attnswitch-install/shelf-*"))
+
+
+def test_a_broken_package_is_replaced_and_uninstall_brings_it_back(scratch):
+    scratch.has(wheel("xformers", "0.0.30", UNLINKED))
+    scratch.index.publish(wheel("xformers", "0.0.32.post2", "", ["einops"]))
+    scratch.index.publish(wheel("xformers", "0.0.36"))
+    code, said = scratch.install("xformers")
+    assert code == 0 and "xformers 0.0.32.post2, in place of a broken xformers 0.0.30" in said
+    assert "/whl/cu128/xformers/" in scratch.index.asked
+
+    scratch.has(wheel("mine", "1.0", "", ["einops"]))
+    assert "einops 0.8.1 is needed" in scratch.install("--uninstall")[1]
+    assert (scratch.site / "xformers/__init__.py").read_text() == UNLINKED
+    assert [info.name for info in scratch.site.glob("xformers-*")] == ["xformers-0.0.30.dist-info"]
+    assert (scratch.site / "einops").is_dir()
+
+
+def test_uninstall_leaves_a_package_that_the_user_changed_since(scratch):
+    scratch.install("--wheel", scratch.index.publish(wheel("flash_attn", "2.8.3")))
+    shutil.rmtree(scratch.site / "flash_attn-2.8.3.dist-info")
+    scratch.has(OLD)
+    before = scratch.contents()
+    assert "changed since" in scratch.install("--uninstall")[1]
+    assert scratch.contents() == before
+
+
+@pytest.mark.parametrize("pip_was_cut_short", [False, True])
+def test_a_killed_run_is_repaired_by_the_next_one_offline(pip_was_cut_short, scratch):
+    scratch.has(OLD)
+    before = scratch.contents()
+    killer = wheel("flash_attn", "2.8.3", "import os; os.kill(os.getppid(), 9)", ["einops"])
+    assert scratch.install("--wheel", scratch.index.publish(killer))[0] == -9
+    assert scratch.contents() != before
+    if pip_was_cut_short:
+        shutil.rmtree(scratch.site / "flash_attn-2.8.3.dist-info")
+    scratch.index.files.clear()
+    code, said = scratch.install("flash2")
+    assert code == 0 and "repaired" in said
+    assert scratch.contents() == before
+
+
+def test_unattended_it_exits_0_offline_and_does_not_fetch_a_rejected_wheel_twice(empty):
+    empty.has(torch_wheel("2.14.1+cu130", "13.0"))
+    before = empty.contents()
+    code, said = empty.install(bare=True)
+    assert code == 0 and "failed      triton 3.8.*" in said
+
+    empty.index.publish(wheel("triton", "3.8.0", UNLINKED))
+    code, said = empty.install(bare=True)
+    assert code == 0 and "rolled back triton 3.8.*" in said
+
+    empty.index.asked.clear()
+    assert "failed before" in empty.install(bare=True)[1]
+    assert empty.contents() == before and not empty.index.asked
+
+
+def test_a_torch_that_crashes_is_reported_and_left_alone(empty):
+    empty.has(wheel("torch", "2.8.0", "import os; os.kill(os.getpid(), 9)"))
+    before = empty.contents()
+    code, said = empty.install()
+    assert code == 1 and "torch 2.8.0 does not import (the process ended with signal 9)" in said
+    assert empty.contents() == before
+
+
+def test_an_absent_torch_is_installed_for_the_card_and_the_driver(empty):
+    empty.has_card()
+    empty.index.publish(torch_wheel("2.14.1+cu126", "12.6", requires=["triton"]))
+    empty.index.publish(wheel("triton", "3.8.0"))
+    code, said = empty.install()
+    assert code == 0 and "triton 3.8.0: on the A100, matches" in said
+    assert "/whl/cu126/torch/" in empty.index.asked
+
+
+def test_a_cpu_torch_is_replaced_only_on_request_and_only_by_one_that_works(empty):
+    empty.has_card()
+    empty.has(torch_wheel("2.14.1+cpu", None))
+    empty.index.publish(wheel("triton", "3.8.0"))
+    empty.index.publish(wheel("torch", "2.14.1+cu126", UNLINKED, ["triton"]))
+    before = empty.contents()
+    assert "--replace-torch" in empty.install()[1] and not empty.index.asked
+
+    code, said = empty.install("--replace-torch")
+    assert code == 1 and "rolled back" in said and empty.contents() == before
+
+    empty.index.publish(torch_wheel("2.14.1+cu126", "12.6", requires=["triton"]))
+    assert empty.install("--replace-torch")[0] == 0
+    assert [info.name for info in empty.site.glob("torch-*")] == ["torch-2.14.1+cu126.dist-info"]
+
+
+def test_downloads_go_through_the_users_proxy(scratch):
+    url = scratch.index.publish(GOOD)
+    scratch.env["HTTP_PROXY"] = scratch.index.url
+    assert scratch.install("--wheel", url)[0] == 0
+    assert url in scratch.index.asked  # only a proxy is asked for a whole URL
+
+
+def test_a_second_run_at_the_same_time_is_turned_away(scratch):
+    import fcntl
+
+    (scratch.prefix / ".attnswitch-install").mkdir()
+    with open(scratch.prefix / ".attnswitch-install/lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        code, said = scratch.install()
+    assert code == 1 and "another install.py" in said
+
+
+def test_an_environment_without_pip_uses_uv(scratch):
+    (scratch.site / "tools.pth").unlink()
+    url, before = scratch.index.publish(GOOD), scratch.contents()
+    assert "neither pip nor uv" in scratch.install("--wheel", url)[1]
+
+    (scratch.bin / "uv").symlink_to(shutil.which("uv") or pytest.importorskip("uv").find_uv_bin())
+    code, said = scratch.install("--wheel", url)
+    assert code == 0 and (scratch.site / "einops").is_dir(), said
+    code, said = scratch.install(
+        "--wheel", scratch.index.publish(wheel("xformers", "1", "", ["torch==2.9.0"]))
+    )
+    assert code == 1 and "torch==2.9.0" in said
+    assert scratch.install("--uninstall")[0] == 0 and scratch.contents() == before
+
+
+def test_with_the_real_torch_and_the_real_proof(empty):
+    empty.has_real_torch()
+    interface = {"flash_attn/flash_attn_interface.py": "flash_attn_func = flash_attn_varlen_func = print"}
+    sound = wheel("flash_attn", "2.8.3", "from .flash_attn_interface import *", ["torch"], interface)
+    code, said = empty.install("--wheel", empty.index.publish(sound))
+    assert code == 0 and "it imports, but there is no GPU" in said, said
+    assert f"torch {importlib.metadata.version('torch').partition('+')[0]}+" in said
