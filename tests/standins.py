@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from attnswitch.patcher.device import EXAMPLES
+from attnswitch.patcher.proof import Proof
 from backends import aten_kernels, library_kernels
 from backends.libraries import VERSIONS
 from backends.references import CARD
@@ -34,9 +35,14 @@ def card(name, *backends, versions=None, **changes):
     return replace(device, libraries=tuple((libraries | (versions or {})).items()), **changes)
 
 
+def _prove(name, device, fresh=False):
+    """A child process would see the real CPU."""
+    return Proof(name, "working") if name in LIBRARIES else Proof(name, "refused", "it has no stand-in")
+
+
 @contextmanager
 def posing_as(device):
-    """Yields the list of kernel launches. Every backend counts as proved."""
+    """Yields the list of kernel launches."""
     modules = {}
     for distribution, _ in device.libraries:
         modules |= library_kernels.modules_of(distribution)
@@ -46,8 +52,13 @@ def posing_as(device):
             library_kernels.visible(modules),
             mock.patch.multiple(CARD, device=device, launches=[]),
             mock.patch("attnswitch.patcher.device.describe", lambda _: device),
+            mock.patch("attnswitch.patcher.proof.prove", _prove),
+            mock.patch.dict("attnswitch.patcher.functions._routers", clear=True),  # they remember the device
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: divmod(device.sm, 10)),
             mock.patch.object(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0)),
         ):
             stack.enter_context(context)
+        # The references are many tiny operations, which threads only slow down on a busy machine.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         yield CARD.launches

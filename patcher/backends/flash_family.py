@@ -85,7 +85,7 @@ def call_library(
         "softmax_scale": options.scale,
         "causal": causal,
         "softcap": options.softcap,
-        "deterministic": options.deterministic,
+        "deterministic": options.deterministic or torch.are_deterministic_algorithms_enabled(),
     }
     if options.window and not causal:
         arguments["window_size"] = options.window

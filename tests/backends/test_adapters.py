@@ -49,11 +49,13 @@ def test_any_window_on_any_lengths(name):
 
 
 @pytest.mark.parametrize("name", ["flash2", "flash3", "flash4"])
-def test_a_deterministic_backward_pass_is_asked_for(name):
+@pytest.mark.parametrize(("by_option", "by_torch"), [(False, False), (True, False), (False, True)])
+def test_a_deterministic_backward_pass_is_asked_for(name, by_option, by_torch, monkeypatch):
     q, k, v = (x.requires_grad_() for x in tensors(1, 2, 8, 8, 16, torch.float16))
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: by_torch)
     with posing_as(card("H100", name)) as launches:
-        ADAPTERS[name].dense(q, k, v, None, Options(1.0, deterministic=True)).sum().backward()
-    assert launches[-1].backward and launches[-1].deterministic
+        ADAPTERS[name].dense(q, k, v, None, Options(1.0, deterministic=by_option)).sum().backward()
+    assert launches[-1].backward and launches[-1].deterministic == (by_option or by_torch)
 
 
 @pytest.mark.parametrize(("grad", "tokens"), [(False, [109]), (True, [75, 34])])

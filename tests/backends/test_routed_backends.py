@@ -1,0 +1,75 @@
+"""Each adapter from the public functions down, with the CPU posing as a card."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from attnswitch.patcher.errors import BackendUnavailable
+from backends import routed_checks as checks
+from backends.adapter_checks import ADAPTERS
+from exact import tensors
+from standins import card, posing_as
+
+
+def hopper(name):
+    return card("H100", name)
+
+
+def assert_ran(name, launches):
+    assert {launch.kernel for launch in launches} == {"efficient" if name == "xformers" else name}
+
+
+@pytest.mark.parametrize(("name", "form", "grad"), checks.form_cases(ADAPTERS, hopper))
+def test_every_form_of_mask(name, form, grad):
+    with posing_as(hopper(name)) as launches:
+        checks.check_form(name, form, grad, "cpu")
+    assert_ran(name, launches)
+    if form != "padding":  # which may keep a trimmed mask, to run in one launch
+        assert launches[-1].biased == (form == "bias")
+
+
+@pytest.mark.parametrize(("name", "option", "grad"), checks.varlen_cases(ADAPTERS, hopper))
+def test_packed_sequences(name, option, grad):
+    with posing_as(hopper(name)) as launches:
+        checks.check_varlen(name, option, grad, "cpu")
+    assert_ran(name, launches)
+
+
+@pytest.mark.parametrize(("name", "check"), checks.fault_cases(ADAPTERS, hopper))
+def test_known_faults(name, check):
+    with posing_as(hopper(name)) as launches:
+        check(name, "cpu")
+    assert_ran(name, launches)
+
+
+@pytest.mark.parametrize("machine", ["Pascal", "Turing"])
+@pytest.mark.parametrize("name", ["efficient", "xformers"])
+def test_bfloat16_on_an_old_card_runs_in_float32(machine, name):
+    inputs = tensors(2, 2, checks.QUERIES, checks.KEYS, 40, torch.bfloat16)
+    with posing_as(card(machine, name)) as launches:
+        checks.check_call(name, inputs, checks.mask_of("padding", "cpu"), grad=True)
+    assert {launch.dtype for launch in launches} == {torch.float32}
+
+
+@pytest.mark.parametrize("machine", ["Pascal", "Turing", "RTX 4090 (Ada), Windows"])
+def test_packed_sequences_need_no_flash_kernel(machine):
+    with posing_as(card(machine)) as launches:
+        checks.check_varlen("efficient", "plain", True, "cpu")
+    assert_ran("efficient", launches)
+
+
+@pytest.mark.parametrize("name", ["xformers", "flash3"])
+def test_a_card_too_new_is_refused_before_any_launch(name):
+    with (
+        posing_as(card("RTX 5090", name)) as launches,
+        pytest.raises(BackendUnavailable, match="after sm_90"),
+    ):
+        checks.attend(name, *tensors(1, 2, 64, 64, 64, torch.float16))
+    assert not launches
+
+
+def test_the_large_gpu_checks_hold_at_a_small_size():
+    with posing_as(card("H100")) as launches:
+        checks.check_long_fused_qkv("efficient", "cpu", heads=3, tokens=700)
+        checks.check_padded_video("cpu", heads=2, tokens=700, measuring=nullcontext())
+    assert launches
