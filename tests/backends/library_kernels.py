@@ -9,6 +9,7 @@ from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 
 from .libraries import folder_of
@@ -148,7 +149,10 @@ def _flash4():
 
 def _xformers():
     """Its cutlass operators call torch's, which have references already. They only need to accept a CPU."""
-    fmha, modules = _import(folder_of("xformers"), "xformers.ops.fmha", {})
+    if torch.__version__ < "2.10":
+        pytest.skip("xformers 0.0.35 needs torch 2.10")
+    with mock.patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: False):
+        fmha, modules = _import(folder_of("xformers"), "xformers.ops.fmha", {})
     fmha.dispatch.ck = fmha.cutlass  # what a build of torch without CUDA dispatches to
     for operator in (fmha.cutlass.FwOp, fmha.cutlass.BwOp):
         operator.SUPPORTED_DEVICES = {"cpu"}
