@@ -4,6 +4,8 @@ import functools
 import importlib.metadata
 import platform
 import re
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +94,14 @@ def synchronize(device: torch.device) -> None:
         torch.mps.synchronize()
     elif device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize(device)
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return max(time.perf_counter() - start, 1e-9)
 
 
 def _card(name: str, sm: int, system: str = "Linux") -> Device:

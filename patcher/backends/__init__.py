@@ -1,0 +1,40 @@
+"""Every backend, in the order that a call falls through them."""
+
+from . import (
+    chunked,
+    cpu,
+    cudnn,
+    efficient,
+    flash2,
+    flash3,
+    flash4,
+    flex,
+    kitchen,
+    sage,
+    sdpa,
+    torch_flash,
+    triton_spans,
+    xformers,
+)
+from .base import Backend
+
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend
+    for backend in (
+        sage.BACKEND,
+        kitchen.BACKEND,
+        flash4.BACKEND,
+        flash3.BACKEND,
+        flash2.BACKEND,
+        torch_flash.BACKEND,
+        cudnn.BACKEND,
+        efficient.BACKEND,
+        xformers.BACKEND,
+        triton_spans.BACKEND,
+        flex.BACKEND,
+        cpu.BACKEND,
+        sdpa.BACKEND,
+        sdpa.MPS,
+        chunked.BACKEND,
+    )
+}

@@ -1,0 +1,29 @@
+"""torch's tiled CPU kernel, called directly so that it can never turn into the math kernel."""
+
+import torch
+from torch import Tensor
+
+from ..call import Options, stored
+from .base import FLOATS, Backend
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    if bias is not None:
+        bias = stored(bias)
+        if bias.dtype == torch.bool:
+            bias = torch.full_like(bias, -torch.inf, dtype=q.dtype).masked_fill_(bias, 0)
+        bias = (bias.double() if q.dtype == torch.float64 else bias).expand(-1, -1, -1, k.shape[2])
+        bias = bias if bias.stride(3) == 1 else bias.contiguous()
+    return torch._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, 0.0, options.causal, attn_mask=bias, scale=options.scale
+    )[0]
+
+
+BACKEND = Backend(
+    "cpu",
+    "torch's tiled CPU kernel",
+    devices=("cpu",),
+    dtypes=FLOATS,
+    features=frozenset({"bias", "any_bias", "causal", "biased_causal", "grad", "dead_rows"}),
+    dense=_dense,
+)

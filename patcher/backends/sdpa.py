@@ -1,0 +1,36 @@
+"""torch's own choice of kernel on lowered calls, for devices whose kernels cannot be named."""
+
+from dataclasses import replace
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..call import Options, stored
+from .base import FLOATS, Backend
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    bias = None if bias is None else stored(bias)
+    return F.scaled_dot_product_attention(q, k, v, bias, options.dropout, options.causal, scale=options.scale)
+
+
+BACKEND = Backend(
+    "sdpa",
+    "torch's own choice of kernel, after lowering",
+    devices=("rocm", "xpu"),
+    dtypes=FLOATS,
+    features=frozenset({"bias", "causal", "dropout", "grad", "bias_grad", "value_dim"}),
+    dense=_dense,
+    head_multiple=8,
+    max_grid=65535,
+)
+
+MPS = replace(
+    BACKEND,
+    name="mps",
+    summary="torch's MPS kernels, in pieces that Metal can address",
+    devices=("mps",),
+    features=BACKEND.features - {"dropout"},
+    head_multiple=1,
+    max_scores=2**28,  # 1 GB of float32 scores; an array above 4 GB ends the process
+)

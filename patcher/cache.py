@@ -1,0 +1,55 @@
+"""The user's cache folder. Whatever is wrong with it, a job goes on without it."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .device import Device
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("ATTNSWITCH_CACHE"):
+        return Path(chosen).expanduser()
+    base = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
+    return Path(base or os.path.expanduser("~/.cache")) / "attnswitch"
+
+
+def environment(device: Device) -> dict[str, str]:
+    """Besides the hardware, what a timing or a proof depends on."""
+    facts = {"torch": str(torch.__version__), "system": device.system}
+    if device.kind == "cpu":
+        return {**facts, "threads": str(torch.get_num_threads()), **dict(device.libraries)}
+    return {**facts, "cudnn": str(device.cudnn), **dict(device.libraries)}
+
+
+def path_for(kind: str, device: Device) -> Path:
+    digest = hashlib.sha256(json.dumps([device.name, environment(device)]).encode()).hexdigest()
+    return folder() / f"{kind}-{digest[:16]}.json"
+
+
+def read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def update(path: Path, change: Callable[[Any], Any]) -> str:
+    """Replace the file's JSON by `change` of it, under a lock. Returns why that failed, if it did."""
+    from filelock import FileLock
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), timeout=2):
+            draft = path.with_suffix(".tmp")
+            draft.write_text(json.dumps(change(read(path)), indent=1), encoding="utf-8")
+            draft.replace(path)
+    except (OSError, NotImplementedError) as error:
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return f"The cache cannot be written ({cause}), so each process tunes anew. Set ATTNSWITCH_CACHE to a folder."
+    return ""

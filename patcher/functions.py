@@ -1,0 +1,132 @@
+"""`attention` and `varlen_attention`, for code that makes its own attention calls."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from . import ops, settings
+from .call import check_tensors
+from .errors import InputError
+from .host import PACKED
+from .hosts import sdpa
+from .offsets import Offsets, check_packed, masked_attention, packed_call
+from .report import Report
+from .router import ROUTERS, Router
+from .settings import BackendArg
+
+_routers: dict[tuple[object, ...], Router] = {}
+
+
+def _situation() -> tuple[str | None, str | None]:
+    return os.environ.get("ATTNSWITCH_BACKEND"), os.environ.get("ATTNSWITCH_CACHE")
+
+
+@ops.at_trace_time
+def router_token(backend: BackendArg = "auto", precision: str = "exact", strict: bool = False) -> int:
+    key = (_situation(), tuple(backend) if isinstance(backend, list) else backend, precision, strict)
+    if key not in _routers:
+        _routers[key] = Router(settings.parse(backend, precision, strict=strict))
+    return _routers[key].token
+
+
+def report(reset: bool = False) -> Report:
+    """What ran through `attention`, `varlen_attention` and what is built on them, in this process."""
+    routers = [router for key, router in list(_routers.items()) if key[0] == _situation()]
+    parts = [router.report() for router in routers]
+    for router in routers if reset else ():
+        router.reset()
+    notes = list(dict.fromkeys(note for part in parts for note in part.notes))
+    return Report(
+        [row for part in parts for row in part.calls], notes, {}, sum(p.tuning_seconds for p in parts)
+    )
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    backend: BackendArg = "auto",
+    precision: str = "exact",
+    strict: bool = False,
+) -> Tensor:
+    """torch's scaled_dot_product_attention on [batch, heads, tokens, head size], by the fastest route."""
+    token = router_token(backend, precision, strict)
+    if torch.compiler.is_compiling():
+        return sdpa.in_graph(token, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if not all(isinstance(tensor, Tensor) for tensor in (q, k, v)):
+        check_tensors(q, k, v)
+    if attn_mask is not None and not isinstance(attn_mask, Tensor):
+        raise InputError(f"attn_mask is a {type(attn_mask).__name__}. Pass a torch.Tensor or None.")
+    arguments = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if sdpa.unreadable(q, k, v, attn_mask):
+        return sdpa.route(ROUTERS[token], "", None, *arguments)
+    with torch._C.DisableTorchFunction():  # a patched module around this call must not route it again
+        return sdpa.route(ROUTERS[token], "", None, *arguments)
+
+
+def _window(window: tuple[int | None, int | None] | None, causal: bool) -> list[int]:
+    if window is None:
+        window = (-1, -1)
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise InputError(
+            f"window is {window!r}. Pass (keys to the left, keys to the right), -1 for no limit."
+        )
+    left, right = (-1 if side is None or side < 0 else int(side) for side in window)
+    return [left, 0 if causal else right]
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Offsets,
+    cu_seqlens_k: Offsets,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    *,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+    backend: BackendArg = "auto",
+    precision: str = "exact",
+    strict: bool = False,
+) -> Tensor:
+    """Attention within each sequence of packed [tokens, heads, head size] tensors.
+
+    `causal` and `window=(left, right)` are aligned bottom-right, as in flash-attn 2.1 and later. A query
+    that sees no key gets zeros. k and v may have fewer heads than q.
+    """
+    if not 0 <= dropout_p <= 1:
+        raise InputError(f"dropout_p is {dropout_p}. Pass a probability from 0 to 1.")
+    if softcap is not None and not softcap >= 0:
+        raise InputError(f"softcap is {softcap}. Pass a positive number, or None.")
+    if isinstance(q, Tensor):
+        q, k, v = sdpa.autocast(q, k, v)
+    check_packed(q, k, v)
+    token = router_token(backend, precision, strict)
+    longest = [-1 if length is None else length for length in (max_seqlen_q, max_seqlen_k)]
+    band, cap = _window(window, causal), float(softcap or 0)
+    if torch.compiler.is_compiling() or sdpa.unreadable(q, k, v):
+        cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
+        if not dropout_p:
+            return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False)
+        return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        ROUTERS[token].note("Packed calls in a CUDA graph ran as masked stock calls, uncounted.")
+        cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
+        return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
+    with torch._C.DisableTorchFunction():
+        call = packed_call(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, longest, scale, band, cap, dropout_p, deterministic
+        )
+        return ROUTERS[token].attend(call, PACKED)[0].transpose(0, 1)

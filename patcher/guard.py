@@ -1,0 +1,56 @@
+"""Watches approximate kernels, layer by layer, so that precision="fast" cannot give a black image."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from . import reference
+from .call import Call
+from .settings import Settings
+
+_LARGE_FLOPS = 2e12  # beside such a call, a check is cheap enough to make often
+
+
+class Guard:
+    def __init__(self, settings: Settings) -> None:
+        self._budget, self._steps = settings.error_budget, settings.fast_steps
+        self._step: int | None = None
+        self._calls: Counter[tuple[str, str]] = Counter()
+        self._demoted: set[tuple[str, str]] = set()
+
+    def set_step(self, step: int) -> None:
+        if self._step is not None and step < self._step:  # a new run starts clean, so that it repeats
+            self.forget()
+        self._step = step
+
+    def forget(self) -> None:
+        self._calls.clear()
+        self._demoted.clear()
+
+    def objection(self, layer: str, kind: str) -> str:
+        """Why this call must be exact, if it must."""
+        first, stop = self._steps
+        if self._step is not None and (self._step < first or (stop is not None and self._step >= stop)):
+            return "outside the fast steps"
+        return "this layer was demoted to exact" if (layer, kind) in self._demoted else ""
+
+    def fault(self, call: Call, out: Tensor, layer: str, kind: str) -> str:
+        """What is wrong with an approximate result, if anything. A fault demotes the layer."""
+        due = self._calls[layer, kind] % (8 if call.flops >= _LARGE_FLOPS else 32) == 0
+        self._calls[layer, kind] += 1
+        fault = ""
+        if not _finite(out):
+            if all(_finite(tensor) for tensor in (call.q, call.k, call.v)):
+                fault = "gave NaN or infinity for finite input"
+        elif due and (error := reference.judge(call, out).error) > self._budget:
+            fault = f"had an error of {error:.2%}, over the budget of {self._budget:.2%}"
+        if fault:
+            self._demoted.add((layer, kind))
+        return fault + (f" at step {self._step}" if fault and self._step is not None else "")
+
+
+def _finite(tensor: Tensor) -> bool:
+    """One read and no copy: the extremes carry any NaN or infinity."""
+    flat = tensor.transpose(1, 2) if tensor.stride(1) < tensor.stride(2) else tensor
+    return bool(torch.stack(flat.aminmax()).isfinite().all())

@@ -1,0 +1,60 @@
+"""What the router needs to know of whoever made a call."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import ways
+from .backends import BACKENDS
+from .call import Call
+from .masks import lower
+from .routes import Route
+
+
+class Host(NamedTuple):
+    run: Callable[[Call], Tensor]  # its own attention, which is the route named "stock"
+    # The backend whose kernel `run` would use, "math" if it would build all scores, or None if unknown.
+    kernel: Callable[[Call], str | None]
+    name: str = ""  # set where `run` is not torch's, since timings against it then hold for it alone
+
+
+def run_sdpa(call: Call) -> Tensor:
+    q, k, options = call.q, call.k, call.options
+    return F.scaled_dot_product_attention(
+        q, k, call.v, call.mask, options.dropout, options.causal,
+        scale=options.scale, enable_gqa=q.shape[1] != k.shape[1],
+    )  # fmt: skip
+
+
+def sdpa_kernel(call: Call) -> str | None:
+    q, k, options = call.q, call.k, call.options
+    if q.device.type not in ("cpu", "cuda"):
+        return None
+    try:
+        choice = torch._fused_sdp_choice(
+            q, k, call.v, call.mask, options.dropout, options.causal,
+            scale=options.scale, enable_gqa=q.shape[1] != k.shape[1],
+        )  # fmt: skip
+    except RuntimeError:  # the caller switched off every kernel that could serve
+        return None
+    return {0: "math", 1: "cpu" if q.is_cpu else "flash", 2: "efficient", 3: "cudnn"}.get(choice)
+
+
+def _each_sequence(call: Call) -> Tensor:
+    backend = BACKENDS["chunked" if call.options.softcap else "mps" if call.q.is_mps else "sdpa"]
+    if call.q.is_cpu and not call.options.softcap:
+        backend = replace(
+            backend, devices=("cpu",), head_multiple=1, features=backend.features | {"dead_rows"}
+        )
+    return ways.run(Route(backend, "split"), call, lower(call))
+
+
+TORCH = Host(run_sdpa, sdpa_kernel)
+# For hosts that would build all scores whatever torch could do: classic processors, and SDPA off four axes.
+MATERIALISING = Host(run_sdpa, lambda call: "math")
+# torch has no packed call that runs everywhere, so stock is what a user would write: SDPA on each sequence.
+PACKED = Host(_each_sequence, lambda call: None)

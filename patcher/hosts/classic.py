@@ -1,0 +1,73 @@
+"""diffusers' classic and sliced processors, which build all scores and then multiply them by v.
+
+`get_attention_scores` gives them weights that are not yet computed. Multiplied by v, they become one routed
+call. Used in any other way, as by a processor that stores or edits attention maps, they are computed as ever.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..call import Options, from_sdpa
+from ..errors import InputError
+from ..host import MATERIALISING, TORCH
+
+_PRODUCTS = (torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul__)
+
+
+class PendingWeights(Tensor):
+    compute: Callable[[], Tensor]
+    attend: Callable[[Tensor], Tensor]
+    computed: Tensor | None
+
+    @staticmethod
+    def __new__(cls, q: Tensor, keys: int, compute: Any, attend: Any) -> "PendingWeights":
+        self = Tensor._make_wrapper_subclass(cls, (*q.shape[:2], keys), dtype=q.dtype, device=q.device)
+        self.compute, self.attend, self.computed = compute, attend, None
+        return self
+
+    def value(self) -> Tensor:
+        if self.computed is None:
+            self.computed = self.compute()
+        return self.computed
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _PRODUCTS and not kwargs and isinstance(args[0], cls) and type(args[1]) is Tensor:
+            if args[0].computed is None and args[1].ndim == 3:
+                return args[0].attend(args[1])
+        args, kwargs = tree_map_only(cls, cls.value, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    __torch_dispatch__ = __torch_function__
+
+
+def pending_weights(
+    route: Callable[..., Tensor],
+    compute: Callable[[], Tensor],
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    scale: float,
+) -> Tensor:
+    """q and k are [batch * heads, tokens, size], which is one batch item with many heads, unless masks differ."""
+
+    def attend(v: Tensor) -> Tensor:
+        axis = 0 if mask is None else 1
+        arguments = (x.unsqueeze(axis) for x in (q, k, v))
+        try:
+            call, _ = from_sdpa(
+                *arguments, None if mask is None else mask.unsqueeze(1), Options(scale), False
+            )
+        except InputError:
+            return torch.bmm(compute(), v)
+
+        def as_ever(part: Any) -> Tensor:
+            return torch.bmm(compute(), v).unsqueeze(axis) if part is call else TORCH.run(part)
+
+        return route(call, MATERIALISING._replace(run=as_ever, name="classic")).squeeze(axis)
+
+    return PendingWeights(q, k.shape[1], compute, attend)

@@ -1,0 +1,190 @@
+"""One watched module: its forward runs in a torch function mode that hands SDPA calls to the router."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention as SDPA
+from torch.overrides import TorchFunctionMode
+
+from ..errors import InputError
+from ..report import Row
+from ..router import Router
+from . import classic, sdpa
+
+_ATTRIBUTE = "_attnswitch_layer"
+_MOST_SIGNATURES = 64
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self, layer: "Layer") -> None:
+        self.layer = layer
+        self.seen: list[Row | None] = []
+        self.hooks = _saved_tensor_hooks(True)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not SDPA:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        layer, kwargs = self.layer, kwargs or {}
+        layer.reached = True
+        if layer.router is not None and self.hooks == _saved_tensor_hooks(True):
+            try:
+                return sdpa.route(layer.router, layer.name, self.seen, *args, **kwargs)
+            except InputError:
+                pass  # the model gets torch's own answer, or torch's own error
+        elif layer.router is not None:
+            # Its recomputation will run outside this mode, and has to save the same tensors.
+            layer.router.note(f"{layer.name} checkpoints its attention call itself, so that stays on stock.")
+        self.seen.append(None)
+        return func(*args, **kwargs)
+
+
+class _Trace(TorchFunctionMode):
+    def __init__(self, token: int) -> None:
+        self.token = token
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is SDPA:
+            return sdpa.in_graph(self.token, *args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+class _Thread(threading.local):
+    watch: _Watch | None = None
+
+
+_thread = _Thread()
+
+
+def _outline(value: Any) -> Any:
+    """What of an argument can change the attention calls that a diffusers processor makes."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.device, type(value)
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_outline, value))
+    return value if value is None or isinstance(value, (int, str)) else object()  # the latter never recurs
+
+
+class Layer:
+    def __init__(self, name: str, module: nn.Module, router: Router) -> None:
+        self.name = name
+        self.router: Router | None = router
+        self.token = router.token
+        self.ran = self.reached = False
+        # Input outlines for which every call is too small to route, with the rows that count those calls.
+        self.small: dict[Any, list[Row]] = {}
+        self.inner: Callable[..., Any] | None = None
+        holder, slot = next(_slots(module))
+        self.inner = vars(holder).get(slot)
+        if getattr(self.inner, "__func__", None) is type(module).forward:
+            self.inner = None
+        self.own_scores = vars(module).get("get_attention_scores")
+        wrapper = functools.partial(_forward, self, module)
+        signature = inspect.signature(self.inner or type(module).forward.__get__(module))
+        wrapper.__signature__ = signature  # type: ignore[attr-defined]
+        setattr(holder, slot, wrapper)
+        if hasattr(module, "get_attention_scores") and self.own_scores is None:
+            vars(module)["get_attention_scores"] = functools.partial(_scores, self, module)
+        vars(module)[_ATTRIBUTE] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "small": {}, "ran": False, "reached": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, token=state["router"].token if state["router"] else 0)
+
+    def remove(self, module: nn.Module) -> None:
+        self.router = None  # a wrapper that someone else has wrapped in turn stays, and does nothing
+        for holder, slot in _slots(module):
+            if self._owns(vars(holder).get(slot)):
+                if self.inner is None and holder is module and slot == "forward":
+                    del module.forward
+                else:
+                    setattr(holder, slot, self.inner or type(module).forward.__get__(module))
+        if self._owns(vars(module).get("get_attention_scores")):
+            del vars(module)["get_attention_scores"]
+        if layer_of(module) is self:
+            del vars(module)[_ATTRIBUTE]
+
+    def _owns(self, function: Any) -> bool:
+        return isinstance(function, functools.partial) and bool(function.args) and function.args[0] is self
+
+
+def layer_of(module: nn.Module) -> Layer | None:
+    return vars(module).get(_ATTRIBUTE)
+
+
+def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
+    """Where a module's forward is kept, innermost first. There, a patch outlives the offload hooks around it."""
+    if "_old_forward" in vars(module):  # accelerate
+        yield module, "_old_forward"
+    for hook in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
+        yield hook, "original_forward" if hook.original_forward else "forward"
+    yield module, "forward"
+
+
+def _inner(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if layer.inner is None:
+        return type(module).forward(module, *args, **kwargs)
+    return layer.inner(*args, **kwargs)
+
+
+def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if layer.router is None:
+        return _inner(layer, module, args, kwargs)
+    if torch.compiler.is_compiling():
+        with _Trace(layer.token):
+            return _inner(layer, module, args, kwargs)
+    layer.ran = True
+    if (outer := _thread.watch) is not None:
+        around, outer.layer = outer.layer, layer
+        outer.seen.append(None)
+        try:
+            return _inner(layer, module, args, kwargs)
+        finally:
+            outer.layer = around
+    # The mode slows every torch call under it. diffusers' own processors make the same calls for the same
+    # outline, so once those are known to be small, the module runs bare and they are counted from memory.
+    processor, outline = vars(module).get("processor"), None
+    if type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
+        backend = getattr(processor, "_attention_backend", None)
+        casts = torch._C._is_any_autocast_enabled()
+        outline = (type(processor), backend, casts, _outline(args), *kwargs, *map(_outline, kwargs.values()))
+        if rows := layer.small.get(outline):
+            out = _inner(layer, module, args, kwargs)
+            for row in rows:
+                row.count += 1
+            return out
+    watch = _thread.watch = _Watch(layer)
+    try:
+        with watch:
+            out = _inner(layer, module, args, kwargs)
+    finally:
+        _thread.watch = None
+    if outline is not None and all(watch.seen):
+        if len(layer.small) >= _MOST_SIGNATURES:
+            layer.small.clear()
+        layer.small[outline] = [row for row in watch.seen if row]
+    return out
+
+
+def _scores(
+    layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mask: Tensor | None = None
+) -> Tensor:
+    router = layer.router
+    if router is None or torch.compiler.is_compiling() or sdpa.unreadable(query, key, attention_mask):
+        return type(module).get_attention_scores(module, query, key, attention_mask)
+
+    def route(call: Any, host: Any) -> Tensor:
+        layer.reached = True
+        with torch._C.DisableTorchFunction():
+            call.exact_only = bool(module.upcast_attention or module.upcast_softmax)
+            return router.attend(call, host, layer.name)
+
+    compute = functools.partial(type(module).get_attention_scores, module, query, key, attention_mask)
+    return classic.pending_weights(route, compute, *sdpa.autocast(query, key, attention_mask), module.scale)

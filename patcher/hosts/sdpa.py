@@ -1,0 +1,103 @@
+"""torch's scaled_dot_product_attention as a host: its arguments become a Call, eagerly or in a compiled graph."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from ..call import Options, from_sdpa
+from ..host import MATERIALISING, TORCH
+from ..report import Row
+from ..router import Router
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """What autocast does to the arguments of torch's own call."""
+    kind = tensors[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(
+        x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64 else x
+        for x in tensors
+    )
+
+
+def unreadable(*tensors: Tensor | None) -> str:
+    """Why these tensors' values must not steer the code, if they must not."""
+    if torch.jit.is_tracing() or ops.is_exporting():
+        return "the model is being traced or exported"
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_nested):
+            return f"they hold no plain values ({type(tensor).__name__})"
+    return ""
+
+
+def in_graph(
+    token: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Under torch.compile: one opaque op, which routes each time that it runs."""
+    tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
+    training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    odd = query.ndim != 4 or dropout_p > 0 or any(type(tensor) not in _PLAIN for tensor in tensors)
+    learned_bias = training and attn_mask is not None and attn_mask.requires_grad
+    if ops.is_exporting() or ops.stays_in_graph(token, training, odd or learned_bias):
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    return ops.dense(query, key, value, attn_mask, is_causal, scale, enable_gqa, token)
+
+
+def route(
+    router: Router,
+    layer: str,
+    seen: list[Row | None] | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if reason := unreadable(query, key, value, attn_mask):
+        router.note(f"Some calls stayed on stock, uncounted: {reason}.")
+        if seen is not None:
+            seen.append(None)
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    q, k, v, mask = autocast(query, key, value, attn_mask)
+    size = q.shape[-1] if q.ndim else 0
+    options = Options(
+        max(size, 1) ** -0.5 if scale is None else float(scale), bool(is_causal), dropout=dropout_p
+    )
+    call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
+    if call.q is q and call.k is k and (mask is None or mask.ndim != 3):
+        return router.attend(call, TORCH, layer, seen)
+
+    def as_given(part: Any) -> Tensor:  # stock's own bits, which reshaped arguments need not give
+        if part is not call:
+            return TORCH.run(part)
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return out.reshape(*call.q.shape[:3], shape[-1])
+
+    return router.attend(call, MATERIALISING._replace(run=as_given), layer, seen).reshape(shape)

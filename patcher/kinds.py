@@ -1,0 +1,83 @@
+"""Sorts calls into kinds: those that are alike enough to share one timing."""
+
+import math
+
+import torch
+
+from .backends.base import Traits, dtype_name
+from .call import Call
+from .device import Device
+from .layout import Layout
+from .tuner import slowness
+
+
+def is_training(call: Call) -> bool:
+    """Reentrant checkpointing runs its first pass without gradients, inside an autograd.Function. That pass
+    counts as training too, so that the recomputed one takes the same route."""
+    return call.needs_grad or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_small(call: Call, device: Device) -> bool:
+    """Under about a millisecond on a CPU, or 30 microseconds on a GPU: routing would cost what it gains."""
+    return call.flops < (1e8 if device.kind == "cpu" else 6e9 / slowness(device, call.q.dtype))
+
+
+def traits_of(call: Call, layout: Layout) -> Traits:
+    options = call.options
+    return Traits(
+        dtype=call.q.dtype,
+        head_dim=call.q.shape[3],
+        value_dim=call.v.shape[3],
+        queries=call.q.shape[2],
+        keys=call.k.shape[2],
+        form=layout.form,
+        bias=layout.form == "bias",
+        causal=options.causal,
+        window=options.window is not None,
+        softcap=bool(options.softcap),
+        dropout=bool(options.dropout),
+        grad=is_training(call),
+        bias_grad=call.needs_grad and call.mask is not None and call.mask.requires_grad,
+        deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
+        exact_only=call.exact_only,
+    )
+
+
+def _bucket(size: float, smallest: int = 1) -> int:
+    """The nearest power of two. Models favour those, so a few prompt tokens more or less stay inside."""
+    return 2 ** round(math.log2(max(size, smallest)))
+
+
+def shape_class(layout: Layout) -> tuple[str, bool, int]:
+    """What of a layout can change the best route. A padded batch has more or fewer blocks by chance."""
+    blocks = 0 if layout.whole or layout.form == "padding" else 8 ** (len(layout.blocks).bit_length() // 4)
+    return layout.form, layout.whole, blocks
+
+
+def option_words(call: Call, traits: Traits) -> str:
+    flags = ("causal", "softcap", "dropout", "grad", "bias_grad", "deterministic", "exact_only")
+    words = [flag for flag in flags if getattr(traits, flag)]
+    if call.options.window:
+        words.append(
+            "window=" + ",".join(str(side if side < 1 else _bucket(side)) for side in call.options.window)
+        )
+    if call.k.shape[1] != call.q.shape[1]:
+        words.append(f"gqa={call.q.shape[1] // call.k.shape[1]}")
+    if traits.value_dim != traits.head_dim:
+        words.append(f"value={traits.value_dim}")
+    return " ".join(words)
+
+
+def key_of(call: Call, layout: Layout, traits: Traits) -> str:
+    """Plans store this text, so a change here needs a new plan version and a migration."""
+    batch, heads, queries, size = call.q.shape
+    form, whole, blocks = shape_class(layout)
+    source = "offsets" if call.offsets else "unmasked" if call.mask is None else "masked"
+    words = [
+        dtype_name(traits.dtype),
+        f"{_bucket(batch)}x{_bucket(heads)}x{_bucket(queries, 256)}x{_bucket(traits.keys, 512)}x{size}",
+        source,
+        form if whole or form == "padding" else f"{form}~{blocks}",
+        option_words(call, traits),
+    ]
+    return " ".join(filter(None, words))

@@ -1,0 +1,145 @@
+"""Routing as custom ops, which compilers treat as opaque: no graph break, and no mask baked in."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import settings
+from .call import Options, from_sdpa
+from .host import PACKED, TORCH
+from .launch import new_output, token_major
+from .offsets import masked_attention, packed_call
+from .router import ROUTERS, Router
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The code can be loaded twice, as a node pack and as a package, and each copy has its own routers.
+_SPACE = next(
+    space
+    for space in (f"attnswitch{number or ''}" for number in itertools.count())
+    if not hasattr(getattr(torch.ops, space), "dense")
+)
+_SPARE = Router(settings.Settings())  # for a graph that has outlived its router, such as a saved one
+
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+def at_trace_time(function: F) -> F:
+    """torch.compiler.assume_constant_result, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@at_trace_time
+def stays_in_graph(token: int, training: bool, unusual: bool) -> bool:
+    router = ROUTERS.get(token, _SPARE)
+    router.compiled = True
+    if unusual:
+        router.note(
+            "Compiled calls with dropout, a learned bias or unusual tensors stay on stock, uncounted."
+        )
+    elif training and not router.settings.backends:
+        router.note("Compiled calls that need gradients stay on stock, uncounted, unless a backend is named.")
+    else:
+        return False
+    return True
+
+
+def _dense(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+    token: int,
+) -> Tensor:
+    options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
+    return ROUTERS.get(token, _SPARE).attend(
+        from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, "a compiled layer"
+    )
+
+
+def _varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, longest: list[int],
+    scale: float | None, window: list[int], softcap: float, deterministic: bool, token: int,
+) -> Tensor:  # fmt: skip
+    if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        return masked_attention(q, k, v, cu_q, cu_k, scale, window, softcap, 0.0)
+    call = packed_call(q, k, v, cu_q, cu_k, longest, scale, window, softcap, 0.0, deterministic)
+    return ROUTERS.get(token, _SPARE).attend(call, PACKED, "a compiled layer")[0].transpose(0, 1)
+
+
+def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
+    """An op on (q, k, v, *rest, by_token), and its backward op, which runs the forward pass again."""
+    signature = f"Tensor q, Tensor k, Tensor v, {arguments}, bool by_token"
+
+    def forward(*inputs: Any) -> Tensor:
+        # The compiler counts on new storage, laid out as `allocate` told it.
+        out = run(*inputs[:-1])
+        dense = (out.transpose(1, 2) if inputs[-1] else out).is_contiguous() and not out.storage_offset()
+        fresh = out.untyped_storage().data_ptr() != inputs[2].untyped_storage().data_ptr()
+        return out if dense and fresh else allocate(*inputs).copy_(out)
+
+    def backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+        # An op's body runs below autograd, which has to be switched back on.
+        keys = torch._C.DispatchKey
+        off = torch._C._dispatch_tls_local_exclude_set()
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            off = off.remove(key)
+        with (
+            torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), off),
+            torch.enable_grad(),
+        ):
+            leaves = [tensor.detach().requires_grad_() for tensor in inputs[:3]]
+            found = torch.autograd.grad(run(*leaves, *inputs[3:-1]), leaves, grad)
+        return tuple(gradient.clone(memory_format=torch.contiguous_format) for gradient in found)
+
+    op = torch.library.custom_op(
+        f"{_SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor"
+    )
+    back = torch.library.custom_op(
+        f"{_SPACE}::{name}_backward", backward, mutates_args=(),
+        schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)",
+    )  # fmt: skip
+    op.register_fake(allocate)
+    back.register_fake(lambda grad, *inputs: tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3]))
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in inputs))
+        ctx.others = [None if isinstance(x, Tensor) else x for x in inputs]
+
+    def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
+        return (*back(grad, *inputs), *[None] * (len(inputs) - 3))
+
+    op.register_autograd(gradients, setup_context=save)
+    return getattr(getattr(torch.ops, _SPACE), name).default
+
+
+def _dense_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return new_output(q, v.shape[3], rest[-1])
+
+
+def _varlen_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return q.new_empty(*q.shape[:2], v.shape[2])
+
+
+_DENSE = _define(
+    "dense", "Tensor? mask, bool causal, float? scale, bool gqa, int token", _dense, _dense_output
+)
+VARLEN = _define(
+    "varlen",
+    "Tensor cu_q, Tensor cu_k, SymInt[] longest, float? scale, int[] window, float softcap, bool deterministic, "
+    "int token",
+    _varlen,
+    _varlen_output,
+)
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    return _DENSE(q, k, v, *rest, bool(token_major(q)))

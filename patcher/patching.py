@@ -1,0 +1,103 @@
+"""`patch` and `unpatch`."""
+
+import os
+from typing import Any
+
+from torch import nn
+
+from . import settings
+from .hosts import discovery, steps
+from .hosts.layer import Layer, layer_of
+from .report import Report
+from .router import Router
+from .settings import DEFAULT_ERROR_BUDGET, BackendArg, PlanArg
+
+
+class Handle:
+    """A patch that is in place. As a context manager, it takes the patch off at the end."""
+
+    def __init__(self, router: Router, models: dict[str, nn.Module]) -> None:
+        self.router = router
+        self._models = list(models.values())
+        self._layers: list[tuple[Layer, nn.Module]] = []
+        for name, model in models.items():
+            found = list(discovery.attention_modules(model, name))
+            if not found and not name:  # nothing in its code says attention, so all of it is watched
+                found = [("", model)]
+            for path, module in found:
+                if layer_of(module) is None:  # a shared module is found once for each owner
+                    self._layers.append((Layer(path or type(module).__name__, module, router), module))
+
+    def report(self) -> Report:
+        report = self.router.report()
+        for layer, module in self._layers:
+            if layer.ran and not layer.reached:
+                report.not_reached[layer.name] = _why_not_reached(module)
+            elif not layer.ran and not self.router.compiled:
+                report.not_reached[layer.name] = "it has not run"
+        return report
+
+    def reset(self) -> None:
+        """Count from zero again."""
+        self.router.reset()
+
+    def set_step(self, step: int) -> None:
+        """Tell `fast_steps` where a sampling loop of your own is. Pipelines do so themselves."""
+        self.router.guard.set_step(step)
+
+    def save_plan(self, path: str | os.PathLike[str]) -> None:
+        """Write the choices made so far, to pin with `patch(..., plan=path)`."""
+        self.router.chooser.plan.save(path)
+
+    def remove(self) -> None:
+        for layer, module in self._layers:
+            layer.remove(module)
+        for model in self._models:
+            steps.detach(model, self.router)
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def _why_not_reached(module: nn.Module) -> str:
+    processor = getattr(module, "processor", None)
+    parallel = getattr(getattr(processor, "_parallel_config", None), "context_parallel_config", None)
+    if (getattr(parallel, "ring_degree", None) or 1) > 1:
+        return "ring attention needs the log-sum-exp, so the call stays stock"
+    return f"{type(module if processor is None else processor).__name__} has attention of its own, which stays stock"
+
+
+def patch(
+    target: Any,
+    backend: BackendArg = "auto",
+    precision: str = "exact",
+    plan: PlanArg = None,
+    strict: bool = False,
+    *,
+    error_budget: float = DEFAULT_ERROR_BUDGET,
+    fast_steps: tuple[int, int | None] = (0, None),
+) -> Handle:
+    """Route the attention of a diffusers pipeline or any torch.nn.Module. An earlier patch is replaced.
+
+    `backend` is "auto", a name, or names in order of preference; one that refuses a call falls down the
+    chain unless `strict`. `plan` is a saved plan to pin. `precision="fast"` allows approximate kernels, in
+    layers whose relative error is within `error_budget` and in the steps `range(*fast_steps)`.
+    """
+    router = Router(settings.parse(backend, precision, plan, strict, error_budget, fast_steps))
+    models = discovery.models(target)
+    unpatch(target)
+    if router.settings.fast and not isinstance(target, nn.Module):
+        steps.attach(target, models, router)
+    return Handle(router, models)
+
+
+def unpatch(target: Any) -> None:
+    """Take any patch off a pipeline or module. Safe to call on one that has none."""
+    for model in discovery.models(target).values():
+        steps.detach(model)
+        for module in model.modules():
+            if layer := layer_of(module):
+                layer.remove(module)

@@ -1,0 +1,141 @@
+"""The check: a few rows of a result against the same rows worked out in float64."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .call import Call, Options
+from .launch import additive
+
+_ROWS = 16
+_KEYS_AT_ONCE = 4096  # bounds the float64 copy of k and v
+# Allowed on top of twice stock's error: one rounding in half precision, a short sum's worth in the others.
+_FLOOR = {torch.float16: 2**-10, torch.bfloat16: 2**-7, torch.float32: 2**-19, torch.float64: 2**-40}
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Tensor]
+
+
+class Verdict(NamedTuple):
+    error: float  # relative L2; infinite where the result is not finite but should be
+    allowed: float
+
+    @property
+    def exact(self) -> bool:
+        return self.error <= self.allowed
+
+    def __str__(self) -> str:
+        if self.error == torch.inf:
+            return "it gave NaN or infinity for finite input"
+        return f"its error is {self.error:.1e}, and {self.allowed:.1e} is allowed"
+
+
+def _places(call: Call) -> tuple[list[tuple[int, int]], list[int]]:
+    """(item, head) pairs and query rows, the last of each among them: overflows strike there first."""
+    batch, heads, queries, _ = call.q.shape
+    planes = sorted({(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)})
+    return planes, sorted({(queries - 1) * step // (_ROWS - 1) for step in range(_ROWS)})
+
+
+def _visible(call: Call, rows: list[int]) -> Tensor | None:
+    """Which keys the offsets, the window and the causal flag let each of these rows see."""
+    options, keys = call.options, call.k.shape[2]
+    if call.offsets is None and options.window is None and not options.causal:
+        return None
+    starts_q, starts_k = call.offsets or ((0, call.q.shape[2]), (0, keys))
+    bounds = []
+    for row in rows:
+        sequence = bisect_right(starts_q, row)
+        low, high = starts_k[sequence - 1], starts_k[sequence]
+        own = row if options.causal else row + high - starts_q[sequence]
+        left, right = (-1, 0) if options.causal else options.window or (-1, -1)
+        bounds.append(
+            (low if left < 0 else max(low, own - left), high if right < 0 else min(high, own + right + 1))
+        )
+    lows, highs = torch.tensor(bounds, device=call.q.device).T[..., None]
+    columns = torch.arange(keys, device=call.q.device)
+    return (columns >= lows) & (columns < highs)
+
+
+def _sampled(call: Call, attend: Attend, options: Options) -> Tensor:
+    planes, rows = _places(call)
+    visible = _visible(call, rows)
+    group = call.q.shape[1] // call.k.shape[1]
+    results = []
+    for item, head in planes:
+        bias = None if visible is None else additive(visible, call.q.dtype)
+        if call.mask is not None:
+            mask = call.mask.detach().expand(*call.q.shape[:3], call.k.shape[2])[item, head, rows]
+            mask = additive(mask, call.q.dtype) if mask.dtype == torch.bool else mask
+            bias = mask if bias is None else mask + bias
+        k, v = call.k[item, head // group], call.v[item, head // group]
+        results.append(attend(call.q[item, head, rows], k, v, bias, options))
+    return torch.stack(results)
+
+
+def _exact(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    wide = torch.float64 if q.device.type in ("cpu", "cuda") else torch.float32
+    scores = torch.cat([q.to(wide) @ part.to(wide).T for part in k.split(_KEYS_AT_ONCE)], 1) * options.scale
+    if options.softcap:
+        scores = options.softcap * (scores / options.softcap).tanh()
+    scores = scores if bias is None else scores + bias
+    dead = scores.detach().amax(1, keepdim=True).isneginf()
+    weights = scores.masked_fill(dead, 0).softmax(1).masked_fill(dead, 0).split(_KEYS_AT_ONCE, 1)
+    return torch.stack(
+        [w @ part.to(wide) for w, part in zip(weights, v.split(_KEYS_AT_ONCE), strict=True)]
+    ).sum(0)
+
+
+def _stock(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    bias = None if bias is None else additive(bias, q.dtype)
+    q, k, v = (tensor.contiguous()[None, None] for tensor in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, bias, scale=options.scale)[0, 0]
+
+
+def _rows_of(call: Call, out: Tensor) -> Tensor:
+    planes, rows = _places(call)
+    return torch.stack([out[item, head, rows] for item, head in planes])
+
+
+def _distance(actual: Tensor, expected: Tensor) -> float:
+    """NaN that came in with the input is not the kernel's fault, so only finite expectations count."""
+    known = expected.isfinite()
+    gap = torch.where(known, actual.to(expected.dtype) - expected, 0).norm()
+    error = gap / torch.where(known, expected, 0).norm().clamp(min=1e-30)
+    return float(error.nan_to_num(torch.inf, torch.inf))
+
+
+def _verdict(call: Call, result: Tensor, measure: Callable[[Tensor], Tensor], floor: float) -> Verdict:
+    expected = measure(_sampled(call, _exact, call.options))
+    error = _distance(measure(result), expected)
+    if error <= floor:
+        return Verdict(error, floor)
+    if call.options.softcap:  # stock has none, so it is judged without
+        expected = measure(_sampled(call, _exact, call.options._replace(softcap=0.0)))
+    stock = _distance(measure(_sampled(call, _stock, call.options)), expected)
+    return Verdict(error, floor + (2 * stock if stock < torch.inf else 0))
+
+
+def judge(call: Call, out: Tensor) -> Verdict:
+    """Exact means no further from float64 than twice stock attention is, plus a rounding floor."""
+    if out.shape != (*call.q.shape[:3], call.v.shape[3]):
+        raise RuntimeError(f"the kernel returned a tensor of shape {list(out.shape)}")
+    with torch.no_grad():
+        return _verdict(call, _rows_of(call, out), lambda rows: rows, _FLOOR[call.q.dtype])
+
+
+def judge_gradients(call: Call, out: Tensor) -> Verdict:
+    """The gradients that the sampled rows alone send to q, k and v, which must be leaves."""
+
+    def gradients(rows: Tensor) -> Tensor:
+        weights = torch.arange(rows.numel(), device=rows.device).view(rows.shape).sin().to(out.dtype)
+        found = torch.autograd.grad(rows, (call.q, call.k, call.v), weights.to(rows.dtype))
+        return torch.cat([gradient.flatten() for gradient in found]).to(
+            torch.promote_types(out.dtype, torch.float32)
+        )
+
+    # The backward pass rounds twice more: the stored output, and the gradient of the scores.
+    return _verdict(call, _rows_of(call, out), gradients, 3 * _FLOOR[call.q.dtype])

@@ -1,0 +1,90 @@
+"""What ran, how fast, and why the others did not."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass
+class Row:
+    """One kind of call on one route. Shape and live share are those of the latest such call."""
+
+    backend: str
+    mask: str
+    count: int
+    route: str
+    shape: list[int]  # batch, heads, queries, keys, head size
+    dtype: str
+    device: str
+    options: str
+    live: float = 1.0
+    gain: float | None = None  # stock's time over this route's, when it was tuned
+    reason: str = ""
+    refused: dict[str, str] = field(default_factory=dict)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(len(line[column]) for line in (header, *rows)) for column in range(len(header))]
+    lines = (header, ["-" * width for width in widths], *rows)
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+@dataclass
+class Report:
+    calls: list[Row]
+    notes: list[str] = field(default_factory=list)
+    not_reached: dict[str, str] = field(default_factory=dict)  # by module name
+    tuning_seconds: float = 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def summary(self) -> str:
+        """One line."""
+        counts: Counter[str] = Counter()
+        for row in self.calls:
+            counts[row.backend + ("" if row.mask == "none" else f" ({row.mask})")] += row.count
+        if not counts:
+            return "no attention call was reached"
+        parts = ", ".join(f"{count} on {label}" for label, count in counts.most_common())
+        return f"{counts.total()} attention calls: {parts}"
+
+    def __str__(self) -> str:
+        lines = [
+            self.summary() + (f"; tuning took {self.tuning_seconds:.2f} s" if self.tuning_seconds else "")
+        ]
+        if self.calls:
+            header = (
+                "calls",
+                "batch x heads x queries x keys x size",
+                "dtype",
+                "mask",
+                "route",
+                "gain",
+                "why",
+            )
+            lines += ["", table(header, [_cells(row) for row in self.calls])]
+        if refusals := self._refusals():
+            lines += ["", "Not used:", *refusals]
+        if self.not_reached:
+            lines += ["", "Not reached:"]
+            for reason in dict.fromkeys(self.not_reached.values()):
+                names = [name for name, why in self.not_reached.items() if why == reason]
+                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+                lines.append(f"  {', '.join(names[:3])}{more}: {reason}")
+        return "\n".join(lines + (["", *self.notes] if self.notes else []))
+
+    def _refusals(self) -> list[str]:
+        by_reason: dict[str, dict[str, None]] = {}
+        for row in self.calls:
+            for name, reason in row.refused.items():
+                by_reason.setdefault(reason, {})[name] = None
+        return [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+
+
+def _cells(row: Row) -> list[str]:
+    mask = row.mask if row.live == 1 else f"{row.mask}, {row.live:.0%} live"
+    gain = "" if row.gain is None else f"{row.gain:.2f}x"
+    shape = " ".join(filter(None, ["x".join(map(str, row.shape)), row.options]))
+    return [str(row.count), shape, row.dtype, mask, row.route, gain, row.reason]

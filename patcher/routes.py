@@ -1,0 +1,103 @@
+"""Which routes a described device offers for a described call. Nothing here touches a tensor."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from .backends import BACKENDS
+from .backends.base import Backend, Traits, dtype_name
+from .device import Device
+
+STOCK = "stock"
+DOWNCAST = "downcast"  # any exact backend, given a float32 call in half precision
+LAST_RESORT = "chunked"
+NAMES = (STOCK, *BACKENDS, DOWNCAST)
+
+_GRID_LIMIT = 65535
+_MPS_SCORE_LIMIT = 2**30
+_TOLERATED_SCORES = 2**24  # 64 MB in float32
+
+
+class Route(NamedTuple):
+    backend: Backend
+    way: str
+    cast: torch.dtype | None = None
+
+    @property
+    def name(self) -> str:
+        return "/".join([self.backend.name, self.way, *([dtype_name(self.cast)] if self.cast else [])])
+
+    @property
+    def family(self) -> str:
+        """The name by which a user asks for it."""
+        return DOWNCAST if self.backend.exact and not self.exact else self.backend.name
+
+    @property
+    def exact(self) -> bool:
+        return self.backend.exact and self.cast in (None, torch.float32)
+
+
+def _ways(backend: Backend, device: Device, traits: Traits, whole: bool) -> Iterator[Traits]:
+    if backend.fused:
+        yield traits._replace(way="fused")
+    if backend.varlen and not whole and not traits.bias:
+        yield traits._replace(way="varlen")
+    if backend.dense and whole:
+        yield traits._replace(way="dense")
+    elif backend.dense:
+        tiled = traits.window and "window" not in backend.features and "bias" in backend.features
+        yield traits._replace(way="split", window=False, bias=True) if tiled else traits._replace(way="split")
+        # On a GPU one launch over a few wasted keys can beat several exact ones.
+        if traits.form == "padding" and device.kind != "cpu" and backend.name != LAST_RESORT:
+            yield traits._replace(way="trim", bias=True)
+
+
+def _casts(backend: Backend, device: Device, dtype: torch.dtype, fast: bool) -> list[torch.dtype | None]:
+    if backend.name == LAST_RESORT or not backend.exact:
+        return [None]
+    if device.kind == "nvidia" and device.sm < {torch.bfloat16: 80, torch.float16: 70}.get(dtype, 0):
+        return [None, torch.float32]
+    return [None, torch.float16, torch.bfloat16] if fast and dtype == torch.float32 else [None]
+
+
+def offers(
+    backend: Backend, device: Device, traits: Traits, whole: bool, fast: bool = False
+) -> tuple[list[Route], str]:
+    """The backend's routes for such a call, and if it has no route in the call's own precision, why."""
+    if not backend.exact and not fast:
+        return [], next(backend.device_refusals(device), 'it is approximate, so it needs precision="fast"')
+    fast = fast and not (traits.grad or traits.exact_only)
+    routes, objections = [], []
+    for cast in _casts(backend, device, traits.dtype, fast):
+        for way in _ways(backend, device, traits._replace(dtype=cast or traits.dtype), whole):
+            if reasons := backend.refusals(device, way):
+                objections.append(reasons)
+            else:
+                routes.append(Route(backend, way.way, cast))
+    if any(route.family == backend.name for route in routes):
+        return routes, ""
+    return routes, "; ".join(objections[0] if objections else ["it has no kernel for this form of mask"])
+
+
+def chain(device: Device, traits: Traits, fast: bool = False) -> list[str]:
+    """The backends that `auto` can use for such a call, in the order that it falls through them."""
+    whole = traits.form in ("none", "bias")
+    traits = traits._replace(bias=traits.bias or traits.form == "bias")
+    routes = [r for b in BACKENDS.values() if b.automatic for r in offers(b, device, traits, whole, fast)[0]]
+    return list(dict.fromkeys(route.family for route in routes))
+
+
+def stock_hazard(device: Device, sizes: tuple[int, int, int, int], masked: bool, kernel: str | None) -> str:
+    """Why the host's own call must not run these (batch, heads, queries, keys), if it must not."""
+    batch, heads, queries, keys = sizes
+    scores = batch * heads * queries * keys
+    if device.kind in ("nvidia", "rocm") and max(batch, heads) > _GRID_LIMIT:
+        return f"its kernels cannot launch more than {_GRID_LIMIT} batch items or heads"
+    if device.kind == "nvidia" and masked and queries * keys > 2**32 and device.torch < (2, 13):
+        return "before torch 2.13 it is silently wrong with a mask of over 2^32 scores"
+    if device.kind == "mps" and scores >= _MPS_SCORE_LIMIT:
+        return "MPS corrupts score matrices of this size"
+    if kernel == "math" and scores > _TOLERATED_SCORES:
+        return "it would build the whole score matrix"
+    return ""

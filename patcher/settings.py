@@ -1,0 +1,95 @@
+"""What a user can ask of a router, checked once."""
+
+import difflib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from . import device
+from .backends import BACKENDS
+from .errors import InputError
+from .plan import Plan
+from .routes import DOWNCAST, NAMES
+
+PRECISIONS = ("exact", "fast")
+DEFAULT_ERROR_BUDGET = 0.05  # int8 kernels give 1 to 4% on healthy layers, and far more on the others
+
+BackendArg = str | Sequence[str] | None
+PlanArg = Plan | str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    backends: tuple[str, ...] = ()  # in order of preference; none means auto
+    fast: bool = False
+    plan: Plan | None = None
+    strict: bool = False
+    error_budget: float = DEFAULT_ERROR_BUDGET
+    fast_steps: tuple[int, int | None] = (0, None)
+
+
+def backend_names(backend: BackendArg) -> tuple[str, ...]:
+    source = ""
+    if backend is None or backend == "auto":
+        backend, source = os.environ.get("ATTNSWITCH_BACKEND") or "auto", " in ATTNSWITCH_BACKEND"
+    if not isinstance(backend, (str, list, tuple)) or not backend:
+        raise InputError(
+            f"backend is {backend!r}. Pass 'auto', a name or a list of names: {', '.join(NAMES)}."
+        )
+    names = [
+        str(name).strip().lower() for name in (backend.split(",") if isinstance(backend, str) else backend)
+    ]
+    for name in names:
+        if name != "auto" and name not in NAMES:
+            guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, NAMES, 1))
+            raise InputError(
+                f"Unknown backend {name!r}{source}.{guess} Choose from auto, {', '.join(NAMES)}."
+            )
+    return tuple(names[: names.index("auto")] if "auto" in names else names)
+
+
+def is_approximate(name: str) -> bool:
+    return name == DOWNCAST or (name in BACKENDS and not BACKENDS[name].exact)
+
+
+def _pinned(plan: PlanArg) -> Plan | None:
+    if plan is None:
+        return None
+    if not isinstance(plan, (Plan, str, os.PathLike)):
+        raise InputError(f"plan is a {type(plan).__name__}. Pass the path of a saved plan.")
+    plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+    here = [device.describe(local).name for local in device.local_devices()]
+    if plan.choices and plan.choices.keys().isdisjoint(here):
+        raise InputError(
+            f"The plan was made for {', '.join(plan.choices)}, and this machine has {', '.join(here)}. "
+            "Leave the plan out to tune here, then save a new one."
+        )
+    return plan
+
+
+def parse(
+    backend: BackendArg = "auto",
+    precision: str = "exact",
+    plan: PlanArg = None,
+    strict: bool = False,
+    error_budget: float = DEFAULT_ERROR_BUDGET,
+    fast_steps: tuple[int, int | None] = (0, None),
+) -> Settings:
+    if precision not in PRECISIONS:
+        raise InputError(f"Unknown precision {precision!r}. Choose 'exact' or 'fast'.")
+    if not (isinstance(error_budget, (int, float)) and 0 < error_budget <= 1):
+        raise InputError(
+            f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05."
+        )
+    match fast_steps:
+        case (int(first), None) if first >= 0:
+            pass
+        case (int(first), int(stop)) if 0 <= first <= stop:
+            pass
+        case _:
+            raise InputError(
+                f"fast_steps is {fast_steps!r}. Pass (first step, step to stop at or None), like (2, None)."
+            )
+    return Settings(
+        backend_names(backend), precision == "fast", _pinned(plan), strict, error_budget, fast_steps
+    )

@@ -1,0 +1,212 @@
+"""Checks and times routes on a slice of a live call."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from . import device as devices
+from . import reference, ways
+from .call import Call
+from .device import Device
+from .errors import first_line, is_out_of_memory, must_propagate
+from .launch import additive
+from .layout import Layout
+from .masks import lower
+from .plan import Choice
+from .routes import STOCK, Route
+
+_MOST_MASK_ELEMENTS = 2**26
+_ROUNDS = 5
+_SECONDS = 0.2  # for one kind of call; two rounds always run
+_CALLS_PER_LENGTH = (
+    500  # about one image's worth: what a kernel that plans for each length can spread that over
+)
+_NONSENSE = 0.25  # an approximate kernel's error above this is a fault; below it, each layer is judged alone
+
+
+def slowness(device: Device, dtype: torch.dtype) -> int:
+    """Roughly how many times longer the same call takes than on recent tensor cores."""
+    if device.kind == "cpu":
+        return 1000
+    return 1 if dtype.itemsize == 2 and (device.sm >= 80 or device.kind == "rocm") else 10
+
+
+def _work(call: Call, layout: Layout) -> float:
+    return call.flops * (layout.live if call.offsets else 1)
+
+
+def _fewer_queries(call: Call, factor: int) -> Call:
+    if call.offsets is None and not call.options.causal:
+        mask = call.mask
+        if mask is not None and mask.shape[2] > 1:
+            mask = mask[:, :, ::factor].contiguous()
+        return replace(call, q=call.q[:, :, ::factor], mask=mask)
+    if call.mask is not None:
+        return call
+    # The diagonal has to stay where it is, so queries and keys are both cut short.
+    share = 1 / factor if call.offsets and len(call.offsets[0]) > factor else factor**-0.5
+    queries, keys = (max(1, int(tensor.shape[2] * share)) for tensor in (call.q, call.k))
+    offsets = call.offsets and (
+        tuple(min(offset, queries) for offset in call.offsets[0]),
+        tuple(min(offset, keys) for offset in call.offsets[1]),
+    )
+    return replace(
+        call, q=call.q[:, :, :queries], k=call.k[:, :, :keys], v=call.v[:, :, :keys], offsets=offsets
+    )
+
+
+def _slice(call: Call, layout: Layout, device: Device) -> tuple[Call, Layout]:
+    """About 15 ms of the call: fewer heads first, as that changes least, then fewer items and queries."""
+    budget = 1.5e12 * (1 if device.kind == "cpu" else 3) / slowness(device, call.q.dtype)
+    budget /= 3 if call.needs_grad else 1
+    batch, heads = call.q.shape[:2]
+    call = call.part(slice(None), slice(0, call.head_step(int(heads * budget / _work(call, layout)))))
+    items = max(4, int(batch * budget / _work(call, layout)))
+    smaller = call.part(slice(0, items), slice(None))
+    mask_excess = 0 if smaller.mask is None else smaller.mask.numel() / _MOST_MASK_ELEMENTS
+    factor = min(int(max(_work(smaller, layout) / budget, mask_excess)), call.q.shape[2] // 256)
+    smaller = _fewer_queries(smaller, factor) if factor > 1 else smaller
+    lowered = lower(smaller)
+    if (lowered.whole, lowered.form == "bias") == (layout.whole, layout.form == "bias") and lowered.live:
+        return smaller, lowered
+    return call, layout
+
+
+def _own_leaves(call: Call) -> Call:
+    """Cut off from the caller's graph, and without dropout, which would draw random numbers."""
+    training = call.needs_grad
+    q, k, v = (tensor.detach().requires_grad_(training) for tensor in (call.q, call.k, call.v))
+    mask = call.mask
+    if mask is not None:
+        mask = mask.detach().requires_grad_(training and mask.requires_grad)
+    return replace(call, q=q, k=k, v=v, mask=mask, options=call.options._replace(dropout=0.0))
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    """Gradient checkpointing counts what a forward pass saves, and must not count a trial's tensors."""
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        yield
+
+
+def _fault(route: Route, probe: Call, out: Tensor) -> str:
+    verdict = reference.judge(probe, out)
+    if not (verdict.exact if route.exact else verdict.error <= _NONSENSE):
+        return f"it failed its check: {verdict}"
+    if probe.needs_grad and not (verdict := reference.judge_gradients(probe, out)).exact:
+        return f"its gradients failed their check: {verdict}"
+    return ""
+
+
+def trial(route: Route, call: Call, layout: Layout, device: Device) -> str:
+    """What is wrong with the route on a slice of the call, gradients included; empty if nothing is."""
+    with _unobserved():
+        probe, layout = _slice(call, layout, device)
+        probe = _own_leaves(probe)
+        return _fault(route, probe, ways.run(route, probe, layout))
+
+
+class _Race:
+    def __init__(self, probe: Call) -> None:
+        self.probe = probe
+        self.entrants: dict[str, Callable[[], Tensor]] = {}
+        self.first: dict[str, float] = {}
+        self.best: dict[str, float] = {}
+        self.rejected: dict[str, str] = {}
+        self.short_of_memory = False
+
+    def enter(self, name: str, run: Callable[[], Tensor], route: Route | None) -> None:
+        try:
+            outputs: list[Tensor] = []
+            self.first[name] = devices.seconds(lambda: outputs.append(run()), self.probe.q.device)
+            fault = _fault(route, self.probe, outputs[0]) if route else ""
+        except Exception as error:
+            if must_propagate(error) or (route is None and not is_out_of_memory(error)):
+                raise
+            self.short_of_memory |= is_out_of_memory(error)
+            fault = f"it raised {first_line(error)}"
+        if fault:
+            self.rejected[name] = fault
+        else:
+            self.entrants[name] = run
+
+    def _step(self, name: str) -> None:
+        out = self.entrants[name]()
+        if self.probe.needs_grad:
+            torch.autograd.grad(out, (self.probe.q, self.probe.k, self.probe.v), out.detach())
+
+    def run(self) -> None:
+        deadline = time.perf_counter() + _SECONDS
+        names = list(self.entrants)
+        for finished in range(_ROUNDS):
+            for name in names:  # interleaved, so that a busy moment hits all alike
+                seconds = devices.seconds(partial(self._step, name), self.probe.q.device)
+                self.best[name] = min(seconds, self.best.get(name, seconds))
+            if finished:
+                names = [name for name in names if self.best[name] < 1.5 * min(self.best.values())]
+            if finished and (len(names) < 2 or time.perf_counter() > deadline):
+                return
+
+
+def tune(
+    call: Call,
+    layout: Layout,
+    routes: Sequence[Route],
+    stock: Callable[[Call], Tensor] | None,
+    device: Device,
+) -> tuple[Choice, bool]:
+    """The choice among `routes` and `stock`, and whether it is fit to keep: a shortage of memory passes."""
+    with _unobserved():
+        probe, probe_layout = _slice(call, layout, device)
+        probe = _own_leaves(probe)
+        race = _Race(probe)
+        if stock is not None:
+            given = probe
+            if (
+                probe.mask is not None
+                and probe.mask.dtype == torch.bool
+                and probe.q.shape[1] < call.q.shape[1]
+            ):
+                # Stock converts a bool mask once for all heads; scaled up from a few, that would flatter us.
+                given = replace(probe, mask=additive(probe.mask, probe.q.dtype))
+            race.enter(STOCK, lambda: stock(given), None)
+        for route in routes:
+            race.enter(route.name, partial(ways.run, route, probe, probe_layout), route)
+        race.run()
+        if probe_layout.live < 0.7 and min(race.best, key=race.best.__getitem__, default=None) == STOCK:
+            race.run()  # less work that takes longer is likelier a busy machine, and the choice will last
+    scale = _work(call, layout) / _work(probe, probe_layout)
+    lowering = devices.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0
+    seconds = {name: best * scale + (name != STOCK) * lowering for name, best in race.best.items()}
+    for route in routes:
+        if route.backend.replans and route.name in seconds:
+            seconds[route.name] += (
+                max(0.0, race.first[route.name] - race.best[route.name]) / _CALLS_PER_LENGTH
+            )
+    return _decide(routes, seconds, race.rejected, probe_layout, device), not race.short_of_memory
+
+
+def _decide(
+    routes: Sequence[Route],
+    seconds: dict[str, float],
+    rejected: dict[str, str],
+    layout: Layout,
+    device: Device,
+) -> Choice:
+    clear_gain = 0.95 if device.kind == "cpu" else 0.98  # a CPU's timings are noisier
+    # Giving up exactness takes more than a hair's gain.
+    cost = {r.name: seconds[r.name] * (1 if r.exact else 1.1) for r in routes if r.name in seconds}
+    best, up_to = min(cost, key=cost.__getitem__, default=STOCK), 1.0
+    if best != STOCK and STOCK in seconds:
+        ratio = cost[best] / seconds[STOCK]
+        if layout.whole or layout.live == 0:
+            best = best if ratio < clear_gain else STOCK
+        else:
+            # Stock pays for every score and the route for live ones, at no more than stock's price each.
+            up_to = min(1.0, layout.live + (clear_gain - ratio) / min(1.0, ratio / layout.live))
+    return Choice(best, up_to, layout.live, seconds, rejected)
