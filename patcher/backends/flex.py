@@ -38,6 +38,11 @@ def compiled(device_type: str) -> Callable[..., Tensor]:
     return torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS)(function)
 
 
+def _at(table: Tensor, *index: Tensor) -> Tensor:
+    """`table[index]`. FlexAttention can trace brackets only while torch function modes are on."""
+    return torch.ops.aten.index(table, list(index))
+
+
 def _tiled(flags: Tensor) -> Tensor:
     """The last axis cut into tiles, the last of them filled up with false."""
     return F.pad(flags, (0, -flags.shape[-1] % TILE)).unflatten(-1, (-1, TILE))
@@ -63,10 +68,10 @@ def _masking(layout: Layout, batch: int, queries: int, keys: int, device: torch.
             biases[number, block.keys] = block.bias.flatten().float()
 
     def mask_mod(item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sees[owner[item, query], key]
+        return _at(sees, _at(owner, item, query), key)
 
     def score_mod(score: Tensor, item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return score + biases[owner[item, query], key]
+        return score + _at(biases, _at(owner, item, query), key)
 
     # [batch, query tiles, key tiles], reduced along the keys first so that no full mask is ever built.
     some = _tiled(_tiled(sees).any(-1)[owner].mT).any(-1).mT
@@ -80,7 +85,7 @@ def _masking(layout: Layout, batch: int, queries: int, keys: int, device: torch.
 
 def _adding(bias: Tensor) -> Callable[..., Tensor]:
     def score_mod(score: Tensor, item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        entry = bias[item, head, query, key]
+        entry = _at(bias, item, head, query, key)
         return torch.where(entry, score, -torch.inf) if bias.dtype == torch.bool else score + entry
 
     return score_mod

@@ -4,13 +4,14 @@ import random
 import shutil
 from dataclasses import replace
 
+import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.backends import flex
 from attnswitch.patcher.backends.base import Traits
 from attnswitch.patcher.device import EXAMPLES, describe
-from attnswitch.patcher.layout import BIAS, Block, Layout
-from exact import tensors
+from attnswitch.patcher.layout import Block, Layout
+from exact import assert_exact, exact, tensors
 from triton_kernel.kernel_cases import check, draw_layout
 
 CPU = torch.device("cpu")
@@ -33,7 +34,9 @@ def test_layouts_agree_with_fp64_and_later_ones_cause_no_compile():
 def test_a_broadcast_bias_with_a_dead_row_agrees_with_fp64(boolean):
     bias = torch.randn(2, 1, 150, 77, generator=torch.Generator().manual_seed(0))
     bias[:, :, 5] = -torch.inf
-    check(*tensors(2, 2, 150, 77, 40), BIAS, bias > 0 if boolean else bias, fused=flex.fused)
+    q, k, v = tensors(2, 2, 150, 77, 40)
+    mask = bias > 0 if boolean else bias
+    assert_exact(attnswitch.attention(q, k, v, mask, backend="flex", strict=True), exact(q, k, v, mask))
 
 
 def test_hidden_tiles_are_left_out_and_full_ones_skip_the_mask():
