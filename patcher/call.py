@@ -54,9 +54,7 @@ class Call:
         if mask is not None:
             mask = mask[items] if mask.shape[0] > 1 else mask
             mask = mask[:, heads] if mask.shape[1] > 1 else mask
-        return replace(
-            self, q=self.q[items, heads], k=self.k[items, shared], v=self.v[items, shared], mask=mask
-        )
+        return replace(self, q=self.q[items, heads], k=self.k[items, shared], v=self.v[items, shared], mask=mask)
 
     def head_step(self, wanted: int) -> int:
         """The largest count of heads up to `wanted` by which `part` can step through all heads."""
@@ -128,9 +126,7 @@ def _leading_axes(q: Tensor, k: Tensor, v: Tensor, gqa: bool) -> tuple[int, ...]
     try:
         return tuple(torch.broadcast_shapes(*axes))
     except (RuntimeError, ValueError):
-        raise _misfit(
-            q, k, v, "batch and heads must match (pass enable_gqa=True for fewer key heads)"
-        ) from None
+        raise _misfit(q, k, v, "batch and heads must match (pass enable_gqa=True for fewer key heads)") from None
 
 
 def _check_mask(mask: Tensor, q: Tensor, scores: tuple[int, ...]) -> None:

@@ -65,9 +65,7 @@ def _hazard(call: Call, host: Host, device: Device) -> str:
     if call.offsets is not None:
         return "it has no softcap" if call.options.softcap else ""
     sizes = (call.q.shape[0], call.q.shape[1], call.q.shape[2], call.k.shape[2])
-    return stock_hazard(
-        device, sizes, call.mask is not None, None if call.options.dropout else host.kernel(call)
-    )
+    return stock_hazard(device, sizes, call.mask is not None, None if call.options.dropout else host.kernel(call))
 
 
 class _Survey:
@@ -102,9 +100,7 @@ class _Survey:
             automatic = self._automatic(fast=self.settings.fast and not picks)
             if self.settings.backends and not picks:
                 wanted = ", ".join(self.settings.backends)
-                automatic = [
-                    Pick(p.route, f"{wanted} refused; {p.reason}", p.up_to, p.gain) for p in automatic
-                ]
+                automatic = [Pick(p.route, f"{wanted} refused; {p.reason}", p.up_to, p.gain) for p in automatic]
             picks += automatic
         return Lane(self.kind, kinds.option_words(self.call, self.traits), picks, self.refused)
 
@@ -113,9 +109,7 @@ class _Survey:
         routes = []
         failed = self.chooser.failed.get(self.kind, {})
         for name in names:
-            offered, refusal = offers(
-                BACKENDS[name], self.device, self.traits, self.layout.whole, self.settings.fast
-            )
+            offered, refusal = offers(BACKENDS[name], self.device, self.traits, self.layout.whole, self.settings.fast)
             if offered and BACKENDS[name].load:
                 result = proof.prove(name, self.call.q.device)
                 if result.status != "working":
@@ -128,9 +122,7 @@ class _Survey:
 
     def _all_routes(self) -> list[Route]:
         kind = self.device.kind
-        return self._routes(
-            n for n, b in BACKENDS.items() if b.automatic and (not b.devices or kind in b.devices)
-        )
+        return self._routes(n for n, b in BACKENDS.items() if b.automatic and (not b.devices or kind in b.devices))
 
     def _named(self) -> list[Pick]:
         for name in self.settings.backends:

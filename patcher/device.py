@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .errors import InputError
+
 # Distributions whose version can change which kernel is right or fastest.
 KERNEL_DISTRIBUTIONS = (
     "flash-attn",
@@ -87,6 +89,14 @@ def local_devices() -> list[torch.device]:
         devices.append(torch.device("mps"))
     devices += [torch.device("xpu", index) for index in range(torch.xpu.device_count())]
     return [*devices, torch.device("cpu")]
+
+
+def choose_device(name: str | None) -> torch.device:
+    here = local_devices()
+    for device in here:
+        if name is None or name.lower() in (str(device), device.type):
+            return device
+    raise InputError(f"There is no device {name!r} here. Choose from {', '.join(map(str, here))}.")
 
 
 def synchronize(device: torch.device) -> None:

@@ -37,9 +37,7 @@ def report(reset: bool = False) -> Report:
     for router in routers if reset else ():
         router.reset()
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
-    return Report(
-        [row for part in parts for row in part.calls], notes, {}, sum(p.tuning_seconds for p in parts)
-    )
+    return Report([row for part in parts for row in part.calls], notes, {}, sum(p.tuning_seconds for p in parts))
 
 
 def attention(
@@ -75,9 +73,7 @@ def _window(window: tuple[int | None, int | None] | None, causal: bool) -> list[
     if window is None:
         window = (-1, -1)
     if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise InputError(
-            f"window is {window!r}. Pass (keys to the left, keys to the right), -1 for no limit."
-        )
+        raise InputError(f"window is {window!r}. Pass (keys to the left, keys to the right), -1 for no limit.")
     left, right = (-1 if side is None or side < 0 else int(side) for side in window)
     return [left, 0 if causal else right]
 
@@ -126,7 +122,5 @@ def varlen_attention(
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
     with torch._C.DisableTorchFunction():
-        call = packed_call(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, longest, scale, band, cap, dropout_p, deterministic
-        )
+        call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, longest, scale, band, cap, dropout_p, deterministic)
         return ROUTERS[token].attend(call, PACKED)[0].transpose(0, 1)

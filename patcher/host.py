@@ -1,7 +1,6 @@
 """What the router needs to know of whoever made a call."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -45,12 +44,7 @@ def sdpa_kernel(call: Call) -> str | None:
 
 
 def _each_sequence(call: Call) -> Tensor:
-    backend = BACKENDS["chunked" if call.options.softcap else "mps" if call.q.is_mps else "sdpa"]
-    if call.q.is_cpu and not call.options.softcap:
-        backend = replace(
-            backend, devices=("cpu",), head_multiple=1, features=backend.features | {"dead_rows"}
-        )
-    return ways.run(Route(backend, "split"), call, lower(call))
+    return ways.run(Route(BACKENDS["mps" if call.q.is_mps else "sdpa"], "split"), call, lower(call))
 
 
 TORCH = Host(run_sdpa, sdpa_kernel)

@@ -58,9 +58,7 @@ def option_words(call: Call, traits: Traits) -> str:
     flags = ("causal", "softcap", "dropout", "grad", "bias_grad", "deterministic", "exact_only")
     words = [flag for flag in flags if getattr(traits, flag)]
     if call.options.window:
-        words.append(
-            "window=" + ",".join(str(side if side < 1 else _bucket(side)) for side in call.options.window)
-        )
+        words.append("window=" + ",".join(str(side if side < 1 else _bucket(side)) for side in call.options.window))
     if call.k.shape[1] != call.q.shape[1]:
         words.append(f"gqa={call.q.shape[1] // call.k.shape[1]}")
     if traits.value_dim != traits.head_dim:

@@ -11,9 +11,7 @@ from torch import Tensor
 
 FORMS = ("none", "padding", "segments", "groups", "bias")
 
-Tokens = (
-    slice | Tensor
-)  # a range with explicit start and stop, or rising int64 positions on the call's device
+Tokens = slice | Tensor  # a range with explicit start and stop, or rising int64 positions on the call's device
 T = TypeVar("T")
 
 

@@ -169,9 +169,7 @@ def _build(rows: Tensor, edges: list[int], batch: int) -> Layout:
             return BIAS
         for meaning, queries in ranges.items():
             row = meanings[meaning]
-            (dead if row.dead else blocks).append(
-                Block(span, _tokens(queries, rows.device), row.keys, row.bias)
-            )
+            (dead if row.dead else blocks).append(Block(span, _tokens(queries, rows.device), row.keys, row.bias))
     scores = sum(count(b.items) * count(b.queries) * count(b.keys) for b in (*blocks, *dead))
     live = scores / (batch * edges[-1] * keys)
     form = _form(blocks, dead, most_groups, live)

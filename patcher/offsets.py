@@ -20,9 +20,7 @@ def _values(offsets: Offsets, name: str, trusted: bool) -> tuple[int, ...]:
     """Reading a GPU tensor waits for the GPU. If `trusted`, one that torch saw no change to is read once."""
     if not isinstance(offsets, Tensor):
         if not isinstance(offsets, (list, tuple)) or not all(isinstance(value, int) for value in offsets):
-            raise InputError(
-                f"{name} is {offsets!r:.40}. Pass an int32 tensor or a list of cumulative lengths."
-            )
+            raise InputError(f"{name} is {offsets!r:.40}. Pass an int32 tensor or a list of cumulative lengths.")
         return tuple(offsets)
     if offsets.ndim != 1 or offsets.dtype not in (torch.int32, torch.int64):
         raise InputError(f"{name} is {offsets.dtype} of shape {list(offsets.shape)}. Pass one axis of int32.")
@@ -46,13 +44,9 @@ def _checked(offsets: Offsets, side: str, tokens: int, longest: int) -> tuple[in
         raise InputError(f"{name} falls from {before} to {after}. Pass cumulative offsets, not lengths.")
     if values[-1] != tokens:
         how = "overruns" if values[-1] > tokens else "stops short of"
-        raise InputError(
-            f"{name} ends at {values[-1]}, which {how} the {tokens} tokens of {side}. End it there."
-        )
+        raise InputError(f"{name} ends at {values[-1]}, which {how} the {tokens} tokens of {side}. End it there.")
     if 0 <= longest < max(lengths, default=0):
-        raise InputError(
-            f"max_seqlen_{side} is {longest}, but a sequence has {max(lengths)} tokens. Raise or omit it."
-        )
+        raise InputError(f"max_seqlen_{side} is {longest}, but a sequence has {max(lengths)} tokens. Raise or omit it.")
     return values
 
 
@@ -83,9 +77,7 @@ def packed_call(
             "Give both the same number; a sequence may be empty."
         )
     band = None if max(window) < 0 else (window[0], window[1])
-    options = Options(
-        q.shape[2] ** -0.5 if scale is None else scale, False, band, softcap, dropout, deterministic
-    )
+    options = Options(q.shape[2] ** -0.5 if scale is None else scale, False, band, softcap, dropout, deterministic)
     q, k, v = (tensor[None].transpose(1, 2) for tensor in (q, k, v))
     return Call(q, k, v, None, options, (starts_q, starts_k))
 
@@ -118,13 +110,9 @@ def unpad(batch: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     Returns the packed tokens, their places (for `pad`), the int32 offsets and the longest length.
     """
     if mask.ndim != 2 or mask.shape != batch.shape[:2]:
-        raise InputError(
-            f"The mask is {list(mask.shape)}. Pass [batch, tokens], here {list(batch.shape[:2])}."
-        )
+        raise InputError(f"The mask is {list(mask.shape)}. Pass [batch, tokens], here {list(batch.shape[:2])}.")
     if mask.is_floating_point() and bool((mask < 0).any()):
-        raise InputError(
-            "The mask has negative values, so it looks additive. Pass `mask == 0`: true or 1 keeps."
-        )
+        raise InputError("The mask has negative values, so it looks additive. Pass `mask == 0`: true or 1 keeps.")
     lengths = mask.bool().sum(1)
     places = mask.flatten().nonzero()[:, 0]
     offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
@@ -134,9 +122,7 @@ def unpad(batch: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
 def pad(packed: Tensor, places: Tensor, batch: int, tokens: int) -> Tensor:
     """Undo `unpad`, with zeros in the gaps."""
     return (
-        packed.new_zeros(batch * tokens, *packed.shape[1:])
-        .index_copy(0, places, packed)
-        .unflatten(0, (batch, tokens))
+        packed.new_zeros(batch * tokens, *packed.shape[1:]).index_copy(0, places, packed).unflatten(0, (batch, tokens))
     )
 
 
@@ -146,9 +132,7 @@ def offsets_from_position_ids(position_ids: Tensor) -> tuple[Tensor, int]:
     A sample starts with each row, and wherever a position is not the one before it plus one.
     """
     if position_ids.ndim not in (1, 2) or position_ids.is_floating_point():
-        raise InputError(
-            f"position_ids is {position_ids.dtype} {list(position_ids.shape)}. Pass [batch, tokens] ints."
-        )
+        raise InputError(f"position_ids is {position_ids.dtype} {list(position_ids.shape)}. Pass [batch, tokens] ints.")
     starts = torch.ones_like(position_ids, dtype=torch.bool)
     starts[..., 1:] = position_ids.diff() != 1
     offsets = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=position_ids.numel()).int()

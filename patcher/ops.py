@@ -38,9 +38,7 @@ def stays_in_graph(token: int, training: bool, unusual: bool) -> bool:
     router = ROUTERS.get(token, _SPARE)
     router.compiled = True
     if unusual:
-        router.note(
-            "Compiled calls with dropout, a learned bias or unusual tensors stay on stock, uncounted."
-        )
+        router.note("Compiled calls with dropout, a learned bias or unusual tensors stay on stock, uncounted.")
     elif training and not router.settings.backends:
         router.note("Compiled calls that need gradients stay on stock, uncounted, unless a backend is named.")
     else:
@@ -59,9 +57,7 @@ def _dense(
     token: int,
 ) -> Tensor:
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
-    return ROUTERS.get(token, _SPARE).attend(
-        from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, "a compiled layer"
-    )
+    return ROUTERS.get(token, _SPARE).attend(from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, "a compiled layer")
 
 
 def _varlen(
@@ -99,9 +95,7 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Cal
             found = torch.autograd.grad(run(*leaves, *inputs[3:-1]), leaves, grad)
         return tuple(gradient.clone(memory_format=torch.contiguous_format) for gradient in found)
 
-    op = torch.library.custom_op(
-        f"{_SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor"
-    )
+    op = torch.library.custom_op(f"{_SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor")
     back = torch.library.custom_op(
         f"{_SPACE}::{name}_backward", backward, mutates_args=(),
         schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)",
@@ -129,9 +123,7 @@ def _varlen_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return q.new_empty(*q.shape[:2], v.shape[2])
 
 
-_DENSE = _define(
-    "dense", "Tensor? mask, bool causal, float? scale, bool gqa, int token", _dense, _dense_output
-)
+_DENSE = _define("dense", "Tensor? mask, bool causal, float? scale, bool gqa, int token", _dense, _dense_output)
 VARLEN = _define(
     "varlen",
     "Tensor cu_q, Tensor cu_k, SymInt[] longest, float? scale, int[] window, float softcap, bool deterministic, "

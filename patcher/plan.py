@@ -61,9 +61,7 @@ class Plan:
         try:
             Path(path).write_text(json.dumps(self.to_dict(), indent=1) + "\n", encoding="utf-8")
         except OSError as error:
-            raise InputError(
-                f"Cannot write the plan to {path}: {error.strerror}. Choose another place."
-            ) from None
+            raise InputError(f"Cannot write the plan to {path}: {error.strerror}. Choose another place.") from None
 
     @classmethod
     def from_dict(cls, data: Any, source: str = "The plan") -> "Plan":

@@ -41,9 +41,7 @@ def _samples(device: torch.device) -> Iterator[Call]:
 
     def call(queries: int, keys: int, size: int, mask: torch.Tensor | None) -> Call:
         shapes = ((2, tokens, 8, size) for tokens in (queries, keys, keys))
-        q, k, v = (
-            torch.randn(shape, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes
-        )
+        q, k, v = (torch.randn(shape, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes)
         return Call(q, k, v, None if mask is None else mask.to(device), Options(size**-0.5))
 
     yield call(length, length, 64, None)
@@ -61,9 +59,7 @@ def run_here(name: str, device: torch.device) -> Proof:
             backend.load()
         for call in _samples(device):
             layout = lower(call)
-            routes, refusal = offers(
-                backend, described, kinds.traits_of(call, layout), layout.whole, not backend.exact
-            )
+            routes, refusal = offers(backend, described, kinds.traits_of(call, layout), layout.whole, not backend.exact)
             refusals.append(refusal)
             for route in routes:
                 verdict = reference.judge(call, ways.run(route, call, layout))
@@ -105,9 +101,7 @@ def prove(name: str, device: torch.device, fresh: bool = False) -> Proof:
             case {**known} if known.get(name) == "working":
                 _proofs[path, name] = Proof(name, "working")
             case {**known} if isinstance(known.get(name), str):
-                _proofs[path, name] = Proof(
-                    name, "broken", f"{known[name]} (`attnswitch doctor` tries it again)"
-                )
+                _proofs[path, name] = Proof(name, "broken", f"{known[name]} (`attnswitch doctor` tries it again)")
     if fresh or (path, name) not in _proofs:
         result = _proofs[path, name] = run_in_child(name, device)
         if result.status != "refused":  # a full card or a timeout says nothing about the kernel

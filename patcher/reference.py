@@ -52,9 +52,7 @@ def _visible(call: Call, rows: list[int]) -> Tensor | None:
         low, high = starts_k[sequence - 1], starts_k[sequence]
         own = row if options.causal else row + high - starts_q[sequence]
         left, right = (-1, 0) if options.causal else options.window or (-1, -1)
-        bounds.append(
-            (low if left < 0 else max(low, own - left), high if right < 0 else min(high, own + right + 1))
-        )
+        bounds.append((low if left < 0 else max(low, own - left), high if right < 0 else min(high, own + right + 1)))
     lows, highs = torch.tensor(bounds, device=call.q.device).T[..., None]
     columns = torch.arange(keys, device=call.q.device)
     return (columns >= lows) & (columns < highs)
@@ -84,9 +82,7 @@ def _exact(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     scores = scores if bias is None else scores + bias
     dead = scores.detach().amax(1, keepdim=True).isneginf()
     weights = scores.masked_fill(dead, 0).softmax(1).masked_fill(dead, 0).split(_KEYS_AT_ONCE, 1)
-    return torch.stack(
-        [w @ part.to(wide) for w, part in zip(weights, v.split(_KEYS_AT_ONCE), strict=True)]
-    ).sum(0)
+    return torch.stack([w @ part.to(wide) for w, part in zip(weights, v.split(_KEYS_AT_ONCE), strict=True)]).sum(0)
 
 
 def _stock(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -133,9 +129,7 @@ def judge_gradients(call: Call, out: Tensor) -> Verdict:
     def gradients(rows: Tensor) -> Tensor:
         weights = torch.arange(rows.numel(), device=rows.device).view(rows.shape).sin().to(out.dtype)
         found = torch.autograd.grad(rows, (call.q, call.k, call.v), weights.to(rows.dtype))
-        return torch.cat([gradient.flatten() for gradient in found]).to(
-            torch.promote_types(out.dtype, torch.float32)
-        )
+        return torch.cat([gradient.flatten() for gradient in found]).to(torch.promote_types(out.dtype, torch.float32))
 
     # The backward pass rounds twice more: the stored output, and the gradient of the scores.
     return _verdict(call, _rows_of(call, out), gradients, 3 * _FLOOR[call.q.dtype])

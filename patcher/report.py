@@ -51,9 +51,7 @@ class Report:
         return f"{counts.total()} attention calls: {parts}"
 
     def __str__(self) -> str:
-        lines = [
-            self.summary() + (f"; tuning took {self.tuning_seconds:.2f} s" if self.tuning_seconds else "")
-        ]
+        lines = [self.summary() + (f"; tuning took {self.tuning_seconds:.2f} s" if self.tuning_seconds else "")]
         if self.calls:
             header = (
                 "calls",

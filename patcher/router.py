@@ -120,15 +120,11 @@ class Router:
                     continue
                 if route is None or must_propagate(error):
                     raise
-                self._demote(
-                    lane, route, str(error) if isinstance(error, _Fault) else f"it raised {first_line(error)}"
-                )
+                self._demote(lane, route, str(error) if isinstance(error, _Fault) else f"it raised {first_line(error)}")
                 del site.lanes[shape]
                 break
             if route and not route.exact and (fault := self.guard.fault(call, out, layer, lane.kind)):
-                self.note(
-                    f"{route.name} {fault} in {layer or 'a layer'}. That call was redone exactly.", warn=True
-                )
+                self.note(f"{route.name} {fault} in {layer or 'a layer'}. That call was redone exactly.", warn=True)
                 detour = "this layer was demoted to exact"
                 del out
                 continue
@@ -140,9 +136,7 @@ class Router:
             if shortage:
                 raise shortage
             reasons = "; ".join(f"{name}: {why}" for name, why in lane.refused.items())
-            raise BackendUnavailable(
-                f"No backend can run this call ({lane.kind}). {reasons}. Run `attnswitch doctor`."
-            )
+            raise BackendUnavailable(f"No backend can run this call ({lane.kind}). {reasons}. Run `attnswitch doctor`.")
         return self._route(site, call, layout, host, layer)
 
     def _run(self, route: Route, call: Call, layout: Layout, lane: Lane, site: _Site) -> Tensor:
@@ -151,9 +145,9 @@ class Router:
         if not route.exact or size <= self._checked.get((lane.kind, route.name), 0):
             return ways.run(route, call, layout)
         first = (lane.kind, route.name) not in self._checked
-        if first and (call.needs_grad or call.options.dropout):
-            if fault := tuner.trial(route, call, layout, site.device):
-                raise _Fault(fault)
+        needs_trial = first and (call.needs_grad or call.options.dropout)
+        if needs_trial and (fault := tuner.trial(route, call, layout, site.device)):
+            raise _Fault(fault)
         out = ways.run(route, call, layout)
         if not call.options.dropout and not (verdict := reference.judge(call, out)).exact:
             raise _Fault(f"it failed its check: {verdict}")

@@ -33,18 +33,12 @@ def backend_names(backend: BackendArg) -> tuple[str, ...]:
     if backend is None or backend == "auto":
         backend, source = os.environ.get("ATTNSWITCH_BACKEND") or "auto", " in ATTNSWITCH_BACKEND"
     if not isinstance(backend, (str, list, tuple)) or not backend:
-        raise InputError(
-            f"backend is {backend!r}. Pass 'auto', a name or a list of names: {', '.join(NAMES)}."
-        )
-    names = [
-        str(name).strip().lower() for name in (backend.split(",") if isinstance(backend, str) else backend)
-    ]
+        raise InputError(f"backend is {backend!r}. Pass 'auto', a name or a list of names: {', '.join(NAMES)}.")
+    names = [str(name).strip().lower() for name in (backend.split(",") if isinstance(backend, str) else backend)]
     for name in names:
         if name != "auto" and name not in NAMES:
             guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, NAMES, 1))
-            raise InputError(
-                f"Unknown backend {name!r}{source}.{guess} Choose from auto, {', '.join(NAMES)}."
-            )
+            raise InputError(f"Unknown backend {name!r}{source}.{guess} Choose from auto, {', '.join(NAMES)}.")
     return tuple(names[: names.index("auto")] if "auto" in names else names)
 
 
@@ -78,9 +72,7 @@ def parse(
     if precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. Choose 'exact' or 'fast'.")
     if not (isinstance(error_budget, (int, float)) and 0 < error_budget <= 1):
-        raise InputError(
-            f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05."
-        )
+        raise InputError(f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05.")
     match fast_steps:
         case (int(first), None) if first >= 0:
             pass
@@ -90,6 +82,4 @@ def parse(
             raise InputError(
                 f"fast_steps is {fast_steps!r}. Pass (first step, step to stop at or None), like (2, None)."
             )
-    return Settings(
-        backend_names(backend), precision == "fast", _pinned(plan), strict, error_budget, fast_steps
-    )
+    return Settings(backend_names(backend), precision == "fast", _pinned(plan), strict, error_budget, fast_steps)

@@ -23,9 +23,7 @@ from .routes import STOCK, Route
 _MOST_MASK_ELEMENTS = 2**26
 _ROUNDS = 5
 _SECONDS = 0.2  # for one kind of call; two rounds always run
-_CALLS_PER_LENGTH = (
-    500  # about one image's worth: what a kernel that plans for each length can spread that over
-)
+_CALLS_PER_LENGTH = 500  # about one image's worth: what a kernel that plans for each length can spread that over
 _NONSENSE = 0.25  # an approximate kernel's error above this is a fault; below it, each layer is judged alone
 
 
@@ -55,9 +53,7 @@ def _fewer_queries(call: Call, factor: int) -> Call:
         tuple(min(offset, queries) for offset in call.offsets[0]),
         tuple(min(offset, keys) for offset in call.offsets[1]),
     )
-    return replace(
-        call, q=call.q[:, :, :queries], k=call.k[:, :, :keys], v=call.v[:, :, :keys], offsets=offsets
-    )
+    return replace(call, q=call.q[:, :, :queries], k=call.k[:, :, :keys], v=call.v[:, :, :keys], offsets=offsets)
 
 
 def _slice(call: Call, layout: Layout, device: Device) -> tuple[Call, Layout]:
@@ -167,11 +163,7 @@ def tune(
         race = _Race(probe)
         if stock is not None:
             given = probe
-            if (
-                probe.mask is not None
-                and probe.mask.dtype == torch.bool
-                and probe.q.shape[1] < call.q.shape[1]
-            ):
+            if probe.mask is not None and probe.mask.dtype == torch.bool and probe.q.shape[1] < call.q.shape[1]:
                 # Stock converts a bool mask once for all heads; scaled up from a few, that would flatter us.
                 given = replace(probe, mask=additive(probe.mask, probe.q.dtype))
             race.enter(STOCK, lambda: stock(given), None)
@@ -185,9 +177,7 @@ def tune(
     seconds = {name: best * scale + (name != STOCK) * lowering for name, best in race.best.items()}
     for route in routes:
         if route.backend.replans and route.name in seconds:
-            seconds[route.name] += (
-                max(0.0, race.first[route.name] - race.best[route.name]) / _CALLS_PER_LENGTH
-            )
+            seconds[route.name] += max(0.0, race.first[route.name] - race.best[route.name]) / _CALLS_PER_LENGTH
     return _decide(routes, seconds, race.rejected, probe_layout, device), not race.short_of_memory
 
 

@@ -16,6 +16,7 @@ from .layout import Block, Layout, Tokens, count, positions
 from .routes import Route
 
 WORKSPACE_BYTES = 2**28  # gathers, casts and padding are made for as many heads at a time as fit in this
+_TILE_QUERIES = 1024
 
 
 def run(route: Route, call: Call, layout: Layout) -> Tensor:
@@ -31,9 +32,7 @@ def run(route: Route, call: Call, layout: Layout) -> Tensor:
             out[:, some] = _run_part(route, call.part(slice(None), some), layout)
         return out
     out = _run_part(route, call, layout)
-    like_q = (
-        out.transpose(1, 2).is_contiguous() if launch.token_major(q) else out.is_contiguous() or q.is_cuda
-    )
+    like_q = out.transpose(1, 2).is_contiguous() if launch.token_major(q) else out.is_contiguous() or q.is_cuda
     return out if like_q and out.dtype == q.dtype else launch.new_output(q, size).copy_(out)
 
 
@@ -60,9 +59,7 @@ def _copies(route: Route, call: Call, layout: Layout) -> bool:
     if call.k.shape[1] != call.q.shape[1] and "gqa" not in route.backend.features:
         return True
     if route.way == "varlen":
-        return not all(
-            isinstance(rows, slice) for pack in _packs(route.backend, call, layout) for rows in pack[:2]
-        )
+        return not all(isinstance(rows, slice) for pack in _packs(route.backend, call, layout) for rows in pack[:2])
     return route.way == "split" and not (len(layout.blocks) == 1 and isinstance(layout.blocks[0].keys, slice))
 
 
@@ -173,9 +170,7 @@ def _split(backend: Backend, call: Call, layout: Layout) -> Tensor:
     blocks, options, training = layout.blocks, call.options, call.needs_grad
     if layout.derived("equal", lambda: _equal_sequences(call, layout)):
         q, k, v = (x[0].unflatten(1, (len(blocks), -1)).transpose(0, 1) for x in (call.q, call.k, call.v))
-        return (
-            launch.dense(backend, q, k, v, None, options).transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
-        )
+        return launch.dense(backend, q, k, v, None, options).transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
     lone_key_is_the_answer = not (training or options.dropout or options.window)
 
     def attend(block: Block, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -183,25 +178,35 @@ def _split(backend: Backend, call: Call, layout: Layout) -> Tensor:
             return v.expand(-1, -1, q.shape[2], -1)
         return launch.dense(backend, q, k, v, block.bias, options)
 
-    inputs = (
-        _pieces(call.q, layout, "queries"),
-        _pieces(call.k, layout, "keys"),
-        _pieces(call.v, layout, "keys"),
-    )
-    results = map(attend, blocks, *inputs)
+    keys, values = _pieces(call.k, layout, "keys"), _pieces(call.v, layout, "keys")
+    queries = _pieces(call.q, layout, "queries")
+    results = map(attend, blocks, queries, keys, values)
     if len(blocks) == 1 and not layout.dead:
         return next(results)
-    in_order = isinstance(inputs[0], tuple) and not layout.dead
+    in_order = isinstance(queries, tuple) and not layout.dead
     if in_order and training:
         return torch.cat([piece.transpose(1, 2) for piece in results], 1).transpose(1, 2)
     out = launch.new_output(call.q, call.v.shape[3])
-    if in_order:
+    if in_order and call.q.shape[2] < len(blocks) * _TILE_QUERIES:
         for target in _pieces(out, layout, "queries"):
             target.copy_(next(results))
-    else:
-        for block in blocks:
-            _put(out, block, next(results))
+        return out
+    tiled = call.q.is_cpu and not (training or options.window)
+    for whole, k, v in zip(blocks, keys, values, strict=True):
+        for block in _query_tiles(whole) if tiled else (whole,):
+            _put(out, block, attend(block, _take(call.q, block.items, block.queries), k, v))
     return _fill_dead(call, layout, out)
+
+
+def _query_tiles(block: Block) -> Iterable[Block]:
+    """A small piece is still in the CPU's cache when it is copied, and needs no fresh pages."""
+    total, queries = count(block.queries), block.queries
+    tiles = max(1, total // _TILE_QUERIES)
+    for start, stop in pairwise(total * tile // tiles for tile in range(tiles + 1)):
+        if isinstance(queries, slice):
+            yield block._replace(queries=slice(queries.start + start, queries.start + stop))
+        else:
+            yield block._replace(queries=queries[start:stop])
 
 
 class _Pack(NamedTuple):

@@ -36,13 +36,13 @@ class PendingWeights(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and not kwargs and isinstance(args[0], cls) and type(args[1]) is Tensor:
-            if args[0].computed is None and args[1].ndim == 3:
-                return args[0].attend(args[1])
+        weights, v = args if func in _PRODUCTS and len(args) == 2 and not kwargs else (None, None)
+        if isinstance(weights, cls) and weights.computed is None and type(v) is Tensor and v.ndim == 3:
+            return weights.attend(v)
         args, kwargs = tree_map_only(cls, cls.value, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    __torch_dispatch__ = __torch_function__
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
 def pending_weights(
@@ -57,11 +57,9 @@ def pending_weights(
 
     def attend(v: Tensor) -> Tensor:
         axis = 0 if mask is None else 1
-        arguments = (x.unsqueeze(axis) for x in (q, k, v))
+        bias = None if mask is None else mask.unsqueeze(1)
         try:
-            call, _ = from_sdpa(
-                *arguments, None if mask is None else mask.unsqueeze(1), Options(scale), False
-            )
+            call, _ = from_sdpa(q.unsqueeze(axis), k.unsqueeze(axis), v.unsqueeze(axis), bias, Options(scale), False)
         except InputError:
             return torch.bmm(compute(), v)
 

@@ -18,9 +18,7 @@ _DEPTH = 3
 
 
 def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(
-        *(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
-    )
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
 def _leads_to_sdpa(function: Any, depth: int = _DEPTH) -> bool:
@@ -52,7 +50,8 @@ def _calls_sdpa(module: nn.Module) -> bool:
     if hasattr(module, "processor") and hasattr(module, "set_processor"):
         return True
     held = (value for name, value in vars(module).items() if callable(value) and "forward" not in name)
-    return _class_calls_sdpa(type(module)) or any(map(_leads_to_sdpa, held))
+    kind: type = type(module)
+    return _class_calls_sdpa(kind) or any(map(_leads_to_sdpa, held))
 
 
 def attention_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -75,9 +74,7 @@ def models(target: Any) -> dict[str, nn.Module]:
         return {"": target}
     components = getattr(target, "components", None)
     if not isinstance(components, dict):
-        raise InputError(
-            f"Cannot patch a {type(target).__name__}. Pass a diffusers pipeline or a torch.nn.Module."
-        )
+        raise InputError(f"Cannot patch a {type(target).__name__}. Pass a diffusers pipeline or a torch.nn.Module.")
     return {
         name: model
         for name, model in components.items()

@@ -173,9 +173,7 @@ def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> A
     return out
 
 
-def _scores(
-    layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mask: Tensor | None = None
-) -> Tensor:
+def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mask: Tensor | None = None) -> Tensor:
     router = layer.router
     if router is None or torch.compiler.is_compiling() or sdpa.unreadable(query, key, attention_mask):
         return type(module).get_attention_scores(module, query, key, attention_mask)
@@ -187,4 +185,5 @@ def _scores(
             return router.attend(call, host, layer.name)
 
     compute = functools.partial(type(module).get_attention_scores, module, query, key, attention_mask)
-    return classic.pending_weights(route, compute, *sdpa.autocast(query, key, attention_mask), module.scale)
+    q, k, mask = sdpa.autocast(query, key, attention_mask)
+    return classic.pending_weights(route, compute, q, k, mask, module.scale)

@@ -85,9 +85,7 @@ def route(
         )
     q, k, v, mask = autocast(query, key, value, attn_mask)
     size = q.shape[-1] if q.ndim else 0
-    options = Options(
-        max(size, 1) ** -0.5 if scale is None else float(scale), bool(is_causal), dropout=dropout_p
-    )
+    options = Options(max(size, 1) ** -0.5 if scale is None else float(scale), bool(is_causal), dropout=dropout_p)
     call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
     if call.q is q and call.k is k and (mask is None or mask.ndim != 3):
         return router.attend(call, TORCH, layer, seen)
@@ -95,9 +93,7 @@ def route(
     def as_given(part: Any) -> Tensor:  # stock's own bits, which reshaped arguments need not give
         if part is not call:
             return TORCH.run(part)
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
+        out = F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         return out.reshape(*call.q.shape[:3], shape[-1])
 
     return router.attend(call, MATERIALISING._replace(run=as_given), layer, seen).reshape(shape)

@@ -26,10 +26,7 @@ class StepClock:
         if hasattr(scheduler, "step_index"):
             first = getattr(scheduler, "begin_index", None) or 0  # image-to-image starts part of the way in
             self.router.guard.set_step(0 if scheduler.step_index is None else scheduler.step_index - first)
-        elif (
-            scheduler is not None
-            and (timestep := kwargs.get("timestep", args[1] if args[1:] else None)) is not None
-        ):
+        elif scheduler is not None and (timestep := kwargs.get("timestep", args[1] if args[1:] else None)) is not None:
             now = float(torch.as_tensor(timestep).flatten()[0])
             self.router.guard.set_step(int((scheduler.timesteps > now).sum()))
 

@@ -1,0 +1,46 @@
+"""The speed targets, judged from one run's results."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..patcher.backends import BACKENDS
+from ..patcher.masks import lower
+from .calls import Result
+from .workloads import Case
+
+
+@dataclass
+class Target:
+    workload: str
+    ratio: str  # "a/b" is a's speed over b's
+    least: float
+    measured: float
+
+    @property
+    def met(self) -> bool:
+        return self.measured >= self.least
+
+
+def _ratio(ours: Result, theirs: Result) -> float:
+    """Through the baseline that both were paired with."""
+    if ours.speedup and theirs.speedup:
+        return ours.speedup / theirs.speedup
+    return (ours.of_floor or 1) / (theirs.of_floor or 1)
+
+
+def judge(case: Case, results: Sequence[Result]) -> Iterator[Target]:
+    ran = {result.backend: result for result in results if result.status == "ok"}
+    auto, layout = ran.get("auto"), lower(case.call)
+    if case.call.q.is_cpu:
+        if auto and auto.speedup and (case.goal or layout.whole):
+            yield Target(case.name, "auto/stock", case.goal or 0.97, auto.speedup)
+        if auto and auto.of_floor and not layout.whole and not case.backward:
+            yield Target(case.name, "auto/floor", 1 / (1.1 if case.call.offsets else 1.15), auto.of_floor)
+        return
+    kernels = sorted((r for name, r in ran.items() if name in BACKENDS or name == "stock"), key=lambda r: r.ms or 0)
+    ran.update(zip(["best other"], (r for r in kernels if r.backend != "triton"), strict=False))
+    ran.update(zip(["fastest"], kernels, strict=False))
+    for ratio, least in {**case.gpu_goals, **({"auto/fastest": 0.98} if layout.whole else {})}.items():
+        ours, theirs = ratio.split("/")
+        if ours in ran and theirs in ran:
+            yield Target(case.name, ratio, least, _ratio(ran[ours], ran[theirs]))

@@ -1,0 +1,109 @@
+"""`attnswitch bench`."""
+
+import argparse
+import importlib.util
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..bench import capture, models, targets
+from ..bench.calls import Result, measure_case
+from ..bench.workloads import WORKLOADS, Case
+from ..patcher import cache, settings
+from ..patcher.backends.base import dtype_name
+from ..patcher.device import choose_device, describe
+from ..patcher.errors import InputError, is_out_of_memory
+from ..patcher.report import table
+
+Judge = Callable[[list[Result]], Iterable[targets.Target]]
+_DESCRIPTIONS = {name: w.description for name, w in WORKLOADS.items()} | {n: m[0] for n, m in models.MODELS.items()}
+_LINE = "  {:<28}{:>18}{:>9}{:>10}{:>9}{:>9}{:>9}  {}"
+
+
+def _line(result: Result) -> str:
+    if result.ms is None:
+        return f"  {result.backend:<28}{result.status}: {result.detail}"
+    columns = zip(
+        (result.speedup, result.of_floor, result.tflops, result.peak_mb, result.error),
+        ("{:.2f}x", "{:.2f}x", "{:.3g}", "{:.0f}", "{:.0e}"),
+        strict=True,
+    )
+    cells = ("" if value is None else pattern.format(value) for value, pattern in columns)
+    return _LINE.format(result.backend, f"{result.ms:.2f} +-{result.spread_ms:.2f}", *cells, result.detail).rstrip()
+
+
+def _of_case(case: Case, about: str, options: argparse.Namespace) -> tuple[str, Iterable[Result], Judge]:
+    case = replace(case, precision=options.precision or case.precision)
+    q = case.call.q
+    shape = "x".join(map(str, (*q.shape[:3], case.call.k.shape[2], q.shape[3])))
+    backends = [name.strip().lower() for name in options.backend.split(",")] if options.backend else []
+    results = measure_case(case, backends, seconds=options.seconds, with_peers=not backends)
+    return f"{case.name}: {about} ({shape}, {dtype_name(q.dtype)})", results, partial(targets.judge, case)
+
+
+def _sections(options: argparse.Namespace, device: torch.device) -> Iterator[tuple[str, Iterable[Result], Judge]]:
+    for name in options.workloads or _DESCRIPTIONS:
+        if name in models.MODELS:
+            if options.workloads or importlib.util.find_spec("diffusers"):
+                results = models.measure_model(name, device, seconds=options.seconds)
+            else:
+                results = iter([Result(name, "stock", "refused", "diffusers is not installed")])
+            yield f"{name}: {_DESCRIPTIONS[name]}", results, models.judge
+        elif name in WORKLOADS:
+            try:
+                case = WORKLOADS[name].case(name, device, options.dtype and getattr(torch, options.dtype))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                yield name, [Result(name, "stock", "failed", "out of memory")], models.judge
+            else:
+                yield _of_case(case, _DESCRIPTIONS[name], options)
+        else:
+            for case in capture.load(name, device):
+                yield _of_case(case, f"from {Path(name).name}", options)
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.list:
+        rows = list(_DESCRIPTIONS.items())
+        print(json.dumps(_DESCRIPTIONS, indent=1) if options.json else table(("workload", "what it is"), rows))
+        return 0
+    for name in options.workloads:
+        if name not in _DESCRIPTIONS and not Path(name).is_file():
+            raise InputError(f"{name!r} is neither a workload nor a capture file. See `attnswitch bench --list`.")
+    if not 0 <= options.seconds <= 600:
+        raise InputError(f"--seconds is {options.seconds}. Give a number from 0 to 600.")
+    settings.backend_names(options.backend)
+    device = choose_device(options.device)
+    show = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
+    show(f"{describe(device).name}, torch {torch.__version__}")
+    everything: list[Result] = []
+    verdicts: list[targets.Target] = []
+    for title, stream, judge in _sections(options, device):
+        show(f"\n{title}")
+        show(_LINE.format("", "ms", "vs stock", "vs floor", "TFLOP/s", "peak MB", "error", "route"))
+        results = []
+        for result in stream:
+            results.append(result)
+            show(_line(result))
+        everything += results
+        verdicts += judge(results)
+    if verdicts:
+        cells = [
+            [t.workload, t.ratio, f"{t.least:.2f}", f"{t.measured:.2f}", "met" if t.met else "MISSED"] for t in verdicts
+        ]
+        show("\n" + table(("workload", "speed of", "target", "measured", ""), cells))
+    if options.json:
+        data = {
+            "device": describe(device).name,
+            "environment": cache.environment(describe(device)),
+            "results": [asdict(result) for result in everything],
+            "targets": [{**asdict(target), "met": target.met} for target in verdicts],
+        }
+        print(json.dumps(data, indent=1))
+    return 0

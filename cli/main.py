@@ -1,0 +1,90 @@
+"""The `attnswitch` command. Torch is imported only once the arguments are known to be good."""
+
+import argparse
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import __version__
+
+_EXTRAS = {"gradio": "app", "pandas": "app"}
+_EXTRAS |= dict.fromkeys(
+    ["diffusers", "transformers", "accelerate", "safetensors", "PIL", "psutil", "tqdm"], "diffusers"
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="attnswitch", description="Faster attention for diffusion models, with the same result.")
+    parser.add_argument("--version", action="version", version=f"attnswitch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    shared = _Parser(add_help=False)
+    shared.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the first GPU, else the CPU)")
+    shared.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    run = commands.add_parser("run", parents=[shared], help="generate with stock and patched attention, and compare")
+    run.add_argument("model", help="a hub id, a diffusers folder or a .safetensors checkpoint")
+    run.add_argument("--prompt")
+    run.add_argument("--steps", type=int, default=20, help="default: 20")
+    run.add_argument("--seed", type=int, default=0, help="default: 0")
+    run.add_argument("--width", type=int)
+    run.add_argument("--height", type=int)
+    run.add_argument("--frames", type=int, help="for video models")
+    run.add_argument("--backend", default="auto", help="auto, a name, or names in order of preference: flash2,cudnn")
+    run.add_argument("--strict", action="store_true", help="fail if the named backends refuse a call")
+    run.add_argument("--precision", choices=("exact", "fast"), default="exact", help="fast allows quantised kernels")
+    run.add_argument("--error-budget", type=float, metavar="ERROR", help="for fast: a layer's limit (default: 0.05)")
+    run.add_argument("--exact-steps", type=int, default=0, metavar="N", help="for fast: keep the first N steps exact")
+    run.add_argument("--plan", metavar="FILE", help="pin a saved plan")
+    run.add_argument("--save-plan", metavar="FILE", help="save the choices made")
+    run.add_argument("--capture", metavar="FILE", help="save the model's attention calls, for `bench FILE`")
+    run.add_argument("--config", help="for a checkpoint: a hub id or folder with its settings (default: inferred)")
+    run.add_argument("--output", default="attnswitch-output", metavar="FOLDER", help="default: attnswitch-output")
+
+    bench = commands.add_parser("bench", parents=[shared], help="time every backend on real models' shapes")
+    bench.add_argument("workloads", nargs="*", help="names from --list, or capture files (default: all names)")
+    bench.add_argument("--list", action="store_true", help="show the workloads")
+    bench.add_argument("--backend", help="only these, separated by commas (default: auto and all for this device)")
+    bench.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: float16, on a CPU float32")
+    bench.add_argument("--precision", choices=("exact", "fast"), help="fast adds the approximate backends")
+    bench.add_argument("--seconds", type=float, default=0.5, help="time spent on each row (default: 0.5)")
+
+    commands.add_parser("doctor", parents=[shared], help="show which backends work here, and how to mend the others")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a Windows pipe cannot hold every file name
+    try:
+        from ..patcher.errors import AttnSwitchError, is_out_of_memory
+    except (ImportError, OSError) as error:
+        return _fail(f"torch does not load ({error}). Run `python install.py` for the command that mends it.")
+    try:
+        return importlib.import_module(f".{options.command}", __package__).main(options)
+    except AttnSwitchError as error:
+        return _fail(str(error))
+    except ModuleNotFoundError as error:
+        if error.name not in _EXTRAS:
+            raise
+        return _fail(
+            f'{error.name} is not installed. In the attnswitch folder, run: pip install ".[{_EXTRAS[error.name]}]"'
+        )
+    except KeyboardInterrupt:
+        return 130
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return _fail("Out of memory. Close other programs, or ask for a smaller size.")
+
+
+def _fail(message: str) -> int:
+    print("error: " + " ".join(message.splitlines()), file=sys.stderr)
+    return 2
