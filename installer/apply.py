@@ -30,9 +30,7 @@ class Rejected(InstallError):
 
 
 def without_acting(step: Step) -> Outcome:
-    return Outcome(
-        step.name, {"keep": "kept", "skip": "skipped", "advise": "advice"}[step.action], step.reason
-    )
+    return Outcome(step.name, {"keep": "kept", "skip": "skipped", "advise": "advice"}[step.action], step.reason)
 
 
 @dataclass
@@ -59,15 +57,14 @@ class Installer:
             return Outcome(step.name, "kept", f"{step.reason}: {earlier}")
         verdict = prove(step.name, self.machine)
         build, cure = step.build, remedies.diagnose(verdict.detail)[1]
+        if verdict.status in ("broken", "refused") and build and not cure and not self._has_the_only(build):
+            reason = f"{build}, in place of {step.reason}, which does not work here"
+            return self._install(dataclasses.replace(step, reason=reason))
         if verdict.status != "broken":
             if not cure:  # a full card says nothing about the package
                 self.ledger.proven[step.name] = [self._state(step.name), verdict.detail]
                 self.ledger.save()
             return Outcome(step.name, "kept", f"{step.reason}: {verdict.detail}")
-        if build and not cure and not self._has_the_only(build):
-            return self._install(
-                dataclasses.replace(step, reason=f"{build}, in place of a broken {step.reason}")
-            )
         advice = remedies.remedy(step.name, self.machine, verdict.detail).rstrip(".")
         hint = f". {advice}" if cure or not build else ""
         return Outcome(step.name, "broken", f"{step.reason}: {verdict.detail}{hint}")
@@ -80,16 +77,12 @@ class Installer:
         attempt = _digest(source, self._state(backend))
         if earlier := self._recall(self.ledger.proven, backend, self._state(backend), source):
             return Outcome(backend, "kept", f"{build}: {earlier}")
-        if backend not in self.request.named and (
-            earlier := self._recall(self.ledger.rejected, backend, attempt)
-        ):
+        if backend not in self.request.named and (earlier := self._recall(self.ledger.rejected, backend, attempt)):
             return Outcome(backend, "skipped", f"{build} failed before ({earlier}); name it to try again")
         replacing = [name for name in table.PACKAGES[backend].distributions if name in self.machine.packages]
         try:
             known_conflicts = package_manager.conflicts()
-            with transaction.change(
-                self.ledger, build.distribution, build.version, replacing, [build.module]
-            ):
+            with transaction.change(self.ledger, build.distribution, build.version, replacing, [build.module]):
                 package_manager.install_alone(arguments)
                 self._add_missing_dependencies(build)
                 if conflicts := package_manager.conflicts() - known_conflicts:
@@ -112,9 +105,7 @@ class Installer:
     def _add_missing_dependencies(self, build: builds.Build) -> None:
         present = distributions.installed()
         if build.distribution not in present:
-            raise InstallError(
-                "pip put it outside this environment; unset pip's target, prefix or user option"
-            )
+            raise InstallError("pip put it outside this environment; unset pip's target, prefix or user option")
         declared = present[build.distribution].requirements()
         missing = [*(line for line in declared if distributions.name_of(line) not in present), *build.extras]
         if missing:
@@ -129,9 +120,7 @@ class Installer:
         version = step.requirements[0].partition("==")[2]
         try:
             with transaction.change(self.ledger, "torch", version, replacing, _TORCH_PARTS):
-                package_manager.install_holding_the_rest(
-                    self.sources.arguments(step.requirements, step.index)
-                )
+                package_manager.install_holding_the_rest(self.sources.arguments(step.requirements, step.index))
                 after = detect()
                 if fault := _still_wrong(after):
                     raise Rejected(fault)
@@ -150,9 +139,7 @@ class Installer:
         """All that a proof depends on."""
         present, machine = distributions.installed(), self.machine
         names = {*table.PACKAGES[backend].distributions, *table.LEANS_ON.get(backend, ())} & present.keys()
-        return _digest(
-            machine.torch, machine.driver, machine.gpus, [present[n].fingerprint for n in sorted(names)]
-        )
+        return _digest(machine.torch, machine.driver, machine.gpus, [present[n].fingerprint for n in sorted(names)])
 
     @staticmethod
     def _recall(notes: dict[str, list[str]], backend: str, state: str, *source: str) -> str | None:
@@ -166,9 +153,7 @@ def uninstall(ledger: Ledger, dry_run: bool) -> Iterator[Outcome]:
         package = f"{name} {present[name].version}"
         if name not in leaving:
             changed = present[name].fingerprint != ledger.added[name]
-            yield Outcome(
-                name, "kept", f"{package} {'was changed since' if changed else 'is needed by another'}"
-            )
+            yield Outcome(name, "kept", f"{package} {'was changed since' if changed else 'is needed by another'}")
             continue
         detail = package + (", for the version that it replaced" if name in ledger.replaced else "")
         if not dry_run:

@@ -34,9 +34,7 @@ def match(backend: str, machine: Machine) -> Build:
     if torch is None or not torch_build.is_usable(machine):
         raise NoBuild("it needs a working torch, 2.5 or newer")
     if not (torch.cuda or torch.rocm):
-        raise NoBuild(
-            f"{torch} is a CPU-only build" if machine.gpus else "it needs an NVIDIA GPU, and there is none"
-        )
+        raise NoBuild(f"{torch} is a CPU-only build" if machine.gpus else "it needs an NVIDIA GPU, and there is none")
     if torch.rocm and backend != "xformers":
         raise NoBuild("no ROCm wheel is known")
     if machine.gpus and not torch_build.usable_gpus(machine):
@@ -74,13 +72,17 @@ def vet(backend: str, build: Build, machine: Machine) -> Build:
     """The user's own wheel is not looked up in the table, but it may not do known harm."""
     if not torch_build.is_usable(machine):
         raise NoBuild("it needs a working torch, 2.5 or newer")
-    if flaw := known_flaw(build.distribution, build.version):
+    if flaw := known_flaw(build.distribution, build.version, machine):
         raise NoBuild(flaw)
     _require_room(backend, machine)
     return build
 
 
-def known_flaw(distribution: str, version: str) -> str | None:
+def known_flaw(distribution: str, version: str, machine: Machine) -> str | None:
+    """What is wrong with a release that imports without complaint."""
+    real_mslk = machine.packages.get("mslk", "0.0.0") != "0.0.0"
+    if distribution == "xformers" and numbers(version) >= (0, 0, 36) and not real_mslk:
+        return f"{version} has no attention without mslk, which the default index holds only as a placeholder"
     if distribution == "sageattention" and numbers(version) < numbers(table.SAGE_VERSION)[:2]:
         return f"{version} lets padding into the softmax, so it is wrong at most key lengths"
     return None

@@ -34,9 +34,7 @@ class Installed:
         return {os.path.normpath(os.path.join(self.info.parent, row[0])) for row in rows if row}
 
     def requirements(self, extras: bool = False) -> list[str]:
-        return [
-            line for line in self._field("Requires-Dist") if extras or not re.search(r"\bextra *==", line)
-        ]
+        return [line for line in self._field("Requires-Dist") if extras or not re.search(r"\bextra *==", line)]
 
     def _field(self, name: str) -> list[str]:
         if self.info.is_dir() and not any((self.info / file).exists() for file in ("METADATA", "PKG-INFO")):
@@ -52,7 +50,7 @@ def name_of(requirement: str) -> str:
 def installed() -> dict[str, Installed]:
     found: dict[str, Installed] = {}
     for folder in sys.path:
-        for info in sorted(Path(folder).absolute().glob("*.*-info")):
+        for info in sorted(Path(folder).resolve().glob("*.*-info")):
             if not info.name.startswith("~"):  # pip's litter from an uninstall that was cut short
                 found.setdefault(name_of(info.stem.partition("-")[0]), Installed(info))
     return found

@@ -30,12 +30,8 @@ def parser() -> argparse.ArgumentParser:
     add = found.add_argument
     add("backends", nargs="*", metavar="BACKEND", help=f"just these, of {', '.join(table.PACKAGES)}")
     add("--fast", action="store_true", help="also the quantised kernels, SageAttention and comfy-kitchen")
-    add(
-        "--trust", action="append", default=[], choices=table.PUBLISHERS, help="allow this publisher's builds"
-    )
-    add(
-        "--wheel", action="append", default=[], metavar="URL_OR_FILE", help="install and prove your own wheel"
-    )
+    add("--trust", action="append", default=[], choices=table.PUBLISHERS, help="allow this publisher's builds")
+    add("--wheel", action="append", default=[], metavar="URL_OR_FILE", help="install and prove your own wheel")
     add("--replace-torch", action="store_true", help="replace a torch that is broken or cannot use the GPU")
     add("--uninstall", action="store_true", help="remove what install.py added, and restore what it replaced")
     add("--dry-run", action="store_true", help="print the plan and change nothing")
@@ -84,9 +80,7 @@ def _request(options: argparse.Namespace) -> plan.Request:
     wheels = dict(map(builds.from_wheel, options.wheel))
     if len(wheels) < len(options.wheel):
         raise ValueError("Two wheels are for the same backend. Give one.")
-    request = plan.Request(
-        tuple(options.backends), wheels, options.fast, tuple(options.trust), options.replace_torch
-    )
+    request = plan.Request(tuple(options.backends), wheels, options.fast, tuple(options.trust), options.replace_torch)
     if options.uninstall and (request != plan.Request() or options.machine):
         raise ValueError("--uninstall removes all that was added here. Give it alone, or with --dry-run.")
     return request

@@ -24,9 +24,7 @@ class Sources:
     def arguments(self, requirements: Sequence[str], index: str | None) -> list[str]:
         """What to hand to `pip install`."""
         mirrored = [
-            self.github.rstrip("/") + name.removeprefix(table.GITHUB)
-            if name.startswith(table.GITHUB + "/")
-            else name
+            self.github.rstrip("/") + name.removeprefix(table.GITHUB) if name.startswith(table.GITHUB + "/") else name
             for name in requirements
         ]
         where = ["--index-url", f"{self.pytorch.rstrip('/')}/{index}"] if index and self.pytorch else []
@@ -53,7 +51,8 @@ def install_holding_the_rest(arguments: Sequence[str]) -> None:
 def conflicts() -> set[str]:
     """Requirements of installed packages that are not met, one sentence each."""
     done = child.run(_command("check"))
-    return {line.strip(" .") for line in (done.stdout + done.stderr).splitlines() if " require" in line}
+    lines = (done.stdout + done.stderr).splitlines()
+    return {line.strip(" .") for line in lines if re.search(r" (requires|has requirement) ", line)}
 
 
 def _install(arguments: Sequence[str]) -> None:

@@ -64,7 +64,8 @@ def torch_step(machine: Machine, request: Request) -> Step:
 
 def package_step(backend: str, machine: Machine, request: Request) -> Step:
     present = builds.installed(backend, machine)
-    flaw = builds.known_flaw(*present.split(" ", 1)) if present else None
+    distribution, _, version = (present or "").partition(" ")
+    flaw = builds.known_flaw(distribution, version, machine)
     try:
         build = _permitted_build(backend, machine, request, bool(present))
     except NoBuild as why_not:

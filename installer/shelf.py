@@ -19,7 +19,7 @@ from .package_manager import InstallError
 
 
 def site_folders() -> set[Path]:
-    return {Path(sysconfig.get_path(kind)) for kind in ("purelib", "platlib")}
+    return {Path(sysconfig.get_path(kind)).resolve() for kind in ("purelib", "platlib")}
 
 
 def top_level() -> set[Path]:
@@ -29,7 +29,7 @@ def top_level() -> set[Path]:
 def require_movable(names: Collection[str]) -> None:
     present = distributions.installed()
     for name in names:
-        if present[name].info.parent.resolve() not in {folder.resolve() for folder in site_folders()}:
+        if present[name].info.parent not in site_folders():
             raise InstallError(f"the {name} in place is outside this environment; uninstall it there first")
         if not present[name].record or "conda" in _read(present[name].info / "INSTALLER"):
             raise InstallError(f"the {name} in place was not installed by pip or uv; uninstall it first")
@@ -56,9 +56,7 @@ def sweep(earlier: Collection[str], prefixes: Collection[str], shelf: Path) -> N
     wanted = tuple(prefix.partition("-")[0] for prefix in prefixes)
     new = [str(entry) for entry in top_level() if entry.name not in earlier and entry.name.startswith(wanted)]
     owned = _owned() if new else set()
-    _move_out(
-        [path for path in new if not any((file + os.sep).startswith(path + os.sep) for file in owned)], shelf
-    )
+    _move_out([path for path in new if not any((file + os.sep).startswith(path + os.sep) for file in owned)], shelf)
 
 
 def bring_back(shelf: Path) -> None:

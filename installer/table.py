@@ -26,9 +26,7 @@ PACKAGES = {
     "flash3": Package("flash-attn 3", ("flash-attn-3",), (range(80, 91),), "sm_80 (Ampere) to sm_90"),
     "flash4": Package("flash-attn 4", ("flash-attn-4",), *_AMPERE_ON),
     "xformers": Package("xformers", ("xformers",), (range(50, 130),), "sm_50 (Maxwell) to sm_121"),
-    "sage": Package(
-        "SageAttention", ("sageattention",), (range(80, 91), range(120, 121)), "sm_80 to sm_90, or sm_120"
-    ),
+    "sage": Package("SageAttention", ("sageattention",), (range(80, 91), range(120, 121)), "sm_80 to sm_90, or sm_120"),
     "kitchen": Package("comfy-kitchen", ("comfy-kitchen",), (range(75, 130),), "sm_75 (Turing) to sm_121"),
 }
 FAST = ("sage", "kitchen")  # quantised, so for precision="fast" only

@@ -95,9 +95,7 @@ def repair(ledger: Ledger) -> str:
 def removable(ledger: Ledger) -> set[str]:
     """What was added, is still the same build, and is not needed by a package of the user's."""
     present = distributions.installed()
-    ours = {
-        name for name, mark in ledger.added.items() if name in present and present[name].fingerprint == mark
-    }
+    ours = {name for name, mark in ledger.added.items() if name in present and present[name].fingerprint == mark}
     return ours - _needed_by(present.keys() - ours, ours - ledger.replaced.keys())
 
 

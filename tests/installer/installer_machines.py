@@ -22,9 +22,7 @@ _OLD, _NEW = (50, 60, 70, 75, 80, 86, 90), (75, 80, 86, 90, 100, 120)
 
 def described(cards, torch, system="Linux", python="3.12", driver="580.65", abi=True, **rest):
     """described("T4, A100", "2.8.0+cu128")"""
-    gpus = tuple(
-        Gpu(name, "nvidia" if CARDS[name] else "amd", CARDS[name]) for name in cards.split(", ") if name
-    )
+    gpus = tuple(Gpu(name, "nvidia" if CARDS[name] else "amd", CARDS[name]) for name in cards.split(", ") if name)
     nvidia = any(gpu.sm for gpu in gpus)
     if isinstance(torch, str):
         index = torch.partition("+")[2]

@@ -138,9 +138,7 @@ class Scratch:
         (self.bin / "nvidia-smi").chmod(0o755)
 
     def has_real_torch(self):
-        (self.site / "real.pth").write_text(
-            "\n".join(path for path in sys.path if path.endswith("-packages"))
-        )
+        (self.site / "real.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
         self.clone = ROOT
         self.env["CUDA_VISIBLE_DEVICES"] = ""
 

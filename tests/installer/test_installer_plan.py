@@ -25,9 +25,7 @@ def installs(machine, request):
 
 
 def official(version, cuda, torch, abi="TRUE", cp="cp312"):
-    return (
-        f"{DAO}v{version}/flash_attn-{version}+cu{cuda}torch{torch}cxx11abi{abi}-{cp}-{cp}-linux_x86_64.whl"
-    )
+    return f"{DAO}v{version}/flash_attn-{version}+cu{cuda}torch{torch}cxx11abi{abi}-{cp}-{cp}-linux_x86_64.whl"
 
 
 # A machine, what a bare `install.py` installs on it, and a reason that it must give.
@@ -62,9 +60,7 @@ MACHINES = {
     "3090, no torch": (described("RTX 3090", None, driver="550.54"), ["torch==2.14.1 cu126"], ""),
     "4090, CUDA 13": (described("RTX 4090", "2.10.0+cu130"), [official("2.8.3", 13, "2.10")], ""),
     "4090, portable": (
-        described(
-            "RTX 4090", "2.13.0+cu130", "Windows", "3.13", environment="portable", python_headers=False
-        ),
+        described("RTX 4090", "2.13.0+cu130", "Windows", "3.13", environment="portable", python_headers=False),
         [],
         "include and libs",
     ),
@@ -134,7 +130,13 @@ def test_the_faulty_sage_is_never_offered_and_is_pointed_out():
     assert "wrong at most key lengths" in step.reason
 
 
-def test_comfyuis_kitchen_is_never_replaced(tmp_path):
+@pytest.mark.parametrize("mslk, expected", [("0.0.0", ["xformers==0.0.35 cu130"]), ("1.3.0", [])])
+def test_an_xformers_without_attention_is_replaced(mslk, expected):
+    packages = {"triton": "3.7.1", "xformers": "0.0.36", "mslk": mslk}
+    assert installs(described("RTX 4090", "2.13.0+cu130", packages=packages), Request()) == expected
+
+
+def test_comfyuis_kitchen_is_never_replaced():
     machine = described("RTX 4090", "2.13.0+cu130", packages={"comfy-kitchen": "0.2.7"})
     wheel = dict([builds.from_wheel("http://127.0.0.1/comfy_kitchen-0.2.44-py3-none-any.whl")])
     for request in (EVERYTHING, Request(("kitchen",)), Request(wheels=wheel)):
@@ -148,9 +150,7 @@ def test_flash_2_and_4_are_never_installed_over_each_other():
 
 
 def test_replacing_torch_keeps_its_version_and_takes_its_companions_along():
-    machine = described(
-        "RTX 3090", "2.11.0+cpu", "Windows", driver="566.36", packages={"torchvision": "0.26"}
-    )
+    machine = described("RTX 3090", "2.11.0+cpu", "Windows", driver="566.36", packages={"torchvision": "0.26"})
     assert installs(machine, Request(replace_torch=True)) == ["torch==2.11.0 torchvision cu128"]
     assert (
         'python -m pip install --force-reinstall "torch==2.11.0" torchvision '
@@ -221,9 +221,5 @@ def test_no_plan_breaks_a_promise(machine, request):
             assert ("win_amd64" in url) == (machine.system == "Windows")
     elif "torch" in chosen and sms:
         index = chosen["torch"].index
-        assert (
-            index >= "cu128"
-            if max(sms) >= 100
-            else index <= "cu126" or not {52, 61, 70} & {*sms} or 35 in sms
-        )
+        assert index >= "cu128" if max(sms) >= 100 else index <= "cu126" or not {52, 61, 70} & {*sms} or 35 in sms
         assert index < "cu130" or machine.driver >= "580"

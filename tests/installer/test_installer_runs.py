@@ -62,12 +62,8 @@ def test_installs_the_matching_wheel_once_and_uninstalls_it(scratch):
     "bad, words",
     [
         pytest.param(wheel("flash_attn", "2.8.3", UNLINKED, ["einops"]), "undefined symbol", id="import"),
-        pytest.param(
-            wheel("flash_attn", "2.8.3", "import os; os.kill(os.getpid(), 9)"), "signal 9", id="crash"
-        ),
-        pytest.param(
-            wheel("flash_attn", "2.8.3", "status = 'refused'"), "rolled back", id="not for the card"
-        ),
+        pytest.param(wheel("flash_attn", "2.8.3", "import os; os.kill(os.getpid(), 9)"), "signal 9", id="crash"),
+        pytest.param(wheel("flash_attn", "2.8.3", "status = 'refused'"), "rolled back", id="not for the card"),
         pytest.param(wheel("flash_attn", "2.8.3", "", ["torch==2.9.0"]), "torch==2.9.0", id="another torch"),
         pytest.param(wheel("flash_attn", "2.8.3", "", ["greedy"]), "failed", id="another torch, indirectly"),
         pytest.param(GOOD[:300], "invalid", id="half a download"),
@@ -86,17 +82,18 @@ def test_a_bad_wheel_leaves_everything_as_it_was(bad, words, scratch):
     assert not list(scratch.prefix.glob(".attnswitch-install/shelf-*"))
 
 
-def test_a_broken_package_is_replaced_and_uninstall_brings_it_back(scratch):
-    scratch.has(wheel("xformers", "0.0.30", UNLINKED))
+@pytest.mark.parametrize("source", [UNLINKED, "status = 'refused'"])
+def test_a_broken_package_is_replaced_and_uninstall_brings_it_back(source, scratch):
+    scratch.has(wheel("xformers", "0.0.30", source, ["torch==2.7.0"]))
     scratch.index.publish(wheel("xformers", "0.0.32.post2", "", ["einops"]))
     scratch.index.publish(wheel("xformers", "0.0.36"))
     code, said = scratch.install("xformers")
-    assert code == 0 and "xformers 0.0.32.post2, in place of a broken xformers 0.0.30" in said
+    assert code == 0 and "xformers 0.0.32.post2, in place of xformers 0.0.30" in said
     assert "/whl/cu128/xformers/" in scratch.index.asked
 
     scratch.has(wheel("mine", "1.0", "", ["einops"]))
     assert "einops 0.8.1 is needed" in scratch.install("--uninstall")[1]
-    assert (scratch.site / "xformers/__init__.py").read_text() == UNLINKED
+    assert (scratch.site / "xformers/__init__.py").read_text() == source
     assert [info.name for info in scratch.site.glob("xformers-*")] == ["xformers-0.0.30.dist-info"]
     assert (scratch.site / "einops").is_dir()
 
@@ -198,9 +195,7 @@ def test_an_environment_without_pip_uses_uv(scratch):
     (scratch.bin / "uv").symlink_to(shutil.which("uv") or pytest.importorskip("uv").find_uv_bin())
     code, said = scratch.install("--wheel", url)
     assert code == 0 and (scratch.site / "einops").is_dir(), said
-    code, said = scratch.install(
-        "--wheel", scratch.index.publish(wheel("xformers", "1", "", ["torch==2.9.0"]))
-    )
+    code, said = scratch.install("--wheel", scratch.index.publish(wheel("xformers", "0.0.34", "", ["torch==2.9.0"])))
     assert code == 1 and "torch==2.9.0" in said
     assert scratch.install("--uninstall")[0] == 0 and scratch.contents() == before
 
