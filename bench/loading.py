@@ -30,6 +30,11 @@ def _checked(config: dict[str, Any], source: str) -> Any:
         for library in libraries - {None, "diffusers", "transformers"}
         if isinstance(library, str) and not hasattr(diffusers.pipelines, library)
     ]
+    if Path(source).is_dir():  # a file named like a library is run in its place
+        shadows = {f"{library}.py" for library in libraries}
+        foreign += [
+            file.name for pattern in ("*.py", "*/*.py") for file in Path(source).glob(pattern) if file.name in shadows
+        ]
     name = config.get("_class_name")
     if foreign or not isinstance(name, str) or not hasattr(diffusers, name):
         raise InputError(
@@ -49,6 +54,10 @@ def _from_checkpoint(path: Path, config: str | None, dtype: torch.dtype) -> Any:
         raise InputError(f"{path.name} has no VAE, so it is a LoRA or one part of a model. Give a full checkpoint.")
     config = config or fetch_diffusers_config(weights)["pretrained_model_name_or_path"]
     del weights
+    # diffusers takes a part that the checkpoint lacks from the settings' folder, in any format.
+    for file in Path(config).glob("*/diffusion_pytorch_model.bin"):
+        if not file.with_suffix(".safetensors").exists():
+            raise InputError(f"{file} is a pickle, which can run code. Give a folder without it for the settings.")
     try:
         index = DiffusionPipeline.load_config(config)
     except OSError:
@@ -75,7 +84,7 @@ def load_pipeline(source: str, device: torch.device, config: str | None = None) 
             pipe = _from_checkpoint(path, config, _dtype(device))
         else:
             place = str(path) if path.exists() else source
-            kind = _checked(DiffusionPipeline.load_config(place), source)
+            kind = _checked(DiffusionPipeline.load_config(place), place)
             pipe = kind.from_pretrained(place, torch_dtype=_dtype(device), use_safetensors=True)
     except (InputError, ImportError):
         raise

@@ -56,6 +56,15 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--seconds", type=float, default=0.5, help="time spent on each row (default: 0.5)")
 
     commands.add_parser("doctor", parents=[shared], help="show which backends work here, and how to mend the others")
+
+    ui = commands.add_parser("ui", help="benchmark, generate and check this machine in a browser")
+    ui.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the first GPU, else the CPU)")
+    ui.add_argument("--port", type=int, help="default: the first free one from 7860")
+    ui.add_argument("--open", action="store_true", help="open the page in a browser")
+    ui.add_argument("--models", metavar="FOLDER", help="load models from this folder only")
+    ui.add_argument(
+        "--listen", metavar="ADDRESS", help="serve others too; needs --models, and a password in ATTNSWITCH_PASSWORD"
+    )
     return parser
 
 

@@ -1,0 +1,92 @@
+"""The Generate tab: one seed of a real model, on stock attention and on the chosen backends."""
+
+import json
+from functools import partial
+from typing import Any, NamedTuple
+
+import gradio as gr
+
+from ..bench import generation
+from ..bench.generation import Generation
+from ..patcher import settings
+from ..patcher.errors import InputError
+from ..patcher.routes import STOCK
+from . import fields, pictures
+from .jobs import Controls, Job, Runner
+from .markup import render
+from .shelf import SMALL, Shelf
+
+_LIMITS = {"width": 4096, "height": 4096, "frames": 513}
+
+
+class Card(NamedTuple):
+    result: Generation
+    picture: str
+    difference: str | None  # None where there is none
+    plan: str | None
+    on_stock: bool  # every call ran stock attention
+
+
+def _card(result: Generation, stock: Generation) -> Card:
+    return Card(
+        result,
+        pictures.of_generation(result),
+        None if result.psnr is None else pictures.of_difference(result, stock),
+        json.dumps(result.plan.to_dict(), indent=1) if result.plan else None,
+        not result.report or all(row.backend == STOCK for row in result.report.calls),
+    )
+
+
+def _generate(shelf: Shelf, job: Job, form: dict[str, Any]) -> None:
+    backends, routing = form["backends"], fields.routing(form)
+    if not backends:
+        raise InputError("No backend is chosen. Pick one or more to compare with stock.")
+    for name in backends:
+        if settings.is_approximate(name) and routing["precision"] != "fast":
+            raise InputError(f"{name} is approximate. Set the precision to Fast, or leave it out.")
+    asked = generation.Job(
+        (form["prompt"] or "").strip(),
+        fields.whole(form["steps"], "Steps", 1, generation.MOST_STEPS),
+        fields.whole(form["seed"], "Seed", 0, 2**53 - 1),  # the largest that a browser holds exactly
+        **{name: fields.whole(form[name], name.title(), 1, most) for name, most in _LIMITS.items() if form[name]},
+    )
+    pipe = shelf.load(form["model"] or "", (form["config"] or "").strip(), job)
+    cards: list[Card] = []
+
+    def progress(stage: str, done: int, total: int) -> None:
+        share = 0 if stage.endswith("warming up") else done / max(1, total)
+        job.say(f"Generating on {stage}: step {done} of {total}", (len(cards) + share) / (1 + len(backends)))
+
+    about = {"model": form["model"], "asked": asked, "prompt": asked.arguments(pipe).get("prompt"), "routing": routing}
+    for result in generation.compare(pipe, asked, backends, progress=progress, **routing):
+        cards.append(_card(result, cards[0].result if cards else result))
+        job.view = render("generate", cards=cards, **about)
+
+
+def build(runner: Runner, shelf: Shelf) -> None:
+    suggestions = shelf.suggestions()
+    steps = 50 if suggestions[:1] == [SMALL] else 20  # with fewer, its pictures are mostly noise
+    places = "a name in the models folder" if shelf.root else "a hub id, a folder or a .safetensors file"
+    with gr.Row():
+        with gr.Column(scale=0, min_width=330, elem_classes="side"):
+            controls = Controls(runner, "generate", "Generate and compare")
+            form = {
+                "model": gr.Dropdown(suggestions, allow_custom_value=True, label="Model", info=f"Or type {places}."),
+                "prompt": gr.Textbox(label="Prompt", placeholder="For models that take one", max_lines=6),
+            }
+            with gr.Row():
+                form["steps"], form["seed"] = fields.number("Steps", steps), fields.number("Seed", 0)
+            form["backends"] = gr.Dropdown(
+                fields.usable_backends(shelf.device), value=["auto"], multiselect=True, label="Compare stock with"
+            )
+            form |= fields.precision()
+            with gr.Accordion("Size and checkpoint settings", open=False):
+                with gr.Row():
+                    form |= {name: fields.number(name.title(), 0) for name in _LIMITS}
+                gr.Markdown("0 is the model's own size.", elem_classes="hint")
+                form["config"] = gr.Textbox(
+                    label="Checkpoint's settings", info="For a .safetensors file: a diffusers model of its family."
+                )
+        with gr.Column(min_width=560):
+            controls.results(render("welcome", tab="generate"))
+    controls.connect(partial(_generate, shelf), form)

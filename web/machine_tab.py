@@ -1,0 +1,54 @@
+"""The This machine tab: what `attnswitch doctor` finds, and the fallback chains of other cards."""
+
+from functools import partial
+from typing import Any
+
+import gradio as gr
+import torch
+
+from .. import __version__
+from ..bench import doctor
+from ..installer import remedies
+from ..installer.machine import detect
+from ..patcher.backends import BACKENDS
+from ..patcher.device import EXAMPLES, describe
+from .jobs import QUIET, Controls, Job, Runner
+from .markup import render
+
+
+def _examine(device: torch.device, job: Job, form: dict[str, Any]) -> None:
+    job.say("Looking at this machine", 0)
+    machine, described = detect(), describe(device)
+    about = {
+        "device": described,
+        "version": __version__,
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda or torch.version.hip,
+        "advice": remedies.torch_advice(machine),
+    }
+    findings: list[doctor.Finding] = []
+    for finding in doctor.examine(device, machine):
+        findings.append(finding)
+        chains = doctor.chains(described, frozenset(f.backend for f in findings if f.status == "broken"))
+        job.view = render("machine", findings=findings, chains=chains, **about)
+        job.say("Trying each backend", len(findings) / len(BACKENDS))
+
+
+def _other_card(name: str) -> str:
+    return render("other_card", chains=doctor.chains(EXAMPLES[name]))
+
+
+def build(runner: Runner, device: torch.device, tab: Any) -> None:
+    first = "RTX 4090 (Ada)"
+    with gr.Row():
+        with gr.Column(scale=0, min_width=330, elem_classes="side"):
+            controls = Controls(runner, "machine", "Check again")
+            card = gr.Dropdown(list(EXAMPLES), value=first, label="What would run on another card?")
+            other = gr.HTML(_other_card(first), elem_id="other-card", apply_default_css=False)
+        with gr.Column(min_width=560):
+            controls.results("")
+    card.change(_other_card, card, other, **QUIET)
+    # The check waits for the tab's first opening, so that it never holds up a first benchmark.
+    opened = gr.State(False)
+    tab.select(lambda: True, None, opened, **QUIET)
+    controls.connect(partial(_examine, device), {}, also=[opened.change])

@@ -1,0 +1,35 @@
+"""A backend picker and a live speed readout for someone else's Gradio app."""
+
+from typing import Any
+
+import gradio as gr
+
+from ..patcher.device import choose_device
+from ..patcher.routes import STOCK
+from ..patcher.settings import is_approximate
+from .fields import usable_backends
+from .jobs import QUIET
+from .markup import TEMPLATES, render
+from .meter import Meter
+
+
+def speed_panel(pipe: Any, backend: str = "auto") -> Any:
+    """Call once inside `gr.Blocks()`. Patches `pipe`, a pipeline or a denoising model, and returns the picker.
+
+    The pipeline is shared, so every visitor sees the same choice and the same readout.
+    """
+    meter = Meter(pipe, backend)
+    exact = [name for name in usable_backends(choose_device(None)) if not is_approximate(name)]
+    style = f"<style>{(TEMPLATES / 'results.css').read_text('utf-8')}</style>"
+
+    def readout() -> str:
+        handle = meter.handle
+        report = handle.report() if handle else None
+        return style + render("panel", wanted=meter.wanted, readings=meter.readings(), report=report)
+
+    choices = list(dict.fromkeys([STOCK, *exact, backend]))
+    picker = gr.Dropdown(choices, value=lambda: meter.wanted, label="Attention backend", interactive=True)
+    view = gr.HTML(readout(), apply_default_css=False)
+    picker.input(meter.choose, picker, **QUIET)
+    gr.Timer(1).tick(readout, None, view, **QUIET)
+    return picker

@@ -1,0 +1,71 @@
+"""Pictures of a lowered mask, and of the difference between two generations."""
+
+import io
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ..bench.generation import Generation
+from ..patcher.call import Call
+from ..patcher.layout import Layout, positions
+from ..patcher.masks import lower
+from .markup import data_url
+
+_CELLS = 300
+_LIVE = (13, 148, 136, 255)
+
+
+class MaskPicture(NamedTuple):
+    url: str
+    form: str
+    skipped: float  # the share of all scores
+
+
+def computed(call: Call, layout: Layout, item: int = 0) -> Tensor:
+    """Which scores of a batch item are left after lowering, at evenly spread queries and keys."""
+    rows, columns = (_spread(x.shape[2]) for x in (call.q, call.k))
+    live = torch.full((len(rows), len(columns)), layout.whole)
+    for block in layout.blocks:
+        if block.items.start <= item < block.items.stop:
+            queries, keys = (positions(tokens, rows.device).cpu() for tokens in (block.queries, block.keys))
+            live |= torch.isin(rows, queries)[:, None] & torch.isin(columns, keys)
+    ahead = columns - rows[:, None]
+    before, after = call.options.window or (-1, 0 if call.options.causal else -1)
+    return live & ((ahead >= -before) | (before < 0)) & ((ahead <= after) | (after < 0))
+
+
+def _spread(tokens: int) -> Tensor:
+    cells = min(tokens, _CELLS)
+    return (2 * torch.arange(cells) + 1) * tokens // (2 * cells)
+
+
+def of_mask(call: Call) -> MaskPicture:
+    layout = lower(call)
+    live = computed(call, layout)
+    pixels = live[..., None] * torch.tensor(_LIVE, dtype=torch.uint8)  # clear where skipped, to suit any theme
+    banded = call.options.window or call.options.causal
+    share = float(live.float().mean()) if banded else layout.live
+    return MaskPicture(_url([Image.fromarray(pixels.numpy())]), layout.form, 1 - share)
+
+
+def of_generation(generation: Generation) -> str:
+    return _url(generation.images())
+
+
+def of_difference(generation: Generation, stock: Generation) -> str:
+    """Black where they agree, and brightest at the largest difference."""
+    gap = (generation.frames - stock.frames).abs().nan_to_num(1).amax(-1, keepdim=True)
+    heat = (gap / gap.max().clamp(min=1e-12) * 3 - torch.arange(3)).clamp(0, 1)  # black, red, yellow, white
+    return of_generation(replace(generation, frames=heat))
+
+
+def _url(frames: list[Image.Image]) -> str:
+    file = io.BytesIO()
+    if len(frames) == 1:
+        frames[0].save(file, "png")
+        return data_url(file.getvalue(), "image/png")
+    frames[0].save(file, "webp", save_all=True, append_images=frames[1:], duration=62, quality=90)
+    return data_url(file.getvalue(), "image/webp")

@@ -1,0 +1,84 @@
+"""Fetches and loads the Generate tab's model, and keeps the latest one in memory."""
+
+import contextlib
+import gc
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from ..bench.loading import load_pipeline
+from ..patcher.errors import InputError
+from .confinement import confined, models_in
+from .jobs import Job
+
+SMALL = "google/ddpm-cifar10-32"
+SD15 = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
+_SDXL_BYTES = 11 * 2**30  # a 12 GB card
+_DOWNLOAD = "import sys, diffusers; diffusers.DiffusionPipeline.download(sys.argv[1], use_safetensors=True)"
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for file in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # renamed as it finished
+            total += file.stat().st_size
+    return total
+
+
+def download(name: str, job: Job, cache: str = HF_HUB_CACHE) -> None:
+    """In a child process, as the hub's client cannot be interrupted. Loading reports whatever went wrong."""
+    folder = Path(cache, "models--" + name.replace("/", "--"))
+    if any(folder.glob("snapshots/**/*.safetensors")) and not any(folder.glob("blobs/*.incomplete")):
+        return
+    command, quiet = [sys.executable, "-c", _DOWNLOAD, name], subprocess.DEVNULL
+    with subprocess.Popen(command, env={**os.environ, "HF_HUB_CACHE": cache}, stdout=quiet, stderr=quiet) as child:
+        try:
+            while child.poll() is None:
+                job.say(f"Downloading {name}: {_bytes_in(folder / 'blobs') / 2**20:,.0f} MB so far")
+                job.stop.wait(0.5)
+        finally:
+            child.kill()
+
+
+class Shelf:
+    """With a `root`, only models under it. Used by the job thread alone."""
+
+    def __init__(self, device: torch.device, root: Path | None) -> None:
+        self.device, self.root = device, root
+        self._loaded: dict[tuple[str, str], Any] = {}
+
+    def suggestions(self) -> list[str]:
+        """The default comes first."""
+        if self.root:
+            return models_in(self.root)
+        if self.device.type == "cpu":
+            return [SMALL, SD15, SDXL]
+        roomy = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).total_memory > _SDXL_BYTES
+        return [SDXL, SD15, SMALL] if roomy else [SD15, SDXL, SMALL]
+
+    def load(self, source: str, config: str, job: Job) -> Any:
+        shown = source = source.strip()
+        if self.root:
+            source = str(confined(source, self.root))
+            config = config and str(confined(config, self.root))
+            if source.lower().endswith(".safetensors") and not config:
+                raise InputError("A checkpoint's settings cannot be fetched here. Name a diffusers folder for them.")
+        if (source, config) not in self._loaded:
+            if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not Path(source.split("/")[0]).exists():
+                download(source, job)
+            job.say(f"Loading {shown}")
+            self._loaded.clear()
+            gc.collect()
+            try:
+                self._loaded[source, config] = load_pipeline(source, self.device, config or None)
+            except InputError as error:
+                text = str(error).replace("with --config", "as the checkpoint's settings")
+                raise InputError(text.replace(f"{self.root}{os.sep}", "") if self.root else text) from None
+        return self._loaded[source, config]
