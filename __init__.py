@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from .flash_compat.provider import provide_flash_attn
     from .patcher.errors import AttnSwitchError, BackendUnavailable, InputError
     from .patcher.functions import attention, report, varlen_attention
+    from .patcher.hosts.transformers import register_transformers
     from .patcher.offsets import offsets_from_position_ids, pad, unpad
     from .patcher.patching import Handle, patch, unpatch
     from .patcher.plan import Plan
@@ -24,6 +26,8 @@ __all__ = [
     "offsets_from_position_ids",
     "pad",
     "patch",
+    "provide_flash_attn",
+    "register_transformers",
     "report",
     "unpad",
     "unpatch",
@@ -32,18 +36,22 @@ __all__ = [
 
 # Loaded at first use: `doctor` and the installer have to work where torch does not.
 _HOMES = {
-    "errors": ("AttnSwitchError", "BackendUnavailable", "InputError"),
-    "functions": ("attention", "report", "varlen_attention"),
-    "offsets": ("offsets_from_position_ids", "pad", "unpad"),
-    "patching": ("Handle", "patch", "unpatch"),
-    "plan": ("Plan",),
-    "report": ("Report",),
+    "flash_compat.provider": ("provide_flash_attn",),
+    "patcher.hosts.transformers": ("register_transformers",),
+    "patcher.errors": ("AttnSwitchError", "BackendUnavailable", "InputError"),
+    "patcher.functions": ("attention", "report", "varlen_attention"),
+    "patcher.offsets": ("offsets_from_position_ids", "pad", "unpad"),
+    "patcher.patching": ("Handle", "patch", "unpatch"),
+    "patcher.plan": ("Plan",),
+    "patcher.report": ("Report",),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "WEB_DIRECTORY"):  # ComfyUI asks for these
+        return getattr(importlib.import_module(".nodes", __name__), name)
     for home, names in _HOMES.items():
         if name in names:
-            value = globals()[name] = getattr(importlib.import_module(f".patcher.{home}", __name__), name)
+            value = globals()[name] = getattr(importlib.import_module(f".{home}", __name__), name)
             return value
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """`attnswitch run`."""
 
 import argparse
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,10 @@ class _Bars:
             self.bar = tqdm(desc=stage, total=total, unit="step")
         self.bar.update(done - self.bar.n)
         if done == total:
+            self.close()
+
+    def close(self) -> None:
+        if self.bar is not None:
             self.bar.close()
 
 
@@ -63,7 +68,8 @@ def main(options: argparse.Namespace) -> int:
     job = Job(options.prompt, options.steps, options.seed, options.width, options.height, options.frames)
     output, capture = _make_room(options), Capture() if options.capture else None
     pipe = load_pipeline(options.model, device, options.config)
-    stock, patched = compare(pipe, job, [options.backend], capture=capture, progress=_Bars(), **routing)
+    with contextlib.closing(_Bars()) as bars:
+        stock, patched = compare(pipe, job, [options.backend], capture=capture, progress=bars, **routing)
     assert patched.report is not None and patched.plan is not None
     try:
         paths = stock.save(output / "stock"), patched.save(output / "patched")

@@ -50,9 +50,11 @@ class Chooser:
 
     def stays_stock(self, call: Call, host: Host, device: Device) -> str:
         """Why `auto` need not even read this call's mask, if it need not."""
+        if _hazard(call, host, device):
+            return ""
         if self.settings.backends[:1] == (STOCK,):
             return "asked for"
-        if self.settings.backends or call.offsets is not None or _hazard(call, host, device):
+        if self.settings.backends or call.offsets is not None:
             return ""
         if kinds.is_small(call, device):
             return "too small to gain"

@@ -11,6 +11,10 @@ class InputError(AttnSwitchError, ValueError):
     """The caller's tensors, options or files cannot be used."""
 
 
+class Unsupported(InputError, NotImplementedError):
+    """An argument that has a meaning elsewhere, and that would be wrong to ignore."""
+
+
 class BackendUnavailable(AttnSwitchError, RuntimeError):
     """No backend that is allowed here can run the call."""
 

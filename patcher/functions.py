@@ -110,7 +110,7 @@ def varlen_attention(
         q, k, v = sdpa.autocast(q, k, v)
     check_packed(q, k, v)
     token = router_token(backend, precision, strict)
-    longest = [-1 if length is None else length for length in (max_seqlen_q, max_seqlen_k)]
+    longest = [-1 if length is None else int(length) for length in (max_seqlen_q, max_seqlen_k)]
     band, cap = _window(window, causal), float(softcap or 0)
     if torch.compiler.is_compiling() or sdpa.unreadable(q, k, v):
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)

@@ -44,6 +44,8 @@ def sdpa_kernel(call: Call) -> str | None:
 
 
 def _each_sequence(call: Call) -> Tensor:
+    if not call.flops:
+        return run_sdpa(call)
     return ways.run(Route(BACKENDS["mps" if call.q.is_mps else "sdpa"], "split"), call, lower(call))
 
 

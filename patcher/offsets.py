@@ -98,7 +98,8 @@ def masked_attention(
         seen = seen & (columns <= own + window[1])
     q, k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
     if softcap:
-        scores = q.float() @ k.float().mT * (q.shape[3] ** -0.5 if scale is None else scale)
+        wide = torch.promote_types(q.dtype, torch.float32)
+        scores = q.to(wide) @ k.to(wide).mT * (q.shape[3] ** -0.5 if scale is None else scale)
         weights = (softcap * (scores / softcap).tanh()).masked_fill(~seen, -1e30).softmax(-1) * seen
         return (F.dropout(weights, dropout).to(v.dtype) @ v)[0].transpose(0, 1)
     return F.scaled_dot_product_attention(q, k, v, seen, dropout, scale=scale)[0].transpose(0, 1)

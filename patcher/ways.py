@@ -171,7 +171,7 @@ def _split(backend: Backend, call: Call, layout: Layout) -> Tensor:
     if layout.derived("equal", lambda: _equal_sequences(call, layout)):
         q, k, v = (x[0].unflatten(1, (len(blocks), -1)).transpose(0, 1) for x in (call.q, call.k, call.v))
         return launch.dense(backend, q, k, v, None, options).transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
-    lone_key_is_the_answer = not (training or options.dropout or options.window)
+    lone_key_is_the_answer = len(blocks) > 1 and not (training or options.dropout or options.window)
 
     def attend(block: Block, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if k.shape[2] == 1 and lone_key_is_the_answer and block.bias is None and k.shape[1] == q.shape[1]:

@@ -1,4 +1,17 @@
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
 import pytest
+
+if importlib.util.find_spec("attnswitch") is None:  # the GPU command runs from a bare clone
+    _spec = importlib.util.spec_from_file_location("attnswitch", Path(__file__).parents[1] / "__init__.py")
+    sys.modules["attnswitch"] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(sys.modules["attnswitch"])
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,7 @@ def tensors(batch, heads, queries, keys, size, dtype=torch.float32, *, key_heads
     """q, k and v as models make them: [batch, heads, tokens, size] views of token-major storage."""
     generator = torch.Generator().manual_seed(seed)
     shapes = [(queries, heads), (keys, key_heads or heads), (keys, key_heads or heads)]
-    return [
-        torch.randn(batch, *shape, size, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes
-    ]
+    return [torch.randn(batch, *shape, size, generator=generator).to(device, dtype).transpose(1, 2) for shape in shapes]
 
 
 def exact(q, k, v, mask=None, *, causal=False, scale=None, window=None, softcap=0.0):

@@ -15,7 +15,10 @@ from .efficient import kernel_limits
 
 
 def _load() -> ModuleType:
-    return import_module("xformers.ops.fmha")
+    fmha = import_module("xformers.ops.fmha")
+    if not hasattr(fmha, "memory_efficient_attention"):
+        raise ImportError("xformers has no memory_efficient_attention: this version takes it from mslk")
+    return fmha
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:

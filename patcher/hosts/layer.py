@@ -78,9 +78,9 @@ class Layer:
         self.ran = self.reached = False
         # Input outlines for which every call is too small to route, with the rows that count those calls.
         self.small: dict[Any, list[Row]] = {}
-        self.inner: Callable[..., Any] | None = None
+        self.class_forward = type(module).forward  # the compiler cannot look it up on diffusers' classes
         holder, slot = next(_slots(module))
-        self.inner = vars(holder).get(slot)
+        self.inner: Callable[..., Any] | None = vars(holder).get(slot)
         if getattr(self.inner, "__func__", None) is type(module).forward:
             self.inner = None
         self.own_scores = vars(module).get("get_attention_scores")
@@ -130,7 +130,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
 
 def _inner(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if layer.inner is None:
-        return type(module).forward(module, *args, **kwargs)
+        return layer.class_forward(module, *args, **kwargs)
     return layer.inner(*args, **kwargs)
 
 

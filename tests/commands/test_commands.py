@@ -1,0 +1,225 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import attnswitch
+import pytest
+import torch
+from attnswitch.bench import capture, models, workloads
+from attnswitch.bench.calls import measure_case
+from attnswitch.cli.main import main
+from attnswitch.patcher import proof
+from attnswitch.patcher.masks import lower
+from families import sd_pipeline
+from PIL import Image
+from safetensors.torch import save_file
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "my modèle"
+    sd_pipeline().save_pretrained(path)
+    return path
+
+
+def command(capsys, *arguments):
+    assert main([*map(str, arguments), "--device", "cpu"]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_main_job(capsys):
+    text = command(capsys, "run", "google/ddpm-cifar10-32", "--steps", "2")
+    assert "Speed-up: " in text
+    assert "Difference: none" in text
+    assert "12 attention calls" in text
+    stock, patched = (Image.open(f"attnswitch-output/{name}.png") for name in ("stock", "patched"))
+    assert stock.size == (32, 32)
+    assert stock.tobytes() == patched.tobytes()
+    assert len(set(stock.tobytes())) > 50
+
+
+def test_a_folder_is_run_captured_and_replayed(capsys, folder):
+    options = ["--prompt", "a cat", "--steps", "3", "--backend", "chunked", "--json"]
+    result = json.loads(command(capsys, "run", folder, *options, "--capture", "new/calls.st", "--save-plan", "p.json"))
+    assert result["psnr"] > 80
+    assert {row["backend"] for row in result["report"]["calls"]} == {"chunked"}
+    assert attnswitch.Plan.load("p.json") == attnswitch.Plan()
+    replay = json.loads(command(capsys, "bench", "new/calls.st", "--seconds", "0", "--json"))["results"]
+    assert len({row["workload"] for row in replay}) == 5
+    assert {row["backend"] for row in replay} == {"stock", "auto", "cpu", "chunked", "naive"}
+    assert all(row["status"] == "ok" and row["error"] < 1e-5 and row["ms"] > 0 for row in replay)
+
+
+def single_file(pipe):
+    """The pipeline's weights under the names that SD checkpoints use."""
+    resnet = {
+        "norm1": "in_layers.0", "conv1": "in_layers.2", "norm2": "out_layers.0", "conv2": "out_layers.3",
+        "time_emb_proj": "emb_layers.1", "conv_shortcut": "skip_connection",
+    }  # fmt: skip
+    unet = [(rf"(resnets\.\d\.){new}", rf"\g<1>{old}") for new, old in resnet.items()] + [
+        (r"time_embedding.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
+        ("^conv_in", "input_blocks.0.0"), ("^conv_norm_out", "out.0"), ("^conv_out", "out.2"),
+        (r"down_blocks.(\d).(resnets|attentions).0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{int(m[2][0] == 'a')}"),
+        ("down_blocks.0.downsamplers.0.conv", "input_blocks.2.0.op"),
+        (r"up_blocks.(\d).(resnets|attentions).(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{int(m[2][0] == 'a')}"),
+        ("up_blocks.0.upsamplers.0", "output_blocks.1.1"), ("mid_block.attentions.0", "middle_block.1"),
+        (r"mid_block.resnets.(\d)", lambda m: f"middle_block.{2 * int(m[1])}"),
+    ]  # fmt: skip
+    vae = [
+        (r"down_blocks.(\d).resnets", r"down.\1.block"), (r"down_blocks.(\d).downsamplers.0", r"down.\1.downsample"),
+        (r"up_blocks.(\d).resnets", lambda m: f"up.{1 - int(m[1])}.block"), ("up_blocks.0.upsamplers.0", "up.1.upsample"),
+        (r"mid_block.resnets.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"), ("mid_block.attentions.0", "mid.attn_1"),
+        ("conv_shortcut", "nin_shortcut"), ("conv_norm_out", "norm_out"), ("group_norm", "norm"),
+        ("to_out.0", "proj_out"), ("to_([qkv])", r"\1"),
+    ]  # fmt: skip
+    parts = [
+        ("model.diffusion_model.", pipe.unet, unet),
+        ("first_stage_model.", pipe.vae, vae),
+        ("cond_stage_model.transformer.", pipe.text_encoder, [("^(?!text_model)", "text_model.")]),
+    ]
+    weights = {}
+    for prefix, model, renames in parts:
+        for name, weight in model.state_dict().items():
+            for pattern, replacement in renames:
+                name = re.sub(pattern, replacement, name)
+            weights[prefix + name] = weight.contiguous()
+    return weights
+
+
+def test_a_single_file_checkpoint_gives_its_folders_image(capsys, folder):
+    save_file(single_file(sd_pipeline()), "model.safetensors")
+    command(capsys, "run", folder, "--steps", "2", "--output", "folder")
+    command(capsys, "run", "model.safetensors", "--config", folder, "--steps", "2", "--output", "file")
+    assert Path("file/patched.png").read_bytes() == Path("folder/stock.png").read_bytes()
+
+
+def write_bad_files():
+    Path("empty").mkdir()
+    Path("custom").mkdir()
+    Path("custom/model_index.json").write_text('{"_class_name": "DDPMPipeline", "unet": ["my_code", "Net"]}')
+    Path("junk.safetensors").write_bytes(b"\x80\x04 a pickle under another name")
+    Path("model.ckpt").write_bytes(b"\x80\x04")
+    tensors = {"0.q": torch.ones(1, 1, 2, 8)}
+    save_file(tensors, "lora.safetensors")
+    about = {"format": capture.FORMAT, "version": "1", "calls": '[{"layer": "x"}]'}
+    save_file(tensors, "short.safetensors", about)
+    save_file(tensors, "newer.safetensors", about | {"version": "2"})
+
+
+@pytest.mark.parametrize(
+    "arguments,words",
+    [
+        ("run ./missing", "no model at"),
+        ("run missing.safetensors", "no model at"),
+        ("run empty", "model_index.json"),
+        ("run custom", "needs code that is not part of diffusers"),
+        ("run model.ckpt", "pickle"),
+        ("run junk.safetensors", "Cannot load"),
+        ("run lora.safetensors", "a LoRA or one part"),
+        ("run FOLDER --steps 0", "from 1 to 1000"),
+        ("run FOLDER --width 13 --height 16", "divisible by 8"),
+        ("run FOLDER --frames 9", "takes no num_frames"),
+        ("run FOLDER --backend flash", None),
+        ("run FOLDER --backend flash --strict --steps 1", "it needs an NVIDIA GPU"),
+        ("run FOLDER --backend flsh", "Did you mean 'flash'"),
+        ("run FOLDER --plan model.ckpt", "not valid JSON"),
+        ("run FOLDER --output model.ckpt/x", "Cannot make the folder"),
+        ("run FOLDER --device cuda:99", "no device 'cuda:99'"),
+        ("bench sd16", "bench --list"),
+        ("bench junk.safetensors", "damaged or not a capture"),
+        ("bench lora.safetensors", "not an attnswitch capture"),
+        ("bench short.safetensors", "damaged"),
+        ("bench newer.safetensors", "Update attnswitch"),
+    ],
+)
+def test_bad_input_gives_one_line(capsys, folder, arguments, words):
+    write_bad_files()
+    name, *rest = (str(folder) if word == "FOLDER" else word for word in arguments.split())
+    status = main([name, "--device", "cpu", *rest])
+    printed = capsys.readouterr()
+    if words is None:  # a refusal is no error unless strict
+        assert status == 0
+        assert "flash: it needs an NVIDIA GPU" in printed.out
+    else:
+        assert status == 2
+        assert printed.err.splitlines()[-1].startswith("error: ")
+        assert words in printed.err.splitlines()[-1]
+
+
+def test_a_version_1_capture_loads():
+    tensors = {f"0.{name}": torch.ones(1, 2, 4, 8) for name in "qkv"} | {"0.m": torch.arange(4).view(1, 1, 1, 4) < 3}
+    calls = '[{"layer": "mid", "scale": 0.5, "causal": false, "by_token": true}]'
+    save_file(tensors, "v1", {"format": "attnswitch-capture", "version": "1", "calls": calls})
+    (case,) = capture.load("v1", CPU)
+    assert (case.name, case.call.options.scale, lower(case.call).live) == ("1: mid", 0.5, 0.75)
+
+
+def test_workloads_have_the_masks_that_they_claim():
+    forms = {name: lower(workload.case(name, CPU).call).form for name, workload in workloads.WORKLOADS.items()}
+    assert {name for name, form in forms.items() if form == "padding"} == {"pixart", "qwen-image", "hunyuan-video"}
+    assert [forms[name] for name in ("flux-regional", "packed", "video-vae", "chroma")] == [
+        "groups", "segments", "segments", "bias",
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        *(workloads.custom((2, 2, 64, 64, 8), mask) for mask in workloads.MASKS),
+        workloads.Workload("", (), (1, 2, 64, 64, 8), lengths=(20, 44), backward=True),
+        workloads.Workload("", (), (1, 2, 64, 64, 8), lengths=(64,), window=(4, 4)),
+    ],
+)
+def test_every_row_of_the_benchmark_computes_the_same_call(workload):
+    results = {r.backend: r for r in measure_case(workload.case("x", CPU), ["auto", "chunked", "flash2"], seconds=0)}
+    assert results.pop("flash2").status == "refused"
+    results.pop("floor", None)
+    assert list(results) == ["stock", "auto", "chunked", "naive"]
+    assert all(r.error < 1e-5 and r.peak_mb > 0 and r.speedup > 0 for r in results.values())
+
+
+def test_whole_models_are_compared_with_diffusers_own_backends():
+    results = {result.backend: result for result in models.measure_model("qwen-image-model", CPU, seconds=0)}
+    assert results["auto"].error < 1e-5
+    assert results["diffusers _native_math"].error < 1e-5
+    assert results["diffusers _native_flash"].status == "refused"  # it takes no mask
+
+
+def fake_install(folder, text):
+    (folder / "flash_attn-2.8.3.dist-info").mkdir()
+    (folder / "flash_attn-2.8.3.dist-info" / "METADATA").write_text("Name: flash-attn\nVersion: 2.8.3\n")
+    (folder / "flash_attn").mkdir()
+    (folder / "flash_attn" / "__init__.py").write_text(text)
+
+
+def test_doctor_shows_a_broken_install_with_cause_and_remedy(tmp_path):
+    fake_install(tmp_path, "raise ImportError('flash_attn_2_cuda.so: undefined symbol: _ZN3c105ErrorC2')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    clone = Path(attnswitch.__file__).parent  # as a ComfyUI user runs it
+    printed = subprocess.run([sys.executable, clone, "doctor", "--json", "--device", "cpu"], env=environment, capture_output=True, check=True)
+    found = json.loads(printed.stdout)
+    backends = {backend["backend"]: backend for backend in found["backends"]}
+    assert [backends[name]["status"] for name in ("cpu", "chunked", "cudnn", "flash2")] == ["working", "working", "refused", "broken"]
+    assert "undefined symbol" in backends["flash2"]["detail"]
+    assert "install" in backends["flash2"]["remedy"]
+    assert found["chains"]["no mask"] == ["cpu", "chunked"]
+    assert str(Path.home()) not in printed.stdout.decode()
+
+
+def test_a_crash_in_a_proof_is_a_result_that_is_remembered(tmp_path, monkeypatch):
+    fake_install(tmp_path, "import os, sys; print('no kernel image', file=sys.stderr, flush=True); os._exit(1)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert proof.prove("flash2", CPU) == ("flash2", "broken", "it ended its process with exit code 1: no kernel image", None)
+    monkeypatch.setattr(proof, "_proofs", {})
+    monkeypatch.setattr(proof, "run_in_child", None)
+    assert "no kernel image" in proof.prove("flash2", CPU).detail

@@ -1,0 +1,106 @@
+import ast
+import inspect
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from attnswitch import flash_compat as flash
+from backends.libraries import folder_of
+from exact import assert_exact, exact, exact_varlen, tensors
+
+
+@pytest.mark.parametrize("module", [flash.flash_attn_interface, flash.bert_padding])
+def test_signatures_are_those_of_flash_attns_source(module):
+    source = folder_of("flash-attn") / "flash_attn" / f"{module.__name__.rpartition('.')[2]}.py"
+    functions = [node for node in ast.parse(source.read_text()).body if isinstance(node, ast.FunctionDef)]
+    public = [f for f in functions if f.name.endswith("_func") or "pad_input" in f.name]
+    assert len(public) in (3, 6)
+    for theirs in public:
+        ours = inspect.signature(getattr(module, theirs.name)).parameters.values()
+        assert [p.name for p in ours] == [argument.arg for argument in theirs.args.args]
+        defaults = [p.default for p in ours if p.default is not p.empty]
+        assert defaults == [ast.literal_eval(default) for default in theirs.args.defaults]
+
+
+@pytest.mark.parametrize("queries,keys", [(9, 9), (4, 9), (9, 4)])
+@pytest.mark.parametrize(
+    "options,meaning",
+    [
+        ({}, {}),
+        ({"causal": True}, {"window": (-1, 0)}),
+        ({"window_size": (2, 1), "softcap": 2.0, "softmax_scale": 0.5}, {"window": (2, 1), "softcap": 2, "scale": 0.5}),
+    ],
+)
+def test_dense_functions(queries, keys, options, meaning):
+    inputs = tensors(2, 4, queries, keys, 8, key_heads=2)
+    expected = exact(*inputs, **meaning).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    assert_exact(flash.flash_attn_func(q, k, v, **options), expected)
+    assert_exact(flash.flash_attn_kvpacked_func(q, torch.stack([k, v], 2), **options), expected)
+
+
+def test_qkvpacked_and_varlen_functions_with_bert_padding():
+    inputs, mask = tensors(2, 2, 6, 6, 8), torch.tensor([[1, 1, 0, 1, 0, 0], [0, 1, 1, 1, 1, 1]])
+    qkv = torch.stack([x.transpose(1, 2) for x in inputs], 2)
+    assert_exact(flash.flash_attn_qkvpacked_func(qkv), exact(*inputs).transpose(1, 2))
+    packed, places, offsets, longest, used = flash.bert_padding.unpad_input(qkv, mask)
+    assert (offsets.tolist(), longest, used.tolist()) == ([0, 3, 8], 5, [3, 5])
+    expected = exact_varlen(*packed.unbind(1), [0, 3, 8], [0, 3, 8], window=(-1, 0))
+    rest = offsets, offsets, longest, torch.tensor(longest)
+    assert_exact(flash.flash_attn_varlen_qkvpacked_func(packed, offsets, longest, causal=True), expected)
+    assert_exact(flash.flash_attn_varlen_kvpacked_func(packed[:, 0], packed[:, 1:], *rest, causal=True), expected)
+    assert_exact(flash.flash_attn_varlen_func(*packed.unbind(1), *rest, causal=True), expected)
+    assert torch.equal(flash.bert_padding.pad_input(packed, places, 2, 6), qkv * mask[..., None, None, None])
+
+
+def test_concatenated_sequences():
+    lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
+    packed, _, offsets, longest = flash.bert_padding.unpad_input_for_concatenated_sequences(torch.arange(8).view(2, 4), lengths)
+    assert (packed.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
+
+
+@pytest.mark.parametrize("name,value", [("alibi_slopes", torch.ones(2)), ("return_attn_probs", True), ("block_table", torch.ones(1))])
+def test_what_it_cannot_honour_is_refused_by_name(name, value):
+    q, offsets = torch.ones(4, 2, 8), torch.tensor([0, 4])
+    with pytest.raises(NotImplementedError, match=name):
+        flash.flash_attn_varlen_func(q, q, q, offsets, offsets, 4, 4, **{name: value})
+
+
+def run(script, *folders):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    subprocess.run([sys.executable, "-c", "import attnswitch, torch\n" + script], check=True, env=environment)
+
+
+def test_the_opt_in_provides_the_import_and_misleads_no_library():
+    run(
+        """
+import importlib.util
+assert attnswitch.attention and importlib.util.find_spec("flash_attn") is None
+assert attnswitch.provide_flash_attn() and attnswitch.provide_flash_attn()
+from flash_attn import flash_attn_func
+from flash_attn.flash_attn_interface import flash_attn_varlen_func
+from flash_attn.bert_padding import index_first_axis, pad_input, unpad_input
+assert flash_attn_func(*torch.ones(3, 1, 4, 2, 8)).shape == (1, 4, 2, 8)
+import transformers.utils, diffusers.utils, diffusers.models.attention_dispatch, xformers.ops
+assert not transformers.utils.is_flash_attn_2_available() and not diffusers.utils.is_flash_attn_available()
+assert xformers.ops.memory_efficient_attention
+""",
+        folder_of("xformers"),
+    )
+
+
+@pytest.mark.parametrize(
+    "file,text,check",
+    [
+        ("__init__.py", "flash_attn_func = 7", "assert not provided and flash_attn.flash_attn_func == 7"),
+        ("__init__.py", "raise ImportError('undefined symbol')", "assert provided and flash_attn.flash_attn_func"),
+        ("cute.py", "", "import flash_attn.cute; assert provided"),
+    ],
+    ids=["working", "broken", "version 4 alone"],
+)
+def test_a_working_install_is_never_hidden(tmp_path, file, text, check):
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn" / file).write_text(text)
+    run(f"provided = attnswitch.provide_flash_attn()\nimport flash_attn\n{check}", tmp_path)

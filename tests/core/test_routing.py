@@ -1,0 +1,270 @@
+import logging
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from unittest import mock
+
+import attnswitch
+import pytest
+import torch
+from attnswitch.bench.measure import with_peak_memory
+from attnswitch.patcher import tuner
+from attnswitch.patcher.device import EXAMPLES
+from attnswitch.patcher.layout import NONE, Layout
+from attnswitch.patcher.routes import stock_hazard
+from exact import assert_exact, exact, tensors
+from fakes import REAL, Attend, backend_as, keep, rows
+
+SHAPE = (2, 4, 512, 1024, 32)  # large enough to be tuned
+SPARSE = keep(1024, 9, 4)
+
+
+@pytest.fixture
+def slow_stock():
+    """Takes the machine's noise out of a choice: stock's timed runs are made to lose."""
+    enter = tuner._Race.enter
+
+    def handicapped(self, name, run, route):
+        enter(self, name, run if route else lambda: (time.sleep(0.15), run())[1], route)
+
+    with mock.patch.object(tuner._Race, "enter", handicapped):
+        yield
+
+
+def test_auto_lowers_a_sparse_mask_and_reports_the_gain(slow_stock):
+    model, inputs = Attend(), tensors(*SHAPE)
+    handle = attnswitch.patch(model)
+    for _ in range(3):
+        assert_exact(model(*inputs, SPARSE.clone()), exact(*inputs, SPARSE))
+    (row,) = handle.report().calls
+    assert (row.backend, row.mask, row.count, row.shape) == ("cpu", "padding", 3, list(SHAPE))
+    assert row.gain > 1
+    assert "padding, 1% live" in str(handle.report())
+
+
+def test_an_all_true_mask_is_dropped(slow_stock):
+    attnswitch.attention(*tensors(*SHAPE), keep(1024, 1024, 1024))
+    assert rows(attnswitch.report()) == [("cpu", "none", 1)]
+
+
+def test_small_calls_stay_on_stock_and_are_counted():
+    inputs = tensors(2, 2, 8, 8, 8)
+    with mock.patch.object(tuner, "tune", side_effect=AssertionError):
+        for _ in range(2):
+            out = attnswitch.attention(*inputs, keep(8, 5, 2))
+    assert torch.equal(out, Attend()(*inputs, keep(8, 5, 2)))
+    assert rows(attnswitch.report()) == [("stock", "padding", 2)]
+
+
+def test_a_new_prompt_and_a_new_patch_tune_nothing(slow_stock):
+    model = Attend()
+    attnswitch.patch(model)
+    model(*tensors(*SHAPE), SPARSE)
+    handle = attnswitch.patch(model)
+    with mock.patch.object(tuner, "tune", side_effect=AssertionError):
+        for keys, counts in [(1024, (300, 77)), (1000, (20, 20)), (1100, (1, 2))]:
+            model(*tensors(2, 4, 512, keys, 32), keep(keys, *counts))
+    assert rows(handle.report()) == [("cpu", "padding", 3)]
+
+
+def test_the_run_that_tunes_gives_the_same_bits_and_draws_no_random_numbers():
+    inputs, state = tensors(*SHAPE), torch.get_rng_state()
+    first = attnswitch.attention(*inputs, SPARSE)
+    assert attnswitch.report().tuning_seconds > 0
+    assert torch.equal(first, attnswitch.attention(*inputs, SPARSE))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_tuning_does_not_raise_the_peak():
+    inputs = tensors(2, 16, 2048, 300, 72)
+    first, second = (
+        with_peak_memory(lambda: attnswitch.attention(*inputs, keep(300, 20, 9)), torch.device("cpu"))[1]
+        for _ in range(2)
+    )
+    assert attnswitch.report().tuning_seconds > 0
+    assert first <= second + 600 / 2**20  # the first call also keeps a copy of the 600-byte mask
+
+
+def decide(seconds, layout, device="CPU"):
+    route = mock.Mock(exact=True)
+    route.name = "x"
+    return tuner._decide([route], {"stock": 1.0, "x": seconds}, {}, layout, EXAMPLES[device])
+
+
+def test_stock_is_left_only_for_a_clear_gain():
+    assert [decide(seconds, NONE).route for seconds in (1.2, 0.97, 0.9)] == ["stock", "stock", "x"]
+
+
+def test_one_timing_settles_how_much_a_mask_must_hide():
+    def up_to(seconds, live):
+        return decide(seconds, Layout("padding", (None,), live=live)).up_to
+
+    assert 0.6 < up_to(0.3, 0.03) < 0.95  # a long prompt still gains, and a full one does not
+    assert 0.7 < up_to(1.1, 0.99) < 0.99  # it lost now, and would win with a shorter prompt
+    assert up_to(0.5, 0.99) == 1  # a faster kernel wins whatever is hidden
+
+
+def test_a_kernel_that_plans_for_each_length_pays_for_that():
+    planned = set()
+
+    def planning(q, k, v, *rest):
+        if k.shape not in planned:
+            planned.add(k.shape)
+            time.sleep(0.5)
+        return REAL(q, k, v, *rest)
+
+    with backend_as("cudnn", planning, replans=True), mock.patch.object(tuner, "_CALLS_PER_LENGTH", 0.1):
+        model = Attend()
+        handle = attnswitch.patch(model)
+        model(*tensors(*SHAPE))
+    assert handle.router.chooser.plan.to_dict()["hardware"].popitem()[1]["calls"].popitem()[1]["seconds"]["cudnn/dense"] > 2
+    assert rows(handle.report()) == [("stock", "none", 1)]
+
+
+def garbage(*arguments):
+    return REAL(*arguments) * 1.01
+
+
+def bad_last_row(*arguments):
+    out = REAL(*arguments).clone()
+    out[-1, -1, -1] = 0
+    return out
+
+
+def raising(*arguments):
+    raise RuntimeError("no kernel image is available")
+
+
+@pytest.mark.parametrize("backend", ["auto", "flash"])
+@pytest.mark.parametrize(
+    "kernel,reason",
+    [
+        (garbage, "failed its check"),
+        (bad_last_row, "failed its check"),
+        (lambda *a: REAL(*a) * torch.nan, "NaN"),
+        (lambda *a: REAL(*a)[:, :, :5], "it raised"),
+        (raising, "no kernel image"),
+    ],
+)
+def test_a_faulty_kernel_fails_once_and_is_reported(kernel, reason, backend, caplog):
+    inputs, kernel = tensors(*SHAPE), mock.Mock(side_effect=kernel)
+    with backend_as("flash", kernel), caplog.at_level(logging.WARNING, "attnswitch"):
+        for _ in range(3):
+            assert_exact(attnswitch.attention(*inputs, backend=backend), exact(*inputs))
+    assert kernel.call_count == 1
+    assert len(caplog.records) <= 1
+    assert reason in attnswitch.report().calls[0].refused["flash/dense"]
+
+
+def test_a_kernel_that_goes_wrong_only_at_full_length_is_caught():
+    def short_only(q, *rest):
+        return garbage(q, *rest) if q.shape[2] > 600 else REAL(q, *rest)
+
+    with backend_as("flash", short_only):
+        for queries in (560, 640):
+            inputs = tensors(1, 2, queries, 64, 8)
+            assert_exact(attnswitch.attention(*inputs, backend="flash"), exact(*inputs))
+    assert [row[0] for row in rows(attnswitch.report())] == ["flash", "stock"]
+
+
+def test_a_kernel_with_wrong_gradients_is_not_used_for_training():
+    def right_value_only(q, k, v, *rest):
+        return REAL(q, k.detach() + 2 * (k - k.detach()), v, *rest)
+
+    inputs = [x.requires_grad_() for x in tensors(1, 2, 32, 32, 8)]
+    with backend_as("flash", right_value_only):
+        out = attnswitch.attention(*inputs, backend="flash")
+    assert_exact(*(torch.autograd.grad(result.square().sum(), inputs[1])[0] for result in (out, exact(*inputs))))
+    assert "gradients" in attnswitch.report().calls[0].refused["flash/dense"]
+
+
+def test_running_out_of_memory_falls_back_and_is_forgiven():
+    inputs, failures = tensors(1, 2, 32, 32, 8), [torch.OutOfMemoryError("CUDA out of memory")]
+
+    def cramped(*arguments):
+        if failures:
+            raise failures.pop()
+        return REAL(*arguments)
+
+    with backend_as("flash", cramped):
+        for _ in range(2):
+            assert_exact(attnswitch.attention(*inputs, backend="flash"), exact(*inputs))
+    report = attnswitch.report()
+    assert rows(report) == [("chunked", "none", 1), ("flash", "none", 1)]
+    assert report.calls[0].reason == "flash/dense ran out of memory"
+
+
+class InterruptProcessingException(Exception):
+    """As older ComfyUI defines it."""
+
+
+@pytest.mark.parametrize("backend", ["auto", "flash"])
+@pytest.mark.parametrize(
+    "error", [KeyboardInterrupt(), InterruptProcessingException(), RuntimeError("an illegal memory access")]
+)
+def test_interrupts_and_a_lost_context_are_raised(error, backend):
+    with backend_as("flash", mock.Mock(side_effect=error)), pytest.raises(type(error)):
+        attnswitch.attention(*tensors(*SHAPE), backend=backend)
+
+
+def test_named_backends_are_tried_in_order_and_fall_down_the_chain():
+    inputs = tensors(2, 2, 8, 8, 8)
+    attnswitch.attention(*inputs, keep(8, 5, 2), backend=["flash2", "chunked", "cpu"])
+    attnswitch.attention(*inputs, backend="flash2")
+    report = attnswitch.report()
+    assert rows(report) == [("chunked", "padding", 1), ("stock", "none", 1)]
+    assert all("NVIDIA" in row.refused["flash2"] for row in report.calls)
+    with pytest.raises(attnswitch.BackendUnavailable, match="flash2: it needs an NVIDIA"):
+        attnswitch.attention(*inputs, backend="flash2", strict=True)
+
+
+def test_the_environment_sets_the_default_backend(monkeypatch):
+    monkeypatch.setenv("ATTNSWITCH_BACKEND", "chunked")
+    attnswitch.attention(*tensors(1, 1, 4, 4, 8))
+    assert rows(attnswitch.report()) == [("chunked", "none", 1)]
+    monkeypatch.setenv("ATTNSWITCH_BACKEND", "sdp")
+    with pytest.raises(ValueError, match="'sdp' in ATTNSWITCH_BACKEND"):
+        attnswitch.patch(Attend())
+
+
+def test_stock_is_avoided_where_it_is_known_to_go_wrong():
+    card, mac = EXAMPLES["H100 (Hopper)"], EXAMPLES["Apple silicon (MPS)"]
+    assert stock_hazard(card, (65536, 8, 4, 4), False, None)
+    assert stock_hazard(replace(card, torch=(2, 12)), (1, 1, 70000, 70000), True, None)
+    assert stock_hazard(mac, (2, 8, 11600, 11600), False, None)
+    assert not stock_hazard(card, (1, 1, 70000, 70000), True, "efficient")
+
+
+def test_a_limit_on_scores_is_kept_by_splitting():
+    sizes = []
+
+    def counting(q, k, *rest):
+        sizes.append(q.shape[:3].numel() * k.shape[2])
+        return REAL(q, k, *rest)
+
+    inputs = tensors(3, 2, 200, 100, 8)
+    bias = torch.linspace(0, 3, 200 * 100).sin().view(200, 100)
+    with backend_as("mps", counting, max_scores=5000):
+        for mask, causal in [(None, False), (bias, False), (None, True)]:
+            out = attnswitch.attention(*inputs, mask, is_causal=causal, backend="mps", strict=True)
+            assert_exact(out, exact(*inputs, mask, causal=causal))
+    assert max(sizes) <= 5000
+
+
+def test_importing_and_patching_change_no_global():
+    script = """
+import sys, attnswitch
+assert "torch" not in sys.modules
+import torch
+def state():
+    cuda = torch.backends.cuda
+    return (torch.nn.functional.scaled_dot_product_attention, cuda.flash_sdp_enabled(), cuda.math_sdp_enabled(),
+            torch.get_rng_state().tolist(), torch._C._len_torch_function_stack(), torch.cuda.is_initialized())
+before = state()
+attnswitch.patch(torch.nn.Identity())
+attnswitch.attention(*torch.ones(3, 2, 4, 1024, 32), torch.arange(1024)[None] < 9)
+assert state() == before
+assert not {"diffusers", "gradio", "triton", "comfy", "torch._dynamo"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,32 @@
+"""Kernels that misbehave on purpose, and a module to patch. No real kernel does these things on a CPU."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from attnswitch.patcher.backends import BACKENDS
+
+REAL = BACKENDS["cpu"].dense
+
+
+@contextmanager
+def backend_as(name, dense, **changes):
+    """Puts `dense` behind a backend's name, with the CPU kernel's limits."""
+    with mock.patch.dict(BACKENDS, {name: replace(BACKENDS["cpu"], name=name, dense=dense, **changes)}):
+        yield
+
+
+class Attend(torch.nn.Module):
+    def forward(self, q, k, v, mask=None, **options):
+        return F.scaled_dot_product_attention(q, k, v, mask, **options)
+
+
+def keep(keys, *counts):
+    """A [batch, 1, 1, keys] mask with tail padding."""
+    return (torch.arange(keys) < torch.tensor(counts)[:, None])[:, None, None]
+
+
+def rows(report):
+    return [(row["backend"], row["mask"], row["count"]) for row in report.to_dict()["calls"]]

@@ -1,0 +1,140 @@
+import shutil
+import subprocess
+import sys
+from unittest import mock
+
+import attnswitch
+import pytest
+import torch
+from attnswitch.patcher.device import version_pair
+from exact import assert_exact, exact, exact_varlen, tensors
+from fakes import Attend, keep, rows
+from families import build, distance, output, text_mask
+from torch._dynamo.testing import CompileCounterWithBackend
+
+pytestmark = pytest.mark.skipif(
+    version_pair(torch.__version__) < (2, 8), reason="older compilers cannot trace a torch function mode"
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", ["pixart", "hunyuan_video"])
+@pytest.mark.parametrize("blocks", [False, True])
+def test_one_graph_serves_every_prompt(name, blocks):
+    model, inputs = build(name)
+    prompts = [{**inputs, "encoder_attention_mask": text_mask(*counts)} for counts in [(9, 3), (2, 11), (12, 12)]]
+    expected = [output(model, prompt) for prompt in prompts]
+    handle, counter = attnswitch.patch(model, "cpu", strict=True), CompileCounterWithBackend("aot_eager")
+    if blocks:
+        model._repeated_blocks = model._repeated_blocks or ["BasicTransformerBlock"]
+        model.compile_repeated_blocks(backend=counter, fullgraph=True)
+    else:
+        model = torch.compile(model, backend=counter, fullgraph=True)
+    for prompt, stock in zip(prompts, expected, strict=True):
+        assert distance(output(model, prompt), stock) < 1e-5
+    assert counter.frame_count == (2 if blocks and name == "hunyuan_video" else 1)  # one for each kind of block
+    assert sum(row.count for row in handle.report().calls) == 12
+    assert "padding" in {row.mask for row in handle.report().calls}
+    assert not handle.report().not_reached
+
+
+@pytest.mark.skipif(not (shutil.which("g++") or shutil.which("cl")), reason="inductor needs a C++ compiler")
+def test_inductor_forward_and_backward():
+    def work(q, k, v, mask):
+        return attnswitch.attention(q * 2, k, v, mask, backend="cpu").transpose(1, 2).flatten(2).sin()
+
+    inputs, compiled = [x.requires_grad_() for x in tensors(2, 2, 16, 16, 8)], torch.compile(work, fullgraph=True)
+    for mask in (keep(16, 9, 1), keep(16, 4, 4)):
+        out = compiled(*inputs, mask)
+        expected = exact(inputs[0] * 2, *inputs[1:], mask).transpose(1, 2).flatten(2).sin()
+        assert_exact(out, expected)
+        for ours, theirs in zip(*(torch.autograd.grad(x.sum(), inputs) for x in (out, expected)), strict=True):
+            assert_exact(ours, theirs)
+
+
+def test_compiled_training_on_auto_stays_on_stock_and_says_so():
+    model, inputs = Attend(), [x.requires_grad_() for x in tensors(2, 2, 16, 16, 8)]
+    handle = attnswitch.patch(model)
+    out = torch.compile(model, backend="aot_eager", fullgraph=True)(*inputs, keep(16, 9, 1))
+    assert_exact(out, exact(*inputs, keep(16, 9, 1)))
+    assert "need gradients stay on stock" in str(handle.report())
+
+
+def test_autocast_in_a_compiled_graph():
+    model, inputs = Attend(), tensors(2, 2, 16, 16, 8)
+    handle = attnswitch.patch(model, "cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        out = torch.compile(model, backend="aot_eager", fullgraph=True)(*inputs, keep(16, 9, 1))
+    assert out.dtype == torch.bfloat16
+    assert_exact(out, exact(*(x.bfloat16() for x in inputs), keep(16, 9, 1)))
+    assert rows(handle.report()) == [("cpu", "padding", 1)]
+
+
+class Packed(torch.nn.Module):
+    def forward(self, q, k, v, offsets):
+        return attnswitch.varlen_attention(q, k, v, offsets, offsets, causal=True)
+
+
+CAPTURES = {
+    "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
+    "strict export": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
+    "trace": torch.jit.trace,
+    "compile": lambda model, inputs: torch.compile(model, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("how", CAPTURES)
+def test_no_capture_bakes_in_the_examples_mask_or_offsets(how):
+    model, inputs = Attend(), tensors(2, 2, 16, 16, 8)
+    attnswitch.patch(model, "cpu")
+    captured = CAPTURES[how](model, (*inputs, keep(16, 9, 1)))
+    for mask in (keep(16, 9, 1), keep(16, 3, 14)):
+        assert_exact(captured(*inputs, mask), exact(*inputs, mask))
+
+    inputs = [x[0].transpose(0, 1).clone().requires_grad_() for x in inputs]
+    captured = CAPTURES[how](Packed(), (*inputs, torch.tensor([0, 4, 16])))
+    for offsets in ([0, 4, 16], [0, 11, 16]):
+        out, expected = captured(*inputs, torch.tensor(offsets)), exact_varlen(*inputs, offsets, offsets, window=(-1, 0))
+        assert_exact(out, expected)
+        assert_exact(*(torch.autograd.grad(x.sin().sum(), inputs[1])[0] for x in (out, expected)))
+
+
+def test_a_cuda_graph_capture_reads_no_mask():
+    inputs, mask = tensors(2, 2, 16, 16, 8), keep(16, 9, 1)
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True),
+        mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError),
+    ):
+        dense = attnswitch.attention(*inputs, mask, backend="chunked")
+        packed = Packed()(*(x[0].transpose(0, 1) for x in inputs), torch.tensor([0, 16]))
+    assert_exact(dense, exact(*inputs, mask))
+    assert_exact(packed, exact(*inputs, causal=True)[0].transpose(0, 1))
+    assert attnswitch.report().calls[0].reason == "a CUDA graph is being captured"
+
+
+def test_vmap_gives_torchs_result():
+    inputs, masks = tensors(2, 2, 16, 16, 8), torch.stack([keep(16, 9, 1), keep(16, 2, 5)])
+    out = torch.vmap(lambda mask: attnswitch.attention(*inputs, mask, backend="chunked"))(masks)
+    assert_exact(out[1], exact(*inputs, masks[1]))
+
+
+def test_the_code_can_be_loaded_twice():
+    script = """
+import importlib.util, sys, torch, attnswitch
+spec = importlib.util.spec_from_file_location("node-pack", attnswitch.__file__)
+sys.modules["node-pack"] = twin = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(twin)
+class Packed(torch.nn.Module):
+    def forward(self, x, offsets):
+        first = attnswitch.varlen_attention(x, x, x, offsets, offsets, backend="cpu")
+        return first - twin.varlen_attention(x, x, x, offsets, offsets, backend="chunked")
+inputs = torch.randn(9, 2, 8), torch.tensor([0, 4, 9])
+assert torch.jit.trace(Packed(), inputs)(*inputs).abs().max() < 1e-5
+assert [[row.backend for row in copy.report().calls] for copy in (attnswitch, twin)] == [["cpu"], ["chunked"]]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,134 @@
+import time
+from unittest import mock
+
+import attnswitch
+import pytest
+import torch
+from attnswitch.bench.measure import psnr
+from attnswitch.patcher import tuner
+from diffusers import DiffusionPipeline
+from exact import assert_exact, exact, tensors
+from fakes import REAL, Attend, backend_as, keep, rows
+from families import sd_pipeline
+
+INPUTS = tensors(2, 2, 32, 32, 8)
+
+
+def approximate(kernel=lambda *arguments: REAL(*arguments) * 1.01):
+    """Off by 1%, as int8 kernels are, and like them without a mask."""
+    return backend_as("sage", kernel, exact=False, features=frozenset())
+
+
+def test_approximate_kernels_need_to_be_allowed():
+    with approximate():
+        assert_exact(attnswitch.attention(*INPUTS, backend=["sage", "downcast"]), exact(*INPUTS))
+    assert rows(attnswitch.report()) == [("stock", "none", 1)]
+    assert 'only with precision="fast"' in str(attnswitch.report())
+
+
+def test_lowering_lets_a_masked_call_use_a_kernel_without_masks():
+    with approximate():
+        out = attnswitch.attention(*INPUTS, keep(32, 20, 9), backend="sage", precision="fast", strict=True)
+    assert_exact(out, exact(*INPUTS, keep(32, 20, 9)) * 1.01)
+
+
+def test_calls_that_train_stay_exact():
+    q, k, v = INPUTS
+    out = attnswitch.attention(q.clone().requires_grad_(), k, v, backend="downcast", precision="fast")
+    assert_exact(out, exact(*INPUTS))
+
+
+@pytest.mark.parametrize("faster", [True, False])
+def test_auto_takes_an_approximate_route_only_for_a_gain(faster):
+    enter, inputs = tuner._Race.enter, tensors(2, 4, 256, 512, 32)
+
+    def handicapped(self, name, run, route):
+        loses = (route is None or route.exact) if faster else (route and not route.exact)
+        enter(self, name, (lambda: (time.sleep(0.15), run())[1]) if loses else run, route)
+
+    with mock.patch.object(tuner._Race, "enter", handicapped):
+        attnswitch.attention(*inputs, precision="fast")
+    assert rows(attnswitch.report()) == [("downcast" if faster else "stock", "none", 1)]
+
+
+class TwoLayers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calm, self.sensitive = Attend(), Attend()
+
+    def forward(self, q, k, v, boost):
+        return self.calm(q, k, v), self.sensitive(q * boost, k * boost, v + 1e5 * (boost > 50))
+
+
+@pytest.mark.parametrize("boost,words", [(5, "over the budget of 1.00%"), (60, "NaN or infinity")])
+def test_one_sensitive_layer_stays_exact_while_the_rest_go_fast(boost, words):
+    def rounded(q, k, v, *rest):
+        return REAL(q.bfloat16().float(), k.bfloat16().float(), v.half().float(), *rest)
+
+    model = TwoLayers()
+    expected = model(*INPUTS, boost)[1]
+    handle = attnswitch.patch(model, "sage", "fast", error_budget=0.01)
+    with approximate(rounded):
+        for _ in range(3):
+            assert torch.equal(model(*INPUTS, boost)[1], expected)
+    assert rows(handle.report()) == [("sage", "none", 3), ("stock", "none", 3)]
+    (note,) = handle.report().notes
+    assert words in note
+    assert "in sensitive" in note
+
+
+def test_an_error_that_grows_later_is_caught_at_an_interval():
+    model, drift = Attend(), iter([1.0] * 5 + [1.5] * 99)
+    handle = attnswitch.patch(model, "sage", "fast")
+    with approximate(lambda *arguments: REAL(*arguments) * next(drift)):
+        for _ in range(40):
+            out = model(*INPUTS)
+    assert_exact(out, exact(*INPUTS))
+    assert rows(handle.report()) == [("sage", "none", 32), ("stock", "none", 8)]
+
+
+def test_nan_that_came_in_demotes_nothing():
+    q, k, v = INPUTS
+    with approximate():
+        assert attnswitch.attention(q, k, v * torch.nan, backend="sage", precision="fast").isnan().all()
+    assert rows(attnswitch.report()) == [("sage", "none", 1)]
+
+
+def test_a_pipeline_tells_its_steps():
+    pipe = sd_pipeline()
+    pipe.set_progress_bar_config(disable=True)
+    handle = attnswitch.patch(pipe, "downcast", "fast", fast_steps=(2, 5))
+    for _ in range(2):
+        pipe("a cat", num_inference_steps=6, output_type="latent")
+    counts = {"downcast": 0, "stock": 0}
+    for row in handle.report().calls:
+        counts[row.backend] += row.count
+    assert counts == {"downcast": 2 * 3 * 8, "stock": 2 * 3 * 8}
+    handle.remove()
+    assert not pipe.unet._forward_pre_hooks
+
+
+def test_a_kernel_that_turns_bad_at_step_10_leaves_a_trained_models_image_right():
+    pipe = DiffusionPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe.set_progress_bar_config(disable=True)
+
+    def generate():
+        generator = torch.Generator().manual_seed(0)
+        return torch.from_numpy(pipe(num_inference_steps=14, generator=generator, output_type="np").images)
+
+    stock, calls = generate(), iter(range(999))
+
+    def turning_bad(*arguments):
+        return REAL(*arguments) * (torch.nan if next(calls) >= 6 * 10 else 1.001)
+
+    with approximate(turning_bad), attnswitch.patch(pipe, "sage", "fast", fast_steps=(0, None)) as handle:
+        assert psnr(generate(), stock) > 55
+    assert sum(row.count for row in handle.report().calls if row.backend == "sage") == 6 * 10
+    assert len(handle.report().notes) == 6
+    assert all("at step 10" in note for note in handle.report().notes)
+
+
+@pytest.mark.parametrize("options", [{"error_budget": 0}, {"error_budget": "5%"}, {"fast_steps": (4, 2)}, {"fast_steps": 3}])
+def test_bad_fast_options(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        attnswitch.patch(Attend(), precision="fast", **options)
