@@ -1,0 +1,8 @@
+"""The ComfyUI nodes. Loading them imports nothing heavy: the library is imported when a node is first used."""
+
+from .definitions import AttnSwitchBenchmark, AttnSwitchModel, AttnSwitchReport, AttnSwitchVAE
+
+_NODES = (AttnSwitchModel, AttnSwitchVAE, AttnSwitchReport, AttnSwitchBenchmark)
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
+NODE_DISPLAY_NAME_MAPPINGS = {name: name.replace("AttnSwitch", "AttnSwitch ") for name in NODE_CLASS_MAPPINGS}
+WEB_DIRECTORY = "web/comfyui"

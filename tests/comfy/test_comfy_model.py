@@ -1,0 +1,192 @@
+import re
+import time
+
+import pytest
+from comfy_graphs import difference, node, run, switch, workflow
+from comfy_server import ComfyError
+
+ROUNDING = 2e-5  # relative, after two float32 steps
+LORA, COMPILE = ("TinyLora", {}), ("TinyCompile", {})
+
+
+def override(kind):
+    return "TinyOverride", {"kind": kind}
+
+
+def calls(text, on=r"\w+"):
+    return sum(map(int, re.findall(rf"(\d+) on {on}", text.splitlines()[0])))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "count", "form"),
+    [
+        ("sd15", {}, 12, "none"),
+        ("sd15", {"condition": "area"}, 24, "none"),
+        ("sd15", {"condition": "control"}, 12, "none"),  # the ControlNet's own calls stay stock
+        ("flux", {}, 4, "none"),
+        ("flux", {"condition": "style", "cfg": 1.0}, 4, "bias"),
+        ("flux", {"condition": "regions", "size": 384, "tokens": 48, "cfg": 1.0}, 4, "groups"),
+        ("wan", {}, 4, "none"),
+        ("hunyuan_video", {"live": 11}, 8, "padding"),
+        ("ltxv", {"live": 11}, 4, "padding"),
+        ("qwen_image", {"live": 11}, 2, "padding"),
+        ("pixart", {}, 4, "none"),
+        ("hunyuan_dit", {}, 6, "none"),
+    ],
+)
+def test_patched_latents_agree_with_stock_and_stock_stays_stock(comfy, name, options, count, form):
+    stock = run(comfy, workflow(name, **options))
+    assert "not patched" in stock.text
+    for backend in ("auto", "chunked"):
+        patched = run(comfy, workflow(name, switch(backend, strict=True), **options))
+        assert difference(patched.values, stock.values) < ROUNDING
+        assert calls(patched.text) == count
+        assert re.search(rf"float32 +{form}", patched.text), patched.text
+    assert calls(patched.text, "chunked") == count
+    assert (patched.values != stock.values).any(), "another kernel rounds differently"
+    assert run(comfy, workflow(name, **options)).values.tobytes() == stock.values.tobytes()
+
+
+@pytest.mark.parametrize("backend", ["auto", "chunked", "cpu"])
+def test_every_calling_convention_means_what_it_means_in_fp64(comfy, backend):
+    done = run(comfy, workflow("flux", switch(backend), ("TinyCalls", {"count": 60}), steps=1, cfg=1.0))
+    assert calls(done.text) == len(done.state["calls"]) == 60
+    assert max(done.state["calls"]) < 1e-5
+
+
+def test_the_stock_backend_gives_stocks_bits_in_half_precision(comfy):
+    half = ("ModelComputeDtype", {"dtype": "bf16"})
+    stock = run(comfy, workflow("hunyuan_video", half, live=11))
+    patched = run(comfy, workflow("hunyuan_video", half, switch("stock"), live=11))
+    assert patched.values.tobytes() == stock.values.tobytes()
+    assert "bfloat16" in patched.text
+
+
+@pytest.mark.parametrize("other", [LORA, override("sharpen")], ids=["lora", "override"])
+def test_another_node_keeps_its_effect_before_and_after_the_patch(comfy, other):
+    plain, expected = run(comfy, workflow("flux")), run(comfy, workflow("flux", other))
+    assert difference(expected.values, plain.values) > 0.01
+    for order in ([other, switch("chunked")], [switch("chunked"), other]):
+        patched = run(comfy, workflow("flux", *order))
+        assert difference(patched.values, expected.values) < ROUNDING
+        assert calls(patched.text, "chunked") == 4
+
+
+def test_an_override_that_picks_its_own_kernel_is_reported(comfy):
+    text = run(comfy, workflow("flux", switch(), override("split"))).text
+    assert text.startswith("no attention call was reached")
+    assert "Another node's attention override" in text
+
+
+def test_the_later_of_two_switches_decides(comfy):
+    text = run(comfy, workflow("flux", switch("cpu"), switch("chunked"))).text
+    assert calls(text) == calls(text, "chunked") == 4
+
+
+@pytest.mark.parametrize("name", ["flux", "pixart"])
+def test_compiled_graphs_follow_the_patch_as_it_comes_changes_and_goes(comfy, name):
+    stock = run(comfy, workflow(name, COMPILE))
+    for backend, order in (("chunked", 1), ("cpu", -1)):
+        patched = run(comfy, workflow(name, *[switch(backend), COMPILE][::order]))
+        assert calls(patched.text, backend) == 4, patched.text
+        assert difference(patched.values, stock.values) < ROUNDING
+    run(comfy, workflow(name, switch("chunked"), COMPILE))
+    assert run(comfy, workflow(name, COMPILE)).values.tobytes() == stock.values.tobytes()
+
+
+def test_a_missing_backend_falls_back_and_says_so(comfy):
+    stock, start = run(comfy, workflow("flux")), len(comfy.log())
+    patched = run(comfy, workflow("flux", switch("flash2")))
+    assert difference(patched.values, stock.values) < ROUNDING
+    assert "flash2 was not used: it needs" in patched.text
+    (line,) = re.findall(r"attnswitch: .*", comfy.log()[start:])
+    assert line.startswith("attnswitch: 4 attention calls: 4 on stock; flash2 was not used")
+    with pytest.raises(ComfyError, match="No requested backend.*turn strict off"):
+        comfy.run(workflow("flux", switch("flash2", strict=True)))
+
+
+def test_the_report_follows_each_new_run_of_a_cached_patch(comfy):
+    for steps in (1, 3, 2):
+        assert calls(run(comfy, workflow("flux", switch(), steps=steps)).text) == 2 * steps
+
+
+def test_each_report_is_of_the_sampler_that_made_its_latent(comfy):
+    graph = workflow("flux", switch(), steps=1, seed=5)
+    graph["second"] = node("KSampler", **{**graph["sample"]["inputs"], "steps": 3})
+    graph["late"] = node("AttnSwitchReport", model=["patch0", 0], latent=["second", 0])
+    assert calls(comfy.run(graph)["outputs"]["late"]["text"][0]) == 6
+    graph["report"]["inputs"]["save_plan"] = False  # it runs again, and both samplers stay cached
+    graph["late"]["inputs"]["save_plan"] = False
+    outputs = comfy.run(graph)["outputs"]
+    assert [calls(outputs[key]["text"][0]) for key in ("report", "late")] == [2, 6]
+
+
+def test_a_sampler_wired_past_the_patch_is_pointed_out(comfy):
+    graph = workflow("flux", switch("chunked", error_budget=0.3))
+    graph["sample"]["inputs"]["model"] = ["load", 0]
+    assert "has not been sampled" in run(comfy, graph).text
+    comfy.run(workflow("flux", switch("chunked", error_budget=0.3), seed=1))
+    assert "did not come straight from a sampler that used this model" in run(comfy, graph).text
+
+
+def test_a_saved_plan_pins_the_same_bits_and_is_read_again_when_it_changes(comfy):
+    options = {"condition": "regions", "size": 384, "tokens": 48, "cfg": 1.0}
+    graph = workflow("flux", switch(), **options)
+    graph["report"]["inputs"]["save_plan"] = True
+    tuned = run(comfy, graph)
+    name = tuned.text.split()[-1]
+    graph = workflow("flux", switch(plan=f'"{name}"'), **options)
+    pinned = run(comfy, graph)
+    assert pinned.values.tobytes() == tuned.values.tobytes()
+    assert "tuning took" not in pinned.text and "not in the pinned plan" not in pinned.text
+    (comfy.base / "output" / name).write_text("{")
+    with pytest.raises(ComfyError, match="is not valid JSON"):
+        comfy.run(graph)
+    with pytest.raises(ComfyError, match="There is no plan 'absent.json'"):
+        comfy.run(workflow("flux", switch(plan="absent.json")))
+
+
+def test_fast_starts_at_the_first_fast_step(comfy):
+    text = run(comfy, workflow("flux", switch("downcast", "fast", first_fast_step=3), steps=5)).text
+    assert (calls(text, "stock"), calls(text, "downcast")) == (6, 4)
+    assert "outside the fast steps" in text
+
+
+def test_a_layer_over_the_error_budget_is_named_and_redone_exactly(comfy):
+    stock = run(comfy, workflow("flux"))
+    patched = run(comfy, workflow("flux", switch("downcast", "fast", error_budget=0.0001)))
+    assert patched.values.tobytes() == stock.values.tobytes()
+    assert re.search(r"over the budget of 0.01% at step 0 in single block 0 attention 1", patched.text)
+
+
+def test_calls_that_ask_for_full_precision_stay_exact(comfy):
+    text = run(comfy, workflow("ltxv", switch("downcast", "fast"), condition="guide", live=11)).text
+    exact = [line for line in text.splitlines() if "exact_only" in line]
+    assert exact and all(re.search(r"  stock  ", line) for line in exact)
+    assert calls(text, "downcast")
+
+
+def test_cancel_stops_a_run_and_the_next_one_is_clean(comfy):
+    stock, start = run(comfy, workflow("pixart")), len(comfy.log())
+    prompt = comfy.submit(workflow("pixart", switch("chunked"), steps=10000))
+    comfy.until(lambda: "/10000" in comfy.log()[start:], "the first step")
+    time.sleep(0.2)
+    comfy.post("/interrupt")
+    assert comfy.wait(prompt)["status"]["messages"][-1][0] == "execution_interrupted"
+    assert "stopped early" in comfy.log()[start:]
+    assert run(comfy, workflow("pixart")).values.tobytes() == stock.values.tobytes()
+
+
+def test_out_of_memory_reaches_comfyuis_own_handling(comfy):
+    start = len(comfy.log())
+    with pytest.raises(ComfyError, match="out of memory"):
+        comfy.run(workflow("flux", switch(), override("out_of_memory")))
+    assert "unloading all loaded models" in comfy.log()[start:]
+
+
+def test_patching_neither_reloads_weights_nor_keeps_them_alive(comfy):
+    loads = run(comfy, workflow("pixart", seed=8)).state["loads"]
+    assert run(comfy, workflow("pixart", switch(), seed=8)).state["loads"] == loads > 0
+    comfy.post("/free", {"free_memory": True, "unload_models": True})
+    comfy.run({"alive": node("TinyAlive", nonce=0)})
+    assert comfy.run({"alive": node("TinyAlive", nonce=1)})["outputs"]["alive"]["text"] == ["0"]

@@ -1,0 +1,38 @@
+import pytest
+from comfy_graphs import difference, node, values, workflow
+
+DECODERS = {
+    "VAEDecode": {},
+    "VAEDecodeTiled": {"tile_size": 128, "overlap": 32, "temporal_size": 64, "temporal_overlap": 8},
+}
+
+
+def decoded(comfy, decoder, backend=None, size=128):
+    graph = workflow("sd15", size=size, steps=1, cfg=1.0)
+    graph["vae"] = node("VAELoader", vae_name="tiny_vae.safetensors")
+    if backend:
+        graph["switch"] = node("AttnSwitchVAE", vae=["vae", 0], backend=backend, precision="exact")
+    vae = ["switch" if backend else "vae", 0]
+    graph["decode"] = node(decoder, samples=["sample", 0], vae=vae, **DECODERS[decoder])
+    graph["result"] = node("TinyResult", value=["decode", 0])
+    start = len(comfy.log())
+    return values(comfy.run(graph)["outputs"]["result"]), comfy.log()[start:]
+
+
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_one_vae_is_routed_and_the_loaders_own_stays_stock(comfy, decoder):
+    stock, _ = decoded(comfy, decoder)
+    patched, log = decoded(comfy, decoder, "chunked")
+    assert 0 < difference(patched, stock) < 2e-5
+    assert log.count("attnswitch, VAE decode") == 1 and "on chunked" in log
+    assert "Requested to load" not in log
+    again, log = decoded(comfy, decoder)
+    assert again.tobytes() == stock.tobytes() and "attnswitch" not in log
+
+
+def test_auto_tunes_a_large_call_against_the_vaes_own_attention(comfy):
+    stock, _ = decoded(comfy, "VAEDecode", size=256)
+    patched, log = decoded(comfy, "VAEDecode", "auto", size=256)
+    assert difference(patched, stock) < 2e-5
+    assert "VAE decode: 1 attention call" in log
+    assert any("ComfyUI VAE" in path.read_text() for path in (comfy.base / "attnswitch").glob("plan*.json"))

@@ -1,0 +1,198 @@
+"""Test nodes: tiny models and prompts, what other packs do to a model, and ways to look inside the server."""
+
+import base64
+import gc
+import json
+import time
+import weakref
+from types import SimpleNamespace
+
+import comfy.model_management
+import torch
+from comfy.ldm.modules import attention
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from . import calls, models
+
+NODE_CLASS_MAPPINGS = {}
+HOOK = "optimized_attention_override"
+_INT, _MODEL = ("INT", {"min": 0, "max": 1 << 30}), ("MODEL",)
+_state = {"loads": 0, "seconds": None, "calls": []}
+_built = weakref.WeakSet()
+
+
+def _node(*returns, **inputs):
+    def register(function):
+        NODE_CLASS_MAPPINGS[function.__name__] = type(
+            function.__name__,
+            (),
+            {
+                "INPUT_TYPES": staticmethod(lambda: {"required": inputs}),
+                "RETURN_TYPES": returns,
+                "FUNCTION": "run",
+                "run": staticmethod(function),
+                "CATEGORY": "tests",
+                "OUTPUT_NODE": not returns,
+            },
+        )
+
+    return register
+
+
+def _noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _count_load(*arguments):
+    _state["loads"] += 1
+
+
+@_node("MODEL", name=(list(models.FAMILIES),))
+def TinyModel(name):
+    model, cpu = models.build(name), torch.device("cpu")
+    _built.add(model.diffusion_model)
+    patcher = ModelPatcher(model, cpu, cpu)
+    patcher.add_callback(CallbacksMP.ON_LOAD, _count_load)
+    return (patcher,)
+
+
+@_node("CONDITIONING", width=_INT, seed=_INT, tokens=_INT, live=_INT, nonce=_INT)
+def TinyText(width, seed, tokens, live, nonce):
+    """Random tokens in place of a text encoder. With `live` above 0, a mask keeps only that many."""
+    text = _noise(1, tokens, width, seed=seed)
+    extra = {"pooled_output": _noise(1, 768, seed=seed)}
+    if live:
+        mask = (torch.arange(tokens) < live).long()[None]
+        extra.update(attention_mask=mask, attention_mask_mt5xl=mask, conditioning_mt5xl=text.clone())
+    return ([[text, extra]],)
+
+
+@_node("CONDITIONING", conditioning=("CONDITIONING",), size=_INT)
+def TinyRegions(conditioning, size):
+    """Three prompts on three columns of a Flux image, as one mask over the joint tokens."""
+    (text, extra), side = conditioning[0], size // 16
+    columns = (torch.arange(side) * 3 // side).repeat(side)
+    region = torch.cat([torch.arange(text.shape[1]) * 3 // text.shape[1], columns])
+    mask = torch.where(region[:, None] == region, 0.0, -torch.inf)[None]
+    return ([[text, {**extra, "attention_mask": mask, "attention_mask_img_shape": (side, side)}]],)
+
+
+@_node("STYLE_MODEL", "CLIP_VISION_OUTPUT", "VAE", width=_INT)
+def TinyStandIns(width):
+    """Just enough of each for the stock StyleModelApply and LTXVAddGuide."""
+
+    def encode(pixels):
+        frames, rows, columns, _ = pixels.shape
+        return _noise(1, 128, (frames + 7) // 8, rows // 32, columns // 32)
+
+    return (
+        SimpleNamespace(get_cond=lambda _: _noise(1, 8, width)),
+        SimpleNamespace(),
+        SimpleNamespace(downscale_index_formula=(8, 32, 32), encode=encode),
+    )
+
+
+@_node("CONTROL_NET")
+def TinyControlNet():
+    import comfy.cldm.cldm
+    import comfy.controlnet
+
+    config = dict(models.build("sd15").model_config.unet_config, hint_channels=3, dtype=torch.float32)
+    del config["out_channels"]
+    network = comfy.cldm.cldm.ControlNet(**{**config, "transformer_depth_middle": 0})
+    models.randomise(network.state_dict())
+    return (comfy.controlnet.ControlNet(network, load_device=torch.device("cpu")),)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyLora(model):
+    import comfy.sd
+
+    weights = {}
+    for key, weight in model.model.state_dict().items():
+        if key.endswith(("to_q.weight", "qkv.weight")):
+            stem = key.removesuffix(".weight")
+            weights[f"{stem}.lora_up.weight"] = _noise(weight.shape[0], 4) * 0.2
+            weights[f"{stem}.lora_down.weight"] = _noise(4, weight.shape[1]) * 0.2
+    return comfy.sd.load_lora_for_models(model, None, weights, 1.0, 0.0)[:1]
+
+
+@_node("MODEL", model=_MODEL, kind=(["sharpen", "pytorch", "split", "sub_quad", "out_of_memory"],))
+def TinyOverride(model, kind):
+    """Another pack's override, which overwrites any before it: it alters a call, or picks the kernel."""
+
+    def out_of_memory(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def override(func, q, *args, **kwargs):
+        if kind == "sharpen":
+            return func(q * 2, *args, **kwargs)
+        return attention.get_attention_function(kind)(q, *args, **kwargs)
+
+    def short_of_memory(executor, x, *args, **kwargs):
+        options = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and HOOK in arg)
+        options[HOOK](out_of_memory, *_noise(3, 1, 8, 16), 2, transformer_options=options)
+
+    model = model.clone()
+    if kind == "out_of_memory":
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, short_of_memory)
+    else:
+        model.model_options["transformer_options"][HOOK] = override
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyCompile(model):
+    """The stock TorchCompileModel, dropped guards and all, with a backend that needs no C++ compiler."""
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
+
+    def keep(guards):
+        return ["transformer_options" not in guard.name for guard in guards]
+
+    model = model.clone()
+    set_torch_compile_wrapper(model, "eager", options={"guard_filter_fn": keep})
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL, count=_INT)
+def TinyCalls(model, count):
+    """In place of the model's own pass, random calls in every convention, judged against fp64."""
+
+    def forward(executor, x, *args, **kwargs):
+        options = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and HOOK in arg)
+        _state["calls"] = [calls.error_of(seed, options) for seed in range(count)]
+        return x
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyTimer(model):
+    def timed(executor, *args, **kwargs):
+        start = time.perf_counter()
+        out = executor(*args, **kwargs)
+        _state["seconds"] = time.perf_counter() - start
+        return out
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, timed)
+    return (model,)
+
+
+@_node(value=("*",))
+def TinyResult(value):
+    values = (value["samples"] if isinstance(value, dict) else value).float().contiguous()
+    return {"ui": {"values": [base64.b64encode(values.numpy().tobytes()).decode()], "state": [{**_state}]}}
+
+
+NODE_CLASS_MAPPINGS["TinyResult"].VALIDATE_INPUTS = staticmethod(lambda input_types: True)
+
+
+@_node(nonce=_INT)
+def TinyAlive(nonce):
+    comfy.model_management.unload_all_models()
+    gc.collect()
+    return {"ui": {"text": [json.dumps(len(_built))]}}
