@@ -7,9 +7,7 @@ import sys
 
 def main() -> int:
     if sys.version_info < (3, 10):  # noqa: UP036
-        sys.exit(
-            "attnswitch needs Python 3.10 or newer. Run install.py with the Python that runs your models."
-        )
+        sys.exit("attnswitch needs Python 3.10 or newer. Run install.py with the Python that runs your models.")
     if __package__:
         return importlib.import_module(".installer.main", __package__).main()
     # ComfyUI's portable Python does not put a script's folder on the path.

@@ -27,6 +27,7 @@ from .settings import Settings
 
 _log = logging.getLogger("attnswitch")
 _MOST_SITES = 1024
+_MOST_ROWS = 200
 _tokens = itertools.count(1)
 # Compiled graphs hold a router's token, as they cannot hold the router.
 ROUTERS: "weakref.WeakValueDictionary[int, Router]" = weakref.WeakValueDictionary()
@@ -179,8 +180,9 @@ class Router:
         pick, q = lane.picks[index], call.q
         route, reason = pick.route.name if pick.route else STOCK, detour or pick.reason
         shape = [*q.shape[:3], call.k.shape[2], q.shape[3]]
-        # Unequal image sizes get a row each; the lengths of prompts and of packed batches do not.
-        size = "" if call.offsets or call.mask is not None else str(shape[:3])
+        # Each size gets a row, but not each length of padded text or packed batch, and not without end.
+        merged = call.offsets or len(self._rows) >= _MOST_ROWS
+        size = "" if merged else str(shape[: 4 if call.mask is None else 3])
         backend = pick.route.family if pick.route else STOCK
         fresh = Row(backend, layout.form, 0, route, shape, dtype_name(q.dtype), str(q.device), lane.options)
         row = self._rows.setdefault((lane.kind, size, str(q.device), route, reason), fresh)

@@ -49,9 +49,7 @@ def _tiles(q: Tensor, keys: int, options: Options, scores: int) -> Iterator[_Til
                 diagonal = start + shift - reach.start
                 band = (diagonal - left, diagonal + right) if window else None
                 if reach.stop > reach.start:
-                    yield _Tile(
-                        slice(item, item + items), slice(head, head + planes), slice(start, stop), reach, band
-                    )
+                    yield _Tile(slice(item, item + items), slice(head, head + planes), slice(start, stop), reach, band)
 
 
 def _attend(parts: list[Tensor], tile: _Tile, options: Options, noise: torch.Generator | None) -> Tensor:
@@ -63,11 +61,7 @@ def _attend(parts: list[Tensor], tile: _Tile, options: Options, noise: torch.Gen
     for bias in parts[3:]:
         scores = scores.masked_fill_(~bias, -torch.inf) if bias.dtype == torch.bool else scores.add_(bias)
     if tile.band:
-        seen = (
-            torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device)
-            .triu(tile.band[0])
-            .tril(tile.band[1])
-        )
+        seen = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(tile.band[0]).tril(tile.band[1])
         scores.masked_fill_(~seen, -torch.inf)
     dead = None
     if tile.band or len(parts) > 3:

@@ -18,6 +18,4 @@ def few_keys(traits: Traits) -> Iterator[str]:
 
 def exactly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     """For a block that the kernel would get wrong. A mask can cut one out of a call that it takes."""
-    return functional.scaled_dot_product_attention(
-        q, k, v, bias, is_causal=options.causal, scale=options.scale
-    )
+    return functional.scaled_dot_product_attention(q, k, v, bias, is_causal=options.causal, scale=options.scale)

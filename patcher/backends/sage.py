@@ -46,11 +46,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
 
 def _limits(device: Device, traits: Traits) -> Iterator[str]:
     version = _version(device)
-    if (
-        version >= (2, 0)
-        and device.sm not in (80, 86, 89, 90, 120)
-        and (device.sm != 121 or version <= (2, 2))
-    ):
+    if version >= (2, 0) and device.sm not in (80, 86, 89, 90, 120) and (device.sm != 121 or version <= (2, 2)):
         yield f"SageAttention {device.version_of('sageattention')} has no kernel for sm_{device.sm}"
     if not (device.version_of("triton") or device.version_of("triton-windows")):
         yield "it needs triton (on Windows, triton-windows), which is not installed"

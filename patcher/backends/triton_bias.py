@@ -124,8 +124,6 @@ def prepare(mask: Tensor, keys: int, tiles: Tiles) -> Bias:
         tiles.queries,
         tiles.keys,
     )
-    list_tiles[(strips,)](
-        peaks, live, key_tiles, keys // tiles.keys, key_step, stored_tiles, tiles.queries, 32
-    )
+    list_tiles[(strips,)](peaks, live, key_tiles, keys // tiles.keys, key_step, stored_tiles, tiles.queries, 32)
     live_item, live_head, live_tile = _steps(live)
     return Bias(values, item, head, query, key_step, live, live_item, live_head, live_tile)

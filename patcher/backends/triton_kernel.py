@@ -42,9 +42,7 @@ def _load_piece(
 
 
 @triton.jit
-def _store_piece(
-    rows: tl.tensor, real: tl.tensor, piece: tl.tensor, START: tl.constexpr, HEAD: tl.constexpr
-) -> None:
+def _store_piece(rows: tl.tensor, real: tl.tensor, piece: tl.tensor, START: tl.constexpr, HEAD: tl.constexpr) -> None:
     columns = START + tl.arange(0, piece.shape[1])[None, :]
     tl.store(rows[:, None] + columns, piece.to(rows.dtype.element_ty), real[:, None] & (columns < HEAD))
 

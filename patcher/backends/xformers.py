@@ -35,9 +35,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options) -> Tensor:
     fmha = _load()
-    blocks = fmha.attn_bias.BlockDiagonalMask.from_seqlens(
-        packing.lengths_q, packing.lengths_k, device=q.device
-    )
+    blocks = fmha.attn_bias.BlockDiagonalMask.from_seqlens(packing.lengths_q, packing.lengths_k, device=q.device)
     out = fmha.memory_efficient_attention(q[None], k[None], v[None], attn_bias=blocks, scale=options.scale)
     return out.squeeze(0)
 

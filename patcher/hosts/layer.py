@@ -18,6 +18,7 @@ from . import classic, sdpa
 
 _ATTRIBUTE = "_attnswitch_layer"
 _MOST_SIGNATURES = 64
+_PYTHON_METHODS = frozenset(name for name, member in vars(Tensor).items() if inspect.isfunction(member))
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
@@ -51,6 +52,10 @@ class _Trace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is SDPA:
             return sdpa.in_graph(self.token, *args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name in _PYTHON_METHODS and getattr(Tensor, name) is func:
+            # As a method, the compiler knows it. As a function, it would step into it and stop at super().
+            return getattr(args[0], name)(*args[1:], **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 

@@ -83,13 +83,9 @@ _KERNELS = {
     "_efficient_attention_forward": _efficient_forward,
     "_efficient_attention_backward": _efficient_backward,
     "_scaled_dot_product_efficient_attention": lambda a: _head_major_forward("efficient", a),
-    "_scaled_dot_product_efficient_attention_backward": (
-        lambda a: _head_major_backward("efficient", a, a.grad_out_)
-    ),
+    "_scaled_dot_product_efficient_attention_backward": (lambda a: _head_major_backward("efficient", a, a.grad_out_)),
     "_scaled_dot_product_cudnn_attention": _cudnn_forward,
-    "_scaled_dot_product_cudnn_attention_backward": lambda a: _head_major_backward("cudnn", a, a.grad_out)[
-        :3
-    ],
+    "_scaled_dot_product_cudnn_attention_backward": lambda a: _head_major_backward("cudnn", a, a.grad_out)[:3],
 }
 
 

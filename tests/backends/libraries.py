@@ -36,8 +36,6 @@ def folder_of(distribution):
             staging = Path(tempfile.mkdtemp(dir=cache))
             command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
             command += [f"--target={staging}", *_PIP_OPTIONS.get(distribution, ["--only-binary=:all:"])]
-            subprocess.run(
-                [*command, f"{distribution}=={version}"], env=os.environ | _PYTHON_ONLY, check=True
-            )
+            subprocess.run([*command, f"{distribution}=={version}"], env=os.environ | _PYTHON_ONLY, check=True)
             staging.rename(folder)
     return folder

@@ -71,17 +71,13 @@ def _flash2():
     def fwd(q, k, v, _out, _alibi, *options):
         return forward(q, k, v, (None,) * 4, *options[:6])
 
-    def varlen_fwd(
-        q, k, v, _out, cu_q, cu_k, _used, _left, _table, _alibi, max_q, max_k, p, scale, _zero, *rest
-    ):
+    def varlen_fwd(q, k, v, _out, cu_q, cu_k, _used, _left, _table, _alibi, max_q, max_k, p, scale, _zero, *rest):
         return forward(q, k, v, (cu_q, cu_k, max_q, max_k), p, scale, *rest[:4])
 
     def bwd(grad, q, k, v, _out, lse, dq, dk, dv, _alibi, *options):
         return backward(grad, lse, (dq, dk, dv), options[-1], q, k, v, (None,) * 4, *options[:7])
 
-    def varlen_bwd(
-        grad, q, k, v, _out, lse, dq, dk, dv, cu_q, cu_k, _alibi, max_q, max_k, p, scale, _zero, *rest
-    ):
+    def varlen_bwd(grad, q, k, v, _out, lse, dq, dk, dv, cu_q, cu_k, _alibi, max_q, max_k, p, scale, _zero, *rest):
         packing = (cu_q, cu_k, max_q, max_k)
         return backward(grad, lse, (dq, dk, dv), rest[-1], q, k, v, packing, p, scale, *rest[:5])
 
@@ -117,12 +113,8 @@ def _flash4():
     """Its launch functions drive a compiler, so the reference takes their place, under their signatures."""
     folder = folder_of("flash-attn-4")
     source = (folder / "flash_attn/cute/interface.py").read_text()
-    compiler = re.findall(
-        r"^(?:from|import) ((?:cutlass|quack|flash_attn\.cute\.)[\w.]*)", source, re.MULTILINE
-    )
-    stubs = {
-        name: mock.MagicMock() for name in [*compiler, "flash_attn.cute.utils", "flash_attn.cute.fa_logging"]
-    }
+    compiler = re.findall(r"^(?:from|import) ((?:cutlass|quack|flash_attn\.cute\.)[\w.]*)", source, re.MULTILINE)
+    stubs = {name: mock.MagicMock() for name in [*compiler, "flash_attn.cute.utils", "flash_attn.cute.fa_logging"]}
     interface, modules = _import(folder, "flash_attn.cute.interface", stubs)
 
     def replace(name, finish):
@@ -136,9 +128,7 @@ def _flash4():
             assert a.qv is None and all(side is None or side >= 0 for side in sides)
             packing = (a.cu_seqlens_q, a.cu_seqlens_k, a.max_seqlen_q, a.max_seqlen_k)
             options = {"softcap": a.softcap, "deterministic": a.deterministic}
-            return finish(
-                flash("flash4", a.q, a.k, a.v, a.softmax_scale, a.causal, *sides, packing, **options), a
-            )
+            return finish(flash("flash4", a.q, a.k, a.v, a.softmax_scale, a.causal, *sides, packing, **options), a)
 
         setattr(interface, name, run)
 

@@ -87,9 +87,7 @@ class Reference:
         if cu_q is None:
             return self._sequences(q, k, v, bias, generator)
         spans = zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
-        return torch.cat(
-            [self._sequences(q[a:b], k[c:d], v[c:d], None, generator) for (a, b), (c, d) in spans]
-        )
+        return torch.cat([self._sequences(q[a:b], k[c:d], v[c:d], None, generator) for (a, b), (c, d) in spans])
 
     def _sequences(self, q, k, v, bias, generator):
         q, k, v = (x.transpose(-3, -2) for x in (q, k, v))
@@ -152,6 +150,4 @@ def flash(kernel, q, k, v, scale, causal, left, right, packing=(None,) * 4, **op
         keys = k.shape[1] if packing[0] is None else packing[3]
         left, right = (-1 if side >= keys else side for side in (left, right))
         right = keys if right < 0 <= left else right
-    return Reference(
-        kernel, q, k, v, scale, packing=packing, window=(left, 0 if causal else right), **options
-    )
+    return Reference(kernel, q, k, v, scale, packing=packing, window=(left, 0 if causal else right), **options)

@@ -43,9 +43,7 @@ def mask_of(form, device):
         return (rows < 40) == (keys < 256)
     if form == "groups":
         return (keys // 128 == rows % 3) | (keys >= 384)
-    return torch.randn(2, 1, QUERIES, KEYS, generator=torch.Generator().manual_seed(3)).to(
-        device, torch.float16
-    )
+    return torch.randn(2, 1, QUERIES, KEYS, generator=torch.Generator().manual_seed(3)).to(device, torch.float16)
 
 
 def offered(name, description, **traits):
@@ -108,17 +106,12 @@ def check_varlen(name, option, grad, device):
     offsets_q, offsets_k = [0, 30, 30, 100, 105, 112, 150], [0, 320, 330, 350, 350, 351, 607]
     options = VARLEN_OPTIONS[option][0]
     meaning = {"window": (-1, 0)} if option == "causal" else options
-    cu_q, cu_k = (
-        torch.tensor(offsets, dtype=torch.int32, device=device) for offsets in (offsets_q, offsets_k)
-    )
+    cu_q, cu_k = (torch.tensor(offsets, dtype=torch.int32, device=device) for offsets in (offsets_q, offsets_k))
     choice = {"backend": name, "strict": True, "precision": "exact" if ADAPTERS[name].exact else "fast"}
     compare(
         lambda *qkv: attnswitch.varlen_attention(*qkv, cu_q, cu_k, scale=SCALE, **options, **choice),
         lambda *qkv: exact_varlen(*qkv, offsets_q, offsets_k, scale=SCALE, **meaning),
-        [
-            x[0].transpose(0, 1)
-            for x in tensors(1, 4, 150, 607, 64, torch.float16, key_heads=2, device=device)
-        ],
+        [x[0].transpose(0, 1) for x in tensors(1, 4, 150, 607, 64, torch.float16, key_heads=2, device=device)],
         grad=grad,
         is_exact=ADAPTERS[name].exact,
     )

@@ -27,9 +27,7 @@ def test_kernel_agrees_with_fp64(name, case, grad):
         assert launches[-1].backward == grad
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, backend in ADAPTERS.items() if "dropout" in backend.features]
-)
+@pytest.mark.parametrize("name", [name for name, backend in ADAPTERS.items() if "dropout" in backend.features])
 def test_dropout_reaches_both_passes(name):
     with posing_as(card("H100", name)), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -206,10 +206,17 @@ def test_doctor_shows_a_broken_install_with_cause_and_remedy(tmp_path):
     fake_install(tmp_path, "raise ImportError('flash_attn_2_cuda.so: undefined symbol: _ZN3c105ErrorC2')")
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     clone = Path(attnswitch.__file__).parent  # as a ComfyUI user runs it
-    printed = subprocess.run([sys.executable, clone, "doctor", "--json", "--device", "cpu"], env=environment, capture_output=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, clone, "doctor", "--json", "--device", "cpu"], env=environment, capture_output=True, check=True
+    )
     found = json.loads(printed.stdout)
     backends = {backend["backend"]: backend for backend in found["backends"]}
-    assert [backends[name]["status"] for name in ("cpu", "chunked", "cudnn", "flash2")] == ["working", "working", "refused", "broken"]
+    assert [backends[name]["status"] for name in ("cpu", "chunked", "cudnn", "flash2")] == [
+        "working",
+        "working",
+        "refused",
+        "broken",
+    ]
     assert "undefined symbol" in backends["flash2"]["detail"]
     assert "install" in backends["flash2"]["remedy"]
     assert found["chains"]["no mask"] == ["cpu", "chunked"]
@@ -219,7 +226,12 @@ def test_doctor_shows_a_broken_install_with_cause_and_remedy(tmp_path):
 def test_a_crash_in_a_proof_is_a_result_that_is_remembered(tmp_path, monkeypatch):
     fake_install(tmp_path, "import os, sys; print('no kernel image', file=sys.stderr, flush=True); os._exit(1)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert proof.prove("flash2", CPU) == ("flash2", "broken", "it ended its process with exit code 1: no kernel image", None)
+    assert proof.prove("flash2", CPU) == (
+        "flash2",
+        "broken",
+        "it ended its process with exit code 1: no kernel image",
+        None,
+    )
     monkeypatch.setattr(proof, "_proofs", {})
     monkeypatch.setattr(proof, "run_in_child", None)
     assert "no kernel image" in proof.prove("flash2", CPU).detail

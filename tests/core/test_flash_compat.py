@@ -57,11 +57,15 @@ def test_qkvpacked_and_varlen_functions_with_bert_padding():
 
 def test_concatenated_sequences():
     lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
-    packed, _, offsets, longest = flash.bert_padding.unpad_input_for_concatenated_sequences(torch.arange(8).view(2, 4), lengths)
+    packed, _, offsets, longest = flash.bert_padding.unpad_input_for_concatenated_sequences(
+        torch.arange(8).view(2, 4), lengths
+    )
     assert (packed.tolist(), offsets.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
 
 
-@pytest.mark.parametrize("name,value", [("alibi_slopes", torch.ones(2)), ("return_attn_probs", True), ("block_table", torch.ones(1))])
+@pytest.mark.parametrize(
+    "name,value", [("alibi_slopes", torch.ones(2)), ("return_attn_probs", True), ("block_table", torch.ones(1))]
+)
 def test_what_it_cannot_honour_is_refused_by_name(name, value):
     q, offsets = torch.ones(4, 2, 8), torch.tensor([0, 4])
     with pytest.raises(NotImplementedError, match=name):

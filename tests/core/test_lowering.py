@@ -77,7 +77,9 @@ def test_rows_with_no_live_key_give_what_torch_gives(value, backend, live):
     mask = mask if value is None else hiding(mask, value)
     out = attnswitch.attention(q, k, v, mask, backend=backend, strict=True)
     # Beside -10000, float32 scores are rounded to 1e-3, in torch too.
-    torch.testing.assert_close(out, F.scaled_dot_product_attention(q, k, v, mask), rtol=0, atol=1e-3 if value == -1e4 else 1e-5)
+    torch.testing.assert_close(
+        out, F.scaled_dot_product_attention(q, k, v, mask), rtol=0, atol=1e-3 if value == -1e4 else 1e-5
+    )
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

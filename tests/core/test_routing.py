@@ -118,7 +118,10 @@ def test_a_kernel_that_plans_for_each_length_pays_for_that():
         model = Attend()
         handle = attnswitch.patch(model)
         model(*tensors(*SHAPE))
-    assert handle.router.chooser.plan.to_dict()["hardware"].popitem()[1]["calls"].popitem()[1]["seconds"]["cudnn/dense"] > 2
+    assert (
+        handle.router.chooser.plan.to_dict()["hardware"].popitem()[1]["calls"].popitem()[1]["seconds"]["cudnn/dense"]
+        > 2
+    )
     assert rows(handle.report()) == [("stock", "none", 1)]
 
 

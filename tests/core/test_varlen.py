@@ -42,7 +42,9 @@ SIDE = st.sampled_from([-1, 0, 3, 40])
     key_heads=st.sampled_from([1, 2, 4]),
     backend=st.sampled_from(BACKENDS),
 )
-def test_any_packing_matches_float64_forward_and_backward(lengths, repeats, causal, window, softcap, key_heads, backend):
+def test_any_packing_matches_float64_forward_and_backward(
+    lengths, repeats, causal, window, softcap, key_heads, backend
+):
     cu_q, cu_k = (list(accumulate(side, initial=0)) for side in zip(*lengths * repeats, strict=True))
     inputs = [x.requires_grad_() for x in packed(cu_q[-1], cu_k[-1], 4, 8, torch.float64, key_heads)]
     out = attnswitch.varlen_attention(*inputs, cu_q, cu_k, causal, window, softcap, 0.3, backend=backend)
@@ -53,7 +55,9 @@ def test_any_packing_matches_float64_forward_and_backward(lengths, repeats, caus
     torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=0)
     assert not [why for row in attnswitch.report().calls for name, why in row.refused.items() if "/" in name]
     with torch.no_grad():
-        assert_exact(attnswitch.varlen_attention(*inputs, cu_q, cu_k, causal, window, softcap, 0.3, backend=backend), expected)
+        assert_exact(
+            attnswitch.varlen_attention(*inputs, cu_q, cu_k, causal, window, softcap, 0.3, backend=backend), expected
+        )
         offsets = torch.tensor(cu_q), torch.tensor(cu_k)
         assert_exact(masked_attention(*inputs, *offsets, 0.3, band or (-1, -1), softcap or 0, 0), expected)
 

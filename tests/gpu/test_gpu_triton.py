@@ -23,9 +23,7 @@ def regional_prompts(text=512, image=4096):
     """Three regions of Flux's image. Each sees its third of the text and all of the image."""
     tokens = torch.arange(text + image, device=GPU)
     region = torch.where(tokens < text, tokens * 3 // text, tokens % 64 * 3 // 64)
-    blocks = (
-        Block(slice(0, 1), tokens[region == n], tokens[(region == n) | (tokens >= text)]) for n in range(3)
-    )
+    blocks = (Block(slice(0, 1), tokens[region == n], tokens[(region == n) | (tokens >= text)]) for n in range(3))
     return Layout("groups", tuple(blocks))
 
 
@@ -37,9 +35,7 @@ def test_kernel_agrees_with_fp64(case):
     check(GPU, *arguments)
 
 
-@pytest.mark.parametrize(
-    "layout", [NONE, Layout("padding", (Block(slice(0, 70000), slice(0, 8), slice(0, 5)),))]
-)
+@pytest.mark.parametrize("layout", [NONE, Layout("padding", (Block(slice(0, 70000), slice(0, 8), slice(0, 5)),))])
 def test_a_batch_above_65535_runs_in_one_launch(layout):
     kernel_cases.check(*tensors(70000, 1, 8, 8, 40, torch.bfloat16, device=GPU), layout)
 
@@ -52,9 +48,7 @@ def test_regional_prompts_at_full_length(backend):
 
 def test_flex_follows_changing_lengths():
     for seed, (queries, keys) in enumerate([(300, 270), (140, 400), (257, 131), (390, 77)]):
-        layout = kernel_cases.draw_layout(
-            random.Random(seed), 2, queries, keys, GPU, spans=False, biased=True
-        )
+        layout = kernel_cases.draw_layout(random.Random(seed), 2, queries, keys, GPU, spans=False, biased=True)
         q, k, v = tensors(2, 4, queries, keys, 40, torch.float16, key_heads=2, device=GPU)
         kernel_cases.check(q, k, v, layout, fused=flex.fused)
 

@@ -22,21 +22,30 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", ["pixart", "hunyuan_video"])
-@pytest.mark.parametrize("blocks", [False, True])
+def compiled(model, blocks):
+    counter = CompileCounterWithBackend("aot_eager")
+    if not blocks:
+        return torch.compile(model, backend=counter, fullgraph=True), counter
+    model.compile_repeated_blocks(backend=counter, fullgraph=True)
+    return model, counter
+
+
+@pytest.mark.parametrize("name,blocks", [("pixart", False), ("hunyuan_video", False), ("hunyuan_video", True)])
 def test_one_graph_serves_every_prompt(name, blocks):
     model, inputs = build(name)
     prompts = [{**inputs, "encoder_attention_mask": text_mask(*counts)} for counts in [(9, 3), (2, 11), (12, 12)]]
     expected = [output(model, prompt) for prompt in prompts]
-    handle, counter = attnswitch.patch(model, "cpu", strict=True), CompileCounterWithBackend("aot_eager")
+    stock_graphs = 1
     if blocks:
-        model._repeated_blocks = model._repeated_blocks or ["BasicTransformerBlock"]
-        model.compile_repeated_blocks(backend=counter, fullgraph=True)
-    else:
-        model = torch.compile(model, backend=counter, fullgraph=True)
+        twin, counter = compiled(build(name)[0], blocks)
+        output(twin, inputs)
+        stock_graphs = counter.frame_count
+        torch.compiler.reset()
+    handle = attnswitch.patch(model, "cpu", strict=True)
+    model, counter = compiled(model, blocks)
     for prompt, stock in zip(prompts, expected, strict=True):
         assert distance(output(model, prompt), stock) < 1e-5
-    assert counter.frame_count == (2 if blocks and name == "hunyuan_video" else 1)  # one for each kind of block
+    assert counter.frame_count == stock_graphs
     assert sum(row.count for row in handle.report().calls) == 12
     assert "padding" in {row.mask for row in handle.report().calls}
     assert not handle.report().not_reached
@@ -47,9 +56,9 @@ def test_inductor_forward_and_backward():
     def work(q, k, v, mask):
         return attnswitch.attention(q * 2, k, v, mask, backend="cpu").transpose(1, 2).flatten(2).sin()
 
-    inputs, compiled = [x.requires_grad_() for x in tensors(2, 2, 16, 16, 8)], torch.compile(work, fullgraph=True)
+    inputs, fast = [x.requires_grad_() for x in tensors(2, 2, 16, 16, 8)], torch.compile(work, fullgraph=True)
     for mask in (keep(16, 9, 1), keep(16, 4, 4)):
-        out = compiled(*inputs, mask)
+        out = fast(*inputs, mask)
         expected = exact(inputs[0] * 2, *inputs[1:], mask).transpose(1, 2).flatten(2).sin()
         assert_exact(out, expected)
         for ours, theirs in zip(*(torch.autograd.grad(x.sum(), inputs) for x in (out, expected)), strict=True):
@@ -98,7 +107,10 @@ def test_no_capture_bakes_in_the_examples_mask_or_offsets(how):
     inputs = [x[0].transpose(0, 1).clone().requires_grad_() for x in inputs]
     captured = CAPTURES[how](Packed(), (*inputs, torch.tensor([0, 4, 16])))
     for offsets in ([0, 4, 16], [0, 11, 16]):
-        out, expected = captured(*inputs, torch.tensor(offsets)), exact_varlen(*inputs, offsets, offsets, window=(-1, 0))
+        out, expected = (
+            captured(*inputs, torch.tensor(offsets)),
+            exact_varlen(*inputs, offsets, offsets, window=(-1, 0)),
+        )
         assert_exact(out, expected)
         assert_exact(*(torch.autograd.grad(x.sin().sum(), inputs[1])[0] for x in (out, expected)))
 

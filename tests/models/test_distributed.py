@@ -16,7 +16,9 @@ def test_context_and_tensor_parallelism_in_two_real_processes(tmp_path):
     here = Path(__file__).parent
     environment = os.environ | {"PYTHONPATH": str(here.parent), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, here / "ranks.py"]
-    ranks = [subprocess.Popen([*command, rank, tmp_path / "meet"], env=environment, stdout=subprocess.PIPE) for rank in "01"]
+    ranks = [
+        subprocess.Popen([*command, rank, tmp_path / "meet"], env=environment, stdout=subprocess.PIPE) for rank in "01"
+    ]
     printed = [rank.communicate()[0] for rank in ranks]
     assert [rank.returncode for rank in ranks] == [0, 0]
     for rank, text in enumerate(printed):
@@ -36,4 +38,6 @@ def test_ring_attention_is_reported_as_staying_stock():
     # Its ring needs GPU kernels, which it calls without SDPA.
     with mock.patch("diffusers.models.transformers.transformer_flux.dispatch_attention_fn", lambda q, *_, **__: q):
         output(model, inputs)
-    assert set(handle.report().not_reached.values()) == {"ring attention needs the log-sum-exp, so the call stays stock"}
+    assert set(handle.report().not_reached.values()) == {
+        "ring attention needs the log-sum-exp, so the call stays stock"
+    }

@@ -128,7 +128,9 @@ def test_a_kernel_that_turns_bad_at_step_10_leaves_a_trained_models_image_right(
     assert all("at step 10" in note for note in handle.report().notes)
 
 
-@pytest.mark.parametrize("options", [{"error_budget": 0}, {"error_budget": "5%"}, {"fast_steps": (4, 2)}, {"fast_steps": 3}])
+@pytest.mark.parametrize(
+    "options", [{"error_budget": 0}, {"error_budget": "5%"}, {"fast_steps": (4, 2)}, {"fast_steps": 3}]
+)
 def test_bad_fast_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         attnswitch.patch(Attend(), precision="fast", **options)

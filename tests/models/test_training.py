@@ -141,10 +141,14 @@ def test_ltx2_gets_a_route_for_each_call_with_offload_a_step_cache_and_8_bit_wei
         model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
         apply_group_offloading(model, torch.device("cpu"), offload_type="block_level", num_blocks_per_group=1)
         handle = attnswitch.patch(model, backend, strict=True) if backend else None
-        cache = PyramidAttentionBroadcastConfig(spatial_attention_block_skip_range=2, current_timestep_callback=lambda: 500)
+        cache = PyramidAttentionBroadcastConfig(
+            spatial_attention_block_skip_range=2, current_timestep_callback=lambda: 500
+        )
         model.enable_cache(cache)
         with model.cache_context("cond"):
-            return torch.cat([output(model, {**inputs, "hidden_states": inputs["hidden_states"] * n}) for n in (1, 2)]), handle
+            return torch.cat(
+                [output(model, {**inputs, "hidden_states": inputs["hidden_states"] * n}) for n in (1, 2)]
+            ), handle
 
     patched, handle = steps("cpu")
     assert distance(patched, steps(None)[0]) < 1e-5

@@ -21,7 +21,9 @@ def both(name):
     return [AutoModel.from_pretrained(name, attn_implementation=kind).eval() for kind in ("attnswitch", "sdpa")]
 
 
-@pytest.mark.parametrize("name,side,form", [(BERT, "right", "padding"), (BERT, "left", "padding"), (GPT, "left", "bias")])
+@pytest.mark.parametrize(
+    "name,side,form", [(BERT, "right", "padding"), (BERT, "left", "padding"), (GPT, "left", "bias")]
+)
 def test_a_pretrained_model_matches_sdpa_on_a_padded_batch(name, side, form):
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side=side)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

@@ -51,9 +51,7 @@ def card(sm):
         yield kernels
 
 
-def compiled(
-    sm, size, variant, dtype=torch.float16, *, batch=2, heads=2, queries=200, keys=300, packed=False
-):
+def compiled(sm, size, variant, dtype=torch.float16, *, batch=2, heads=2, queries=200, keys=300, packed=False):
     """The kernels of one call. The last is the attention kernel."""
     q, k, v = tensors(batch, heads, queries, keys, size, dtype)
     if packed:

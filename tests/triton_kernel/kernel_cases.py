@@ -20,9 +20,7 @@ UNTOUCHED = 7.0
 def guarded(tensor, filler, margin=8):
     """A copy with `filler` on both sides of every axis, and the buffer that holds it."""
     margins = (1, 1, 2, margin)
-    buffer = tensor.new_full(
-        [size + 2 * side for size, side in zip(tensor.shape, margins, strict=True)], filler
-    )
+    buffer = tensor.new_full([size + 2 * side for size, side in zip(tensor.shape, margins, strict=True)], filler)
     view = buffer[tuple(slice(side, -side) for side in margins)]
     return view.copy_(tensor), buffer
 
@@ -109,9 +107,7 @@ def random_layout(device, seed):
 def random_band(device, seed):
     draw = random.Random(seed)
     queries, keys = draw.choice((*LENGTHS, 400)), draw.choice((*LENGTHS, 400))
-    layout = (
-        draw_layout(draw, 1, queries, keys, device, spans=seed % 4 == 1, biased=False) if seed % 2 else NONE
-    )
+    layout = draw_layout(draw, 1, queries, keys, device, spans=seed % 4 == 1, biased=False) if seed % 2 else NONE
     check(*draw_tensors(draw, device, 1, queries, keys), layout, **draw_band(draw))
 
 
@@ -246,9 +242,7 @@ def lowered_mask(device, form):
 
 
 def causal_varlen(device):
-    q, k, v = (
-        x[0].transpose(0, 1) for x in tensors(1, 4, 300, 350, 40, torch.float16, key_heads=2, device=device)
-    )
+    q, k, v = (x[0].transpose(0, 1) for x in tensors(1, 4, 300, 350, 40, torch.float16, key_heads=2, device=device))
     offsets = (0, 1, 140, 145, 300), (0, 90, 230, 230, 350)
     with launches() as attend:
         output = attnswitch.varlen_attention(

@@ -15,9 +15,7 @@ from exact import assert_exact, exact, tensors
 from triton_kernel.kernel_cases import check, draw_layout
 
 CPU = torch.device("cpu")
-REFUSALS = flex.BACKEND.refusals(describe(CPU), Traits()) or (
-    [] if shutil.which("g++") else ["g++ is missing"]
-)
+REFUSALS = flex.BACKEND.refusals(describe(CPU), Traits()) or ([] if shutil.which("g++") else ["g++ is missing"])
 compiles = pytest.mark.skipif(bool(REFUSALS), reason=f"FlexAttention cannot run here: {REFUSALS}")
 
 

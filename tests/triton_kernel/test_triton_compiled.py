@@ -54,9 +54,7 @@ def test_configuration_fits_its_card_and_takes_the_fast_paths(sm, size, variant)
     assert len(buffers) >= 4 and min(map(int, buffers)) >= 2
 
 
-@pytest.mark.parametrize(
-    ("sm", "size", "variant"), [(90, 40, "dense"), (90, 128, "index"), (90, 160, "bool")]
-)
+@pytest.mark.parametrize(("sm", "size", "variant"), [(90, 40, "dense"), (90, 128, "index"), (90, 160, "bool")])
 def test_new_lengths_batches_and_strides_cause_no_compile(sm, size, variant):
     first = compiled(sm, size, variant)
     for shape in (
