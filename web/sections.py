@@ -8,6 +8,7 @@ from ..patcher.settings import is_approximate
 from .pictures import MaskPicture
 
 CLEAR_GAIN = 1.1  # below this, a half-second timing on a desktop cannot tell a gain from noise
+_MOST_DRIFT = 1.5
 
 
 def approximate(result: Result) -> bool:
@@ -48,6 +49,12 @@ class Section:
             key=lambda row: (row.speedup or 0) * (CLEAR_GAIN if row.backend == "auto" else 1),
             default=None,
         )
+
+    @property
+    def unsteady(self) -> bool:
+        """Stock is timed again beside each row, so its time shows whether the machine's speed changed."""
+        stock = [row.ms * row.speedup for row in self.results if row.ms and row.speedup]
+        return bool(stock) and max(stock) > _MOST_DRIFT * min(stock)
 
     @property
     def compared(self) -> bool:

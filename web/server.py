@@ -44,7 +44,7 @@ def _page(runner: Runner, device: torch.device, models: Path | None) -> Any:
         gr.HTML(render("header", device=describe(device), torch=torch.__version__), apply_default_css=False)
         with gr.Tab("Benchmark"):
             benchmark_tab.build(runner, device)
-        with gr.Tab("Generate", render_children=True):  # or what is typed just after opening it can be lost
+        with gr.Tab("Generate"):
             generate_tab.build(runner, Shelf(device, models))
         with gr.Tab("This machine") as tab:
             machine_tab.build(runner, device, tab)
@@ -53,7 +53,8 @@ def _page(runner: Runner, device: torch.device, models: Path | None) -> Any:
 
 
 def _theme() -> Any:
-    font = [gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif"]  # it ships with Gradio
+    # It ships with Gradio, whose semibold file lacks most letters.
+    font = [gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"]
     return gr.themes.Default(primary_hue="teal", neutral_hue="zinc", font=font).set(
         color_accent="*primary_600",
         button_primary_background_fill="*primary_700",

@@ -1,0 +1,204 @@
+import csv
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from app_browser import choose, chromium, downloaded, field, fill, pick, press, server, status, tabs, type_model
+from attnswitch import Plan
+from attnswitch.bench.capture import Capture
+from attnswitch.patcher.call import Call, Options
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from playwright.sync_api import expect
+
+UI = ("-m", "attnswitch", "ui", "--device", "cpu")
+SMALL = {"Queries": 256, "Keys": 256, "Heads": 2}
+MARKUP = "=<img src=x id=injected> ${7*7} {{value}}"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def url(browser, tmp_path_factory):
+    with server(tmp_path_factory.mktemp("app"), *UI) as url:
+        yield url
+
+
+@pytest.fixture
+def open_tab(browser, url):
+    with tabs(browser, url) as open_tab:
+        yield open_tab
+
+
+def only(page, *backends):
+    page.get_by_text("Backends and number format").click()
+    pick(page, "Only these backends", *backends)
+
+
+def test_a_benchmark_shows_each_backend_and_bad_input_loses_nothing(open_tab):
+    page = open_tab()
+    choose(page, "Shape")
+    fill(page, SMALL)
+    choose(page, "Fast")
+    fill(page, {"Error budget, %": 0.001})
+    only(page, "cpu", "flash2", "downcast")
+    press(page, "Run benchmark")
+    expect(status(page, "benchmark", "done")).to_be_visible()
+    rows = page.locator("#benchmark-results tbody tr")
+    expect(rows.locator("th")).to_have_text(["stock", "floor", "cpu", "flash2", "downcast", "naive"])
+    expect(rows.nth(3)).to_contain_text("refused it needs an NVIDIA GPU")
+    expect(rows.filter(has_text="over budget").locator("th")).to_have_text(["downcast"])
+    expect(page.locator(".mask")).to_contain_text("50% skipped")
+    cpu = json.loads(downloaded(page, "JSON").read_bytes())["results"][2]
+    assert cpu["detail"] == "cpu/split" and cpu["ms"] > 0 and cpu["peak_mb"] > 0 and 0 < cpu["error"] < 1e-5
+
+    for values, message in [
+        ({"Queries": 10**7, "Batch": 10**4}, "That shape needs"),
+        ({"Queries": ""}, "Queries is empty"),
+        ({"Queries": 2.5}, "Queries is 2.5"),
+        ({"Error budget, %": 0}, "The error budget is a percentage"),
+    ]:
+        fill(page, values)
+        press(page, "Run benchmark")
+        expect(status(page, "benchmark", "failed")).to_contain_text(message)
+        expect(rows).to_have_count(6)
+
+
+def test_a_bad_upload_is_explained_and_a_captures_names_stay_text(open_tab, tmp_path):
+    page = open_tab()
+    choose(page, "Capture")
+    only(page, "cpu")
+
+    def measure(path):
+        page.locator("input[type=file]").set_input_files(path)
+        expect(page.locator(".file-preview")).to_contain_text(path.stem)
+        press(page, "Run benchmark")
+
+    (tmp_path / "holiday.jpg").write_bytes(b"\xff\xd8 not tensors")
+    measure(tmp_path / "holiday.jpg")
+    expect(status(page, "benchmark", "failed")).to_contain_text("holiday.jpg is damaged or not a capture")
+
+    capture = Capture()
+    capture.add(Call(*torch.ones(3, 1, 2, 64, 16), None, Options(0.25)), f"{MARKUP} {Path.home() / 'model'}")
+    capture.save(tmp_path / "calls.safetensors")
+    page.get_by_role("button", name="Clear").first.click()
+    measure(tmp_path / "calls.safetensors")
+    expect(status(page, "benchmark", "done")).to_be_visible()
+    expect(page.locator(".workload h2")).to_contain_text(MARKUP)
+    expect(page.locator("#injected")).to_have_count(0)
+    rows = list(csv.DictReader(downloaded(page, "CSV").read_text("utf-8-sig").splitlines()))
+    assert rows[0]["workload"] == f"1: {MARKUP} {Path('~', 'model')}"
+
+
+def test_two_tabs_take_turns_keep_their_own_results_and_cancel_only_their_own(open_tab):
+    first, second = open_tab(), open_tab()
+    first.get_by_role("tab", name="Generate").click()
+    fill(first, {"Steps": 1000})
+    press(first, "Generate and compare")
+    expect(status(first, "generate", "running")).to_contain_text("of 1000")
+
+    choose(second, "Sweep")
+    fill(second, {"Shortest": 64, "Longest": 128})
+    only(second, "cpu")
+    press(second, "Run benchmark")
+    expect(status(second, "benchmark", "waiting")).to_be_visible()
+    press(second, "Cancel")
+    expect(status(second, "benchmark", "cancelled")).to_be_visible()
+    press(second, "Run benchmark")
+    expect(status(second, "benchmark", "waiting")).to_be_visible()
+    expect(status(first, "generate", "running")).to_contain_text("of 1000")
+
+    press(first, "Cancel")
+    expect(status(first, "generate", "cancelled")).to_be_visible()
+    expect(status(second, "benchmark", "done")).to_be_visible()
+    expect(second.locator(".workload h2")).to_have_text(["64 tokens", "128 tokens"])
+    expect(second.locator("svg .series-stock circle")).to_have_count(4)
+    first.get_by_role("tab", name="Benchmark").click()
+    expect(first.locator("#benchmark-results .welcome")).to_be_visible()
+
+    first.get_by_role("tab", name="Generate").click()
+    press(first, "Generate and compare")
+    expect(status(first, "generate", "running")).to_contain_text("of 1000")
+    second.get_by_role("tab", name="This machine").click()
+    expect(status(second, "machine", "waiting")).to_be_visible()
+    first.close()  # which frees the machine
+    expect(status(second, "machine", "done")).to_be_visible()
+    expect(second.locator(".findings tr", has_text="chunked")).to_contain_text("working")
+    expect(second.locator(".findings tr", has_text="cudnn")).to_contain_text("it needs an NVIDIA GPU")
+    expect(second.locator("#other-card")).to_contain_text("flash")
+    pick(second, "What would run on another card?", "GTX 1080 (Pascal)")
+    expect(second.locator("#other-card")).not_to_contain_text("flash")
+
+
+def test_a_generation_compares_pictures_and_keeps_the_first_steps_exact(open_tab):
+    page = open_tab()
+    page.get_by_role("tab", name="Generate").click()
+    type_model(page, f"./{MARKUP}")
+    press(page, "Generate and compare")
+    expect(status(page, "generate", "failed")).to_contain_text(f"There is no model at './{MARKUP}'")
+
+    type_model(page, "google/ddpm-cifar10-32")
+    pick(page, "Compare stock with", "downcast")
+    choose(page, "Fast")
+    fill(page, {"Steps": 3, "Exact first steps": 1})
+    press(page, "Generate and compare")
+    expect(status(page, "generate", "done")).to_be_visible()
+    rows = page.locator("#generate-results table").first.locator("tbody tr")
+    expect(rows.locator("th")).to_have_text(["stock", "auto", "downcast"])
+    expect(rows.nth(1)).to_contain_text("identical")
+    assert float(re.search(r"([\d.]+) dB", rows.nth(2).inner_text())[1]) > 40
+    expect(page.get_by_role("img", name="difference")).to_have_js_property("naturalWidth", 32)
+    expect(page.locator(".report").last).to_contain_text("18 attention calls: 12 on downcast, 6 on stock")
+    assert isinstance(Plan.load(downloaded(page, "Plan")), Plan)
+
+
+def test_the_app_answers_only_to_its_own_name(open_tab, url):
+    assert open_tab().request.get(url, headers={"Host": "elsewhere.invalid"}).status == 400
+
+
+def test_listening_asks_for_the_password_and_keeps_to_the_models_folder(browser, tmp_path):
+    unet = UNet2DModel(8, block_out_channels=(32,), down_block_types=["AttnDownBlock2D"], up_block_types=["UpBlock2D"])
+    for place in ("models/tiny", "private"):
+        DDPMPipeline(unet, DDPMScheduler()).save_pretrained(tmp_path / place)
+    arguments = (*UI, "--listen", "127.0.0.1", "--models", "models")
+    with server(tmp_path, *arguments, ATTNSWITCH_PASSWORD="sésame") as url, tabs(browser, url) as open_tab:
+        page = open_tab()
+        assert page.request.get(f"{url}/config").status == 401
+        assert page.request.post(f"{url}/login", form={"username": "attnswitch", "password": "x"}).status == 400
+        page.locator("input[type=text]").fill("attnswitch")
+        page.locator("input[type=password]").fill("sésame")
+        press(page, "Login")
+        page.get_by_role("tab", name="Generate").click()
+        expect(field(page, "Model")).to_have_value("tiny")
+        fill(page, {"Steps": 2})
+        press(page, "Generate and compare")
+        expect(status(page, "generate", "done")).to_be_visible()
+        type_model(page, "../private")
+        press(page, "Generate and compare")
+        expect(status(page, "generate", "failed")).to_contain_text("There is no '../private' in the models folder")
+
+        files = {"files": {"name": "mine.txt", "mimeType": "text/plain", "buffer": b"mine"}}
+        (uploaded,) = page.request.post(f"{url}/gradio_api/upload", multipart=files).json()
+        for path in (uploaded, tmp_path / "models/tiny/model_index.json", tmp_path / "private/model_index.json"):
+            assert page.request.get(f"{url}/gradio_api/file={path}").status == 403
+
+
+def test_the_example_reads_out_each_backend_that_is_picked(browser, tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "gradio_speed_readout.py"
+    with server(tmp_path, str(example)) as url, tabs(browser, url) as open_tab:
+        page = open_tab()
+        readout = page.locator(".readout")
+        fill(page, {"number input for Steps": 3})
+        for backend in ("stock", "chunked"):
+            pick(page, "Attention backend", backend)
+            expect(readout).to_contain_text(f"Generate to see the speed of {backend}")
+            press(page, "Generate")
+            expect(readout.locator(".best th")).to_have_text(backend)
+            expect(page.locator(".image-frame img")).to_be_visible()
+        expect(readout).to_contain_text("18 attention calls: 18 on chunked")
+        expect(readout.locator(".best")).to_contain_text("×")

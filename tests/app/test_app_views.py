@@ -1,0 +1,106 @@
+import base64
+import csv
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from attnswitch.bench import generation, workloads
+from attnswitch.bench.calls import Result
+from attnswitch.patcher.call import Call, Options
+from attnswitch.patcher.masks import lower
+from attnswitch.web import pictures
+from attnswitch.web.charts import sweep_chart
+from attnswitch.web.exports import exports
+from attnswitch.web.generate_tab import Card
+from attnswitch.web.markup import render
+from attnswitch.web.sections import Section
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+CPU = torch.device("cpu")
+quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
+
+
+@quick
+@given(st.sampled_from(["padding", "segments", "groups"]), st.integers(40, 300), st.floats(0.01, 1))
+def test_the_mask_picture_shows_exactly_the_scores_that_the_mask_keeps(form, tokens, live):
+    call = workloads.custom((1, 1, tokens, tokens, 8), form, live).case("", CPU).call
+    kept = call.mask if call.mask.dtype == torch.bool else call.mask == 0
+    assert torch.equal(pictures.computed(call, lower(call)), kept[0, 0].expand(tokens, tokens))
+
+
+def test_the_mask_picture_shows_causal_and_windowed_bands():
+    for options, kept in [
+        (Options(1, causal=True), torch.ones(9, 9).tril()),
+        (Options(1, window=(2, 1)), torch.ones(9, 9).tril(1).triu(-2)),
+    ]:
+        call = Call(*torch.ones(3, 1, 1, 9, 4), None, options)
+        assert torch.equal(pictures.computed(call, lower(call)), kept.bool())
+
+
+def test_the_difference_of_two_clips_is_a_clip_that_is_bright_where_they_differ():
+    stock = generation.Generation("stock", torch.zeros(2, 32, 32, 3), 1, 1, None, 0)
+    other = generation.Generation("auto", stock.frames.clone(), 1, 1, None, 0)
+    other.frames[1, :16] = 1e-4
+    clip = Image.open(io.BytesIO(base64.b64decode(pictures.of_difference(other, stock).partition(",")[2])))
+    assert clip.n_frames == 2 and clip.convert("L").getextrema()[1] < 8
+    clip.seek(1)
+    assert clip.convert("L").getpixel((4, 4)) > 247 and clip.convert("L").getpixel((4, 28)) < 8
+
+
+def test_a_model_name_and_a_prompt_stay_text():
+    card = Card(generation.Generation("stock", torch.zeros(1, 8, 8, 3), 1, 1, None, 0), "", None, None, True)
+    about = {"model": "<b>m", "prompt": "<script>p", "asked": generation.Job(), "routing": {"precision": "exact"}}
+    html = render("generate", cards=[card], **about)
+    assert "&lt;b&gt;m" in html and "&lt;script&gt;p" in html and "<script>" not in html
+
+
+def section(*rows, **more):
+    results = [
+        Result("w", name, detail=route, ms=1 / gain, speedup=gain, error=error) for name, route, gain, error in rows
+    ]
+    return Section("w", "w", results=results, **more)
+
+
+def test_the_verdict_names_no_peer_no_noise_and_nothing_over_budget():
+    assert section(("floor", "", 9, 0), ("auto", "stock", 1.3, 0), ("cpu", "cpu/dense", 1.04, 0)).best is None
+    rows = ("auto", "cpu/split", 2, 0), ("cpu", "cpu/split", 2.1, 0), ("sage", "sage/split", 4, 0.03)
+    assert section(*rows, budget=0.01).best.backend == "auto"
+    assert section(*rows, budget=0.05).best.backend == "sage"
+    assert section(*rows[1:], budget=0.05, exact_share=0.25).speedup_over_a_run == pytest.approx(
+        20 / (5 / 2.1 + 15 / 4)
+    )
+
+
+def test_a_machine_whose_speed_changed_is_pointed_out():
+    steady = section(("stock", "", 1, 0), ("auto", "cpu/split", 3, 0))
+    assert not steady.unsteady
+    steady.results[1].ms *= 2
+    assert steady.unsteady
+
+
+@quick
+@given(st.sampled_from(["=", "+", "-", "@", "\t=", "\r="]), st.text('a|\n",<`é', max_size=12))
+def test_exported_names_are_neither_formulas_nor_markup(start, rest):
+    files = exports([Section("w", "w", results=[Result(start + rest, "cpu")])], CPU)
+    assert list(csv.reader(io.StringIO(files["csv"], newline="")))[1][0] == f"'{start}{rest}"
+    header, _, row = files["md"].splitlines()[2:]
+    assert row.replace("\\|", "").count("|") == header.count("|") and "<" not in row.replace("\\<", "")
+
+
+def test_exports_hold_no_user_name_or_home_path(monkeypatch):
+    monkeypatch.setattr(Path, "home", lambda: Path("/home/ada"))
+    result = Result("Ada_test", "flash2", "failed", r"/home/ada/lib.so, \home\ada\lib.dll, /tmp/cache_ada, adapter")
+    files = exports([Section("w", "w", results=[result])], CPU)
+    assert r"~/lib.so, ~\lib.dll, /tmp/cache_USER, adapter" in files["csv"]
+    assert not any("ada" in text.lower().replace("adapter", "") for text in files.values())
+
+
+def test_a_sweep_puts_equal_ratios_at_equal_distances_and_leaves_out_refusals():
+    results = {n: [Result("w", "cpu", ms=n * n), Result("w", "flash2", "refused")] for n in (10, 100, 1000)}
+    chart = sweep_chart(results, "ms")
+    first, middle, last = chart.lines["cpu"]
+    assert list(chart.lines) == ["cpu"] and (first.y, "100") in chart.y_ticks and last.y < first.y
+    assert (middle.x, middle.y) == pytest.approx(((first.x + last.x) / 2, (first.y + last.y) / 2))
