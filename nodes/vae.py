@@ -28,8 +28,8 @@ def _tokens_first(x: Tensor) -> Tensor:
 def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """A VAE block's call: channels first, and one head as wide as the channels."""
     if torch.compiler.is_compiling():
-        out = sdpa.in_graph(COMPILED_TOKEN, *(_tokens_first(x).contiguous() for x in (q, k, v)))
-        return out.mT.reshape(q.shape)
+        query, key, value = (_tokens_first(x).contiguous() for x in (q, k, v))
+        return sdpa.in_graph(COMPILED_TOKEN, query, key, value).mT.reshape(q.shape)
     query, key, value = sdpa.autocast(*map(_tokens_first, (q, k, v)))
     call = Call(query, key, value, None, Options(q.shape[1] ** -0.5))
 

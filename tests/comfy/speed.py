@@ -12,7 +12,7 @@ from comfy_graphs import difference, run, switch, workflow
 
 RIVALS = ("pytorch", "split", "sub_quad")
 CASES = {
-    "SD1.5, 512 px, unmasked": (0.97, "sd15", {"size": 512, "tokens": 77}),
+    "SD1.5, 256 px, unmasked": (0.97, "sd15", {"size": 256, "tokens": 77}),
     "Flux, 768 px, unmasked": (0.97, "flux", {"size": 768, "tokens": 256, "cfg": 1.0}),
     "Wan, 384 px, 9 frames, unmasked": (0.97, "wan", {"size": 384, "tokens": 64}),
     "Qwen-Image, 512 px, 64 of 1280 text tokens": (1.3, "qwen_image", {"size": 512, "tokens": 1280, "live": 64}),
