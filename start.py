@@ -1,4 +1,4 @@
-"""Sets up .venv beside this file, once, and runs attnswitch in it: `python start.py ui`, `... run MODEL`, `... test`."""
+"""Sets up .venv here, once, and runs attnswitch in it: `python start.py ui`, `... run MODEL`, `... test`."""
 
 import hashlib
 import os
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     except (subprocess.CalledProcessError, OSError) as error:
         sys.exit(f"error: the set-up failed ({error}). Mend the cause shown above and run this again.")
     if testing:
-        return subprocess.call([PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadfile", *arguments[1:]], cwd=ROOT)
+        return subprocess.call([PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadgroup", *arguments[1:]], cwd=ROOT)
     return subprocess.call([PYTHON, "-m", "attnswitch", *arguments])
 
 

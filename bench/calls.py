@@ -159,7 +159,7 @@ class _Bench:
         if kind != "cpu" and pieces and call.mask is not None:
             best = self.routed("auto")
             yield self.measure("routed floor", lambda: lambda: self.finish([*map(best, pieces)], pieces), whole=False)
-        for peer, attend in peers.on_gpu(call, self.layout, self.case.precision).items():
+        for peer, attend in peers.hand_written(call, self.layout, self.case.precision).items():
             yield self.measure(peer, self.prepared(attend, call))
 
 

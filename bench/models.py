@@ -139,8 +139,11 @@ def measure_model(name: str, device: torch.device, *, seconds: float = 0.5, tick
             handle: Any = change(model) if change else None
             work = prepared(model) if change else baseline
             work()()
+            if handle:
+                handle.reset()
             out: Any
             out, peak = with_peak_memory(work(), device)
+            detail = handle.report().summary().partition(": ")[2] if handle else ""
             times = paired({"stock": baseline, label: work}, device, seconds * (10 if label == "auto" else 1), tick)
         except Exception as error:
             if must_propagate(error):
@@ -150,7 +153,7 @@ def measure_model(name: str, device: torch.device, *, seconds: float = 0.5, tick
                 return
             continue
         expected = out if expected is None else expected
-        own, detail = times[label], handle.report().summary().partition(": ")[2] if handle else ""
+        own = times[label]
         speedup, difference = own.speedup_over(times["stock"]), min(relative_error(out, expected), 1e30)
         yield Result(name, label, "ok", detail, own.ms, own.spread_ms, speedup, peak_mb=peak, error=difference)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -106,10 +106,18 @@ def _bare_sage(call: Call) -> Tensor:
     return sageattn(call.q, call.k, call.v)
 
 
-def on_gpu(call: Call, layout: Layout, precision: str) -> dict[str, Attend]:
+def _loop(call: Call) -> Tensor:
+    """SDPA on each packed sequence, joined again."""
+    assert call.offsets is not None
+    lengths = [stop - start for start, stop in pairwise(call.offsets[0])]
+    pieces = map(F.scaled_dot_product_attention, *(x.split(lengths, 2) for x in (call.q, call.k, call.v)))
+    return torch.cat([piece.transpose(1, 2) for piece in pieces], 1).transpose(1, 2)
+
+
+def hand_written(call: Call, layout: Layout, precision: str) -> dict[str, Attend]:
     device = describe(call.q.device)
     if device.kind != "nvidia":
-        return {}
+        return {"hand loop": _loop} if call.offsets and not call.options.window else {}
     kernels = {"torch varlen": _torch_varlen} if device.torch_flash and device.torch >= (2, 10) else {}
     if device.version_of("flash-attn"):
         kernels["flash_attn varlen"] = _flash_varlen

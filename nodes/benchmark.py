@@ -137,7 +137,7 @@ class _Race:
             work()
             if entrant.patch:
                 router = entrant.patch.router
-                entrant.ran = router.report().summary().rpartition(" calls: ")[2]
+                entrant.ran = router.report().summary().rpartition(": ")[2]
                 if router.settings.backends and (reason := runs.refusal(router.report(), entrant.name)):
                     self._drop(entrant, turn, reason)
 

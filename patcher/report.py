@@ -48,7 +48,7 @@ class Report:
         if not counts:
             return "no attention call was reached"
         parts = ", ".join(f"{count} on {label}" for label, count in counts.most_common())
-        return f"{counts.total()} attention calls: {parts}"
+        return f"{counts.total()} attention call{'s' * (counts.total() > 1)}: {parts}"
 
     def __str__(self) -> str:
         lines = [self.summary() + (f"; tuning took {self.tuning_seconds:.2f} s" if self.tuning_seconds else "")]
@@ -75,9 +75,11 @@ class Report:
 
     def _refusals(self) -> list[str]:
         by_reason: dict[str, dict[str, None]] = {}
+        used = {name for row in self.calls for name in (row.route, row.backend)}
         for row in self.calls:
             for name, reason in row.refused.items():
-                by_reason.setdefault(reason, {})[name] = None
+                where = f" for {'x'.join(map(str, row.shape))}" if name in used or "/" in name else ""
+                by_reason.setdefault(reason, {})[name + where] = None
         return [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
 
 

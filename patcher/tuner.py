@@ -56,16 +56,17 @@ def _fewer_queries(call: Call, factor: int) -> Call:
     return replace(call, q=call.q[:, :, :queries], k=call.k[:, :, :keys], v=call.v[:, :, :keys], offsets=offsets)
 
 
-def _slice(call: Call, layout: Layout, device: Device) -> tuple[Call, Layout]:
-    """About 15 ms of the call: fewer heads first, as that changes least, then fewer items and queries."""
-    budget = 1.5e12 * (1 if device.kind == "cpu" else 3) / slowness(device, call.q.dtype)
+def _slice(call: Call, layout: Layout, device: Device, thickness: int = 1) -> tuple[Call, Layout]:
+    """Some 15 ms of the call, or what it takes to keep its character: fewer heads first, as that changes least, then fewer items and queries."""
+    budget = thickness * 1.5e12 * (1 if device.kind == "cpu" else 3) / slowness(device, call.q.dtype)
     budget /= 3 if call.needs_grad else 1
     batch, heads = call.q.shape[:2]
-    call = call.part(slice(None), slice(0, call.head_step(int(heads * budget / _work(call, layout)))))
+    fewest = min(torch.get_num_threads(), 4) if device.kind == "cpu" else 1  # or threads idle on small blocks
+    call = call.part(slice(None), slice(0, call.head_step(max(fewest, int(heads * budget / _work(call, layout))))))
     items = max(4, int(batch * budget / _work(call, layout)))
     smaller = call.part(slice(0, items), slice(None))
     mask_excess = 0 if smaller.mask is None else smaller.mask.numel() / _MOST_MASK_ELEMENTS
-    factor = min(int(max(_work(smaller, layout) / budget, mask_excess)), call.q.shape[2] // 256)
+    factor = min(int(max(_work(smaller, layout) / budget, mask_excess)), call.q.shape[2] // 1024)
     smaller = _fewer_queries(smaller, factor) if factor > 1 else smaller
     lowered = lower(smaller)
     if (lowered.whole, lowered.form == "bias") == (layout.whole, layout.form == "bias") and lowered.live:
@@ -115,6 +116,7 @@ class _Race:
         self.best: dict[str, float] = {}
         self.rejected: dict[str, str] = {}
         self.short_of_memory = False
+        self.unsteady = False
 
     def enter(self, name: str, run: Callable[[], Tensor], route: Route | None) -> None:
         try:
@@ -142,7 +144,9 @@ class _Race:
         for finished in range(_ROUNDS):
             for name in names:  # interleaved, so that a busy moment hits all alike
                 seconds = devices.seconds(partial(self._step, name), self.probe.q.device)
-                self.best[name] = min(seconds, self.best.get(name, seconds))
+                before = self.best.get(name, seconds)
+                self.unsteady |= max(seconds, before) > 1.25 * min(seconds, before)
+                self.best[name] = min(seconds, before)
             if finished:
                 names = [name for name in names if self.best[name] < 1.5 * min(self.best.values())]
             if finished and (len(names) < 2 or time.perf_counter() > deadline):
@@ -156,9 +160,28 @@ def tune(
     stock: Callable[[Call], Tensor] | None,
     device: Device,
 ) -> tuple[Choice, bool]:
-    """The choice among `routes` and `stock`, and whether it is fit to keep: a shortage of memory passes."""
+    """The choice among `routes` and `stock`, and whether it is fit to keep beyond this process."""
+
+    def surprising(choice: Choice) -> bool:
+        return choice.live < 0.7 and choice.up_to < choice.live
+
+    choice, race = _time(call, layout, routes, stock, device, 1)
+    if surprising(choice):
+        # Far less work that takes longer: a thin slice overrates what launches cost, most on a busy machine.
+        choice, race = _time(call, layout, routes, stock, device, 4)
+    return choice, not (race.short_of_memory or (race.unsteady and surprising(choice)))
+
+
+def _time(
+    call: Call,
+    layout: Layout,
+    routes: Sequence[Route],
+    stock: Callable[[Call], Tensor] | None,
+    device: Device,
+    thickness: int,
+) -> tuple[Choice, _Race]:
     with _unobserved():
-        probe, probe_layout = _slice(call, layout, device)
+        probe, probe_layout = _slice(call, layout, device, thickness)
         probe = _own_leaves(probe)
         race = _Race(probe)
         if stock is not None:
@@ -170,15 +193,13 @@ def tune(
         for route in routes:
             race.enter(route.name, partial(ways.run, route, probe, probe_layout), route)
         race.run()
-        if probe_layout.live < 0.7 and min(race.best, key=race.best.__getitem__, default=None) == STOCK:
-            race.run()  # less work that takes longer is likelier a busy machine, and the choice will last
     scale = _work(call, layout) / _work(probe, probe_layout)
     lowering = devices.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0
     seconds = {name: best * scale + (name != STOCK) * lowering for name, best in race.best.items()}
     for route in routes:
         if route.backend.replans and route.name in seconds:
             seconds[route.name] += max(0.0, race.first[route.name] - race.best[route.name]) / _CALLS_PER_LENGTH
-    return _decide(routes, seconds, race.rejected, probe_layout, device), not race.short_of_memory
+    return _decide(routes, seconds, race.rejected, probe_layout, device), race
 
 
 def _decide(

@@ -60,7 +60,14 @@ def _copies(route: Route, call: Call, layout: Layout) -> bool:
         return True
     if route.way == "varlen":
         return not all(isinstance(rows, slice) for pack in _packs(route.backend, call, layout) for rows in pack[:2])
-    return route.way == "split" and not (len(layout.blocks) == 1 and isinstance(layout.blocks[0].keys, slice))
+    return route.way == "split" and layout.derived(("copies", call.q.is_cpu), lambda: _split_copies(call, layout))
+
+
+def _split_copies(call: Call, layout: Layout) -> bool:
+    """Whether splitting gathers tokens, or holds a large piece beside the output. A CPU's pieces are tiles."""
+    if any(isinstance(block.queries, Tensor) or isinstance(block.keys, Tensor) for block in layout.blocks):
+        return True
+    return 1 < len(layout.blocks) < 8 and not call.q.is_cpu
 
 
 def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:

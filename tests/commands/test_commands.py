@@ -69,15 +69,17 @@ def single_file(pipe):
     unet = [(rf"(resnets\.\d\.){new}", rf"\g<1>{old}") for new, old in resnet.items()] + [
         (r"time_embedding.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
         ("^conv_in", "input_blocks.0.0"), ("^conv_norm_out", "out.0"), ("^conv_out", "out.2"),
-        (r"down_blocks.(\d).(resnets|attentions).0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{int(m[2][0] == 'a')}"),
+        (r"(blocks.\d).resnets", r"\1.0"), (r"(blocks.\d).attentions", r"\1.1"),
+        (r"down_blocks.(\d).(\d).0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{m[2]}"),
         ("down_blocks.0.downsamplers.0.conv", "input_blocks.2.0.op"),
-        (r"up_blocks.(\d).(resnets|attentions).(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{int(m[2][0] == 'a')}"),
+        (r"up_blocks.(\d).(\d).(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{m[2]}"),
         ("up_blocks.0.upsamplers.0", "output_blocks.1.1"), ("mid_block.attentions.0", "middle_block.1"),
         (r"mid_block.resnets.(\d)", lambda m: f"middle_block.{2 * int(m[1])}"),
     ]  # fmt: skip
     vae = [
         (r"down_blocks.(\d).resnets", r"down.\1.block"), (r"down_blocks.(\d).downsamplers.0", r"down.\1.downsample"),
-        (r"up_blocks.(\d).resnets", lambda m: f"up.{1 - int(m[1])}.block"), ("up_blocks.0.upsamplers.0", "up.1.upsample"),
+        (r"up_blocks.(\d).resnets", lambda m: f"up.{1 - int(m[1])}.block"),
+        ("up_blocks.0.upsamplers.0", "up.1.upsample"),
         (r"mid_block.resnets.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"), ("mid_block.attentions.0", "mid.attn_1"),
         ("conv_shortcut", "nin_shortcut"), ("conv_norm_out", "norm_out"), ("group_norm", "norm"),
         ("to_out.0", "proj_out"), ("to_([qkv])", r"\1"),
