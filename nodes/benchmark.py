@@ -137,8 +137,9 @@ class _Race:
             work()
             if entrant.patch:
                 router = entrant.patch.router
-                entrant.ran = router.report().summary().rpartition(": ")[2]
-                if router.settings.backends and (reason := runs.refusal(router.report(), entrant.name)):
+                report = router.report()
+                entrant.ran = report.summary().rpartition(": ")[2]
+                if router.settings.backends and (reason := runs.refusal(report, entrant.name)):
                     self._drop(entrant, turn, reason)
 
     def _drop(self, entrant: _Entrant, turn: int, reason: str) -> None:

@@ -60,7 +60,7 @@ class _Switch:
                     "STRING",
                     "",
                     "A saved plan to pin, so that nothing is timed: a full path, or a file name in ComfyUI's "
-                    "input or output folder. AttnSwitch Report can save one.",
+                    "input or output folder. AttnSwitch Report can save a model's.",
                 ),
                 "strict": _advanced("BOOLEAN", False, "Stop with an error where the named backend cannot run a call."),
                 "error_budget": _error_budget(),

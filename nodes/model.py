@@ -1,7 +1,8 @@
 """Routes a diffusion model's attention, through wrappers on a clone of its ModelPatcher."""
 
+import dataclasses
 import functools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
-from ..patcher.router import ROUTERS, Router
+from ..patcher.report import Report
+from ..patcher.router import ROUTERS
 from ..patcher.settings import Settings
 from . import reach, runs
-from .attention import COMPILED_TOKEN, HOOK, Attention, attend
+from .attention import COMPILED_TOKEN, HOOK, Attention, ComfyRouter, attend
 
 _KEY = "attnswitch"
 _REMEMBERED_RUNS = 64
@@ -22,9 +24,10 @@ _BLOCK_KEYS = ("block_type", "block", "block_index")
 class _Pass:
     """One forward pass. Another node's override keeps its say, and what that passes on is routed."""
 
-    def __init__(self, router: Router, other: Attention | None) -> None:
+    def __init__(self, router: ComfyRouter, other: Attention | None) -> None:
         self.router, self.other = router, other
-        self.calls: Counter[tuple[Any, ...]] = Counter()
+        self.calls = 0
+        self.places: dict[tuple[Any, ...], int] = {}
 
     def override(self, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
         if self.other is None:
@@ -32,9 +35,9 @@ class _Pass:
         routed = functools.partial(self.route, stock)
         if torch.compiler.is_compiling():
             return self.other(routed, *args, **kwargs)
-        before = self.calls.total()
+        before = self.calls
         out = self.other(functools.update_wrapper(routed, stock), *args, **kwargs)
-        if self.calls.total() == before:
+        if self.calls == before:
             self.router.note(
                 "Another node's attention override ran some calls itself, uncounted. "
                 "Bypass that node to let attnswitch choose for them."
@@ -42,14 +45,18 @@ class _Pass:
         return out
 
     def route(self, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-        layer = "" if torch.compiler.is_compiling() else self._layer(kwargs.get("transformer_options") or {})
+        layer = ""
+        if not torch.compiler.is_compiling():
+            self.calls += 1
+            if self.router.settings.fast:  # only the error budget tells layers apart
+                layer = self._layer(kwargs.get("transformer_options") or {})
         return attend(self.router, layer, stock, *args, **kwargs)
 
     def _layer(self, options: dict[str, Any]) -> str:
         """The block, where the model tells it, and the call's place there: the same at every step."""
         block = tuple(map(options.get, _BLOCK_KEYS))
-        self.calls[block] += 1
-        return _layer_name(block, self.calls[block])
+        place = self.places[block] = self.places.get(block, 0) + 1
+        return _layer_name(block, place)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -77,20 +84,20 @@ class ModelPatch:
     """Holds no model between runs, so it keeps no weights alive."""
 
     def __init__(self, settings: Settings) -> None:
-        self.router = Router(settings)
+        self.router = ComfyRouter(settings)
         self._swaps: dict[nn.Module, list[reach.Swap]] = {}  # several GPUs have a copy of the model each
         self._compiled = False
-        self._reports: deque[tuple[list[float], str]] = deque(maxlen=_REMEMBERED_RUNS)
+        self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Around one sampler's whole run."""
         self.begin(executor.class_obj.model_options)
         try:
-            with runs.counted(self.router, "attnswitch"):
+            with runs.counted(self.router, "attnswitch") as run:
                 samples = executor(*args, **kwargs)
         finally:
             self._swaps.clear()
-        self._reports.appendleft((_fingerprint(samples), self._text()))
+        self._reports.appendleft((_fingerprint(samples), run.report))
         return samples
 
     def begin(self, model_options: dict[str, Any]) -> None:
@@ -116,24 +123,23 @@ class ModelPatch:
         with reach.swapped([] if torch.is_grad_enabled() else self._swaps[model], this.route):
             return executor(x, t, c_concat, c_crossattn, control, {**options, HOOK: this.override}, **kwargs)
 
-    def _text(self) -> str:
-        report = self.router.report()
-        report.notes[:0] = [f"{line}." for line in runs.fallbacks(self.router)]
-        if not report.calls and not report.notes:
-            report.notes.append("Either no step ran, or this model has attention of its own, which stays stock.")
-        return str(report)
+    def _text(self, report: Report) -> str:
+        notes = [*(f"{line}." for line in runs.fallbacks(self.router.settings, report)), *report.notes]
+        if not report.calls and not notes:
+            notes.append("Either no step ran, or this model has attention of its own, which stays stock.")
+        return str(dataclasses.replace(report, notes=notes))
 
     def report_on(self, samples: Any) -> str:
         """Of the run that made these samples, even if this model has run in another sampler since."""
         if not self._reports:
             return "This model has not been sampled, so no attention call was reached. Connect it to the sampler."
         wanted = _fingerprint(samples)
-        for mark, text in self._reports:
+        for mark, report in self._reports:
             if mark == wanted:
-                return text
+                return self._text(report)
         return (
             "This latent did not come straight from a sampler that used this model. "
-            f"The model's latest run, which may be from an earlier prompt:\n\n{self._reports[0][1]}"
+            f"The model's latest run, which may be from an earlier prompt:\n\n{self._text(self._reports[0][1])}"
         )
 
 

@@ -7,6 +7,7 @@ For the length of a forward pass, such a module gets a copy of its own method in
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -84,6 +85,23 @@ def _rebound(function: Any, every: bool, depth: int = _HELPER_DEPTH) -> Function
     return copy
 
 
+# By `every`, the methods with nothing to route. That is nearly all, and reading them is most of a run's set-up.
+_idle: dict[bool, "weakref.WeakSet[FunctionType]"] = {False: weakref.WeakSet(), True: weakref.WeakSet()}
+
+
+def _method(function: FunctionType, every: bool) -> FunctionType | None:
+    if function in _idle[every]:
+        return None
+    if (copy := _rebound(function, every)) is None:
+        _idle[every].add(function)
+    return copy
+
+
+def _replaced(module: nn.Module, name: str) -> bool:
+    """By another node. To undo such a patch, ComfyUI sets the class's own method on the instance."""
+    return name in vars(module) and vars(module)[name] != MethodType(getattr(type(module), name), module)
+
+
 def swaps(model: nn.Module, every: bool = False) -> list[Swap]:
     """With `every`, the methods that do pass the options on are copied too."""
 
@@ -91,13 +109,14 @@ def swaps(model: nn.Module, every: bool = False) -> list[Swap]:
     def methods(kind: type) -> dict[str, FunctionType]:
         own = [base for base in reversed(kind.__mro__) if not base.__module__.startswith(("torch.", "builtins"))]
         named = {name: value for base in own for name, value in vars(base).items() if name[:2] != "__"}
-        return {name: copy for name, value in named.items() if (copy := _rebound(value, every))}
+        functions = {name: value for name, value in named.items() if type(value) is FunctionType}
+        return {name: copy for name, function in functions.items() if (copy := _method(function, every))}
 
     return [
         Swap(module, name, MethodType(copy, module))
         for module in model.modules()
         for name, copy in methods(type(module)).items()  # type: ignore[arg-type]
-        if name not in vars(module)  # another node has replaced it
+        if not _replaced(module, name)
     ]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ..patcher.report import Report
 from ..patcher.router import Router
 from ..patcher.routes import STOCK
+from ..patcher.settings import Settings
 
 _log = logging.getLogger("attnswitch")
 
@@ -19,18 +20,22 @@ def refusal(report: Report, backend: str) -> str:
     return next(reasons, report.calls[0].reason)
 
 
-def fallbacks(router: Router) -> list[str]:
-    report = router.report()
-    asked = (name for name in router.settings.backends[:1] if name != STOCK)
+def fallbacks(settings: Settings, report: Report) -> list[str]:
+    asked = (name for name in settings.backends[:1] if name != STOCK)
     return [f"{name} was not used: {why}" for name in asked if (why := refusal(report, name))]
 
 
+class Run:
+    report: Report  # set when the run ends
+
+
 @contextlib.contextmanager
-def counted(router: Router, label: str) -> Iterator[None]:
+def counted(router: Router, label: str) -> Iterator[Run]:
     router.reset()
-    ending = ["stopped early"]
+    run, ending = Run(), ["stopped early"]
     try:
-        yield
+        yield run
         ending = []
     finally:
-        _log.info("%s: %s", label, "; ".join([router.report().summary(), *fallbacks(router), *ending]))
+        report = run.report = router.report()
+        _log.info("%s: %s", label, "; ".join([report.summary(), *fallbacks(router.settings, report), *ending]))

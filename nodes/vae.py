@@ -15,7 +15,7 @@ from ..patcher.hosts import sdpa
 from ..patcher.router import ROUTERS, Router
 from ..patcher.settings import Settings
 from . import reach, runs
-from .attention import COMPILED_TOKEN, Attention, attend, unknown_kernel
+from .attention import COMPILED_TOKEN, Attention, ComfyRouter, attend, unknown_kernel
 
 _STOCK = (blocks.pytorch_attention, blocks.xformers_attention, blocks.normal_attention)
 _SLOTS = ("optimized_attention", "optimized_vae_attention")
@@ -78,5 +78,5 @@ def _routed_class(kind: type) -> type:
 def patch_vae(vae: Any, settings: Settings) -> Any:
     patched = copy.copy(vae)
     patched.__class__ = _routed_class(vae.__class__)  # so the patch survives another node's copy of it
-    patched.attnswitch_router = Router(settings)
+    patched.attnswitch_router = ComfyRouter(settings)
     return patched

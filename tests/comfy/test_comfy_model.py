@@ -78,6 +78,36 @@ def test_an_override_that_picks_its_own_kernel_is_reported(comfy):
     assert "Another node's attention override" in text
 
 
+def test_a_method_that_another_node_replaced_is_kept_and_is_routed_once_that_node_is_gone(comfy):
+    other = ("TinyObjectPatch", {})
+    expected, patched = (run(comfy, workflow("pixart", other, *more)) for more in ([], [switch("chunked")]))
+    assert difference(patched.values, expected.values) < ROUNDING
+    assert calls(patched.text) == 2
+    assert calls(run(comfy, workflow("pixart", switch("chunked"))).text) == 4
+
+
+def test_a_run_on_stock_reads_no_code_again_and_takes_each_kind_of_call_apart_once(comfy):
+    for _ in range(2):
+        done = run(comfy, workflow("flux", ("TinyWork", {}), switch(), steps=5))
+    work = done.state["work"]
+    assert calls(done.text, "stock") == work["attention.attend"] == 10
+    assert work["router.attend"] == work["router.report"] == 1
+    assert not {"reach._words", "model._layer", "report.table"} & set(work)
+
+
+def test_a_dual_model_guider_routes_both_models_by_the_main_models_patch(comfy):
+    graph = workflow("flux", switch("chunked"))
+    given = graph["sample"]["inputs"]
+    prompts = {key: given[key] for key in ("model", "positive", "negative", "cfg")}
+    graph["guider"] = node("DualModelGuider", model_negative=["load", 0], **prompts)
+    graph["noise"] = node("RandomNoise", noise_seed=0)
+    graph["euler"] = node("KSamplerSelect", sampler_name="euler")
+    graph["sigmas"] = node("BasicScheduler", model=["load", 0], scheduler="simple", steps=2, denoise=1.0)
+    parts = {"guider": ["guider", 0], "noise": ["noise", 0], "sampler": ["euler", 0], "sigmas": ["sigmas", 0]}
+    graph["sample"] = node("SamplerCustomAdvanced", latent_image=given["latent_image"], **parts)
+    assert calls(run(comfy, graph).text, "chunked") == 8
+
+
 def test_the_later_of_two_switches_decides(comfy):
     text = run(comfy, workflow("flux", switch("cpu"), switch("chunked"))).text
     assert calls(text) == calls(text, "chunked") == 4

@@ -30,6 +30,11 @@ def test_one_vae_is_routed_and_the_loaders_own_stays_stock(comfy, decoder):
     assert again.tobytes() == stock.tobytes() and "attnswitch" not in log
 
 
+def test_a_call_that_stays_on_stock_gives_stocks_bits(comfy):
+    (stock, _), (patched, log) = (decoded(comfy, "VAEDecode", backend) for backend in (None, "stock"))
+    assert patched.tobytes() == stock.tobytes() and "1 on stock" in log
+
+
 def test_auto_tunes_a_large_call_against_the_vaes_own_attention(comfy):
     stock, _ = decoded(comfy, "VAEDecode", size=256)
     patched, log = decoded(comfy, "VAEDecode", "auto", size=256)

@@ -3,8 +3,11 @@
 import base64
 import gc
 import json
+import sys
 import time
 import weakref
+from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import comfy.model_management
@@ -139,6 +142,36 @@ def TinyOverride(model, kind):
         model.add_wrapper(WrappersMP.DIFFUSION_MODEL, short_of_memory)
     else:
         model.model_options["transformer_options"][HOOK] = override
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyObjectPatch(model):
+    """Another pack's replacement for PixArt's self-attention."""
+    model = model.clone()
+    model.add_object_patch("diffusion_model.blocks.0.attn.forward", lambda x, **kwargs: x)
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyWork(model):
+    """Counts, by name, the calls of attnswitch's own functions in a sampling run."""
+
+    def counted(executor, *args, **kwargs):
+        work = _state["work"] = Counter()
+
+        def count(frame, event, argument):
+            if event == "call" and Path(frame.f_code.co_filename).parent.name in ("nodes", "patcher"):
+                work[f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"] += 1
+
+        sys.setprofile(count)
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            sys.setprofile(None)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.OUTER_SAMPLE, counted)
     return (model,)
 
 
