@@ -39,6 +39,7 @@ class Outcome:
     title: str
     results: list[Result] = field(default_factory=list)  # stock first
     left_out: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         header = ("backend", "s/step", "speed", "peak MB", "difference", "calls in a step")
@@ -50,7 +51,7 @@ class Outcome:
             lines += ["", "Not run:"]
         for reason in dict.fromkeys(self.left_out.values()):
             lines.append(f"  {', '.join(n for n, why in self.left_out.items() if why == reason)}: {reason}")
-        return "\n".join(lines)
+        return "\n".join(lines + (["", *self.notes] if self.notes else []))
 
 
 def megabytes(result: Result) -> str:
@@ -154,9 +155,9 @@ def run(
 ) -> Outcome:  # fmt: skip
     device = devices.describe(model.load_device)
     race = _Race(*_entrants(backends, precision == "fast", error_budget, device), steps)
-    for entrant in race.entrants:
-        if entrant.patch:
-            entrant.patch.begin(model.model_options)
+    patches = [entrant.patch for entrant in race.entrants if entrant.patch]  # with those that will drop out
+    for patch in patches:
+        patch.begin(model.model_options)
     ratios = {key: value for key, value in latent.items() if key.startswith("downscale_ratio_")}
     samples = comfy.sample.fix_empty_latent_channels(model, latent["samples"], **ratios)
     noise = comfy.sample.prepare_noise(samples, 0, latent.get("batch_index"))
@@ -175,4 +176,5 @@ def run(
     ]  # fmt: skip
     family, shape = type(model.model.model_config).__name__, "x".join(map(str, samples.shape))
     title = f"{family}, latent {shape}, cfg {cfg:g}, median of {steps} steps on {device.name}"
-    return Outcome(title, results, race.left_out)
+    notes = (note for patch in patches for note in patch.router.report().notes)
+    return Outcome(title, results, race.left_out, list(dict.fromkeys(notes)))

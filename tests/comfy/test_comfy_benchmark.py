@@ -32,6 +32,14 @@ def test_a_list_of_backends_narrows_the_race_and_a_typo_is_named(comfy):
         comfy.run(benchmark("pixart", backends="chunkd"))
 
 
+def test_the_benchmark_says_why_a_backend_did_not_run_its_calls(comfy):
+    graph = benchmark("flux", ("TinyOverride", {"kind": "split"}), backends="chunked")
+    assert comfy.run(graph)["outputs"]["report"]["text"][0].count("Another node's attention override") == 1
+    graph = benchmark("flux", precision="fast", backends="downcast")
+    graph["report"]["inputs"]["error_budget"] = 0.0001
+    assert "over the budget of 0.01%" in comfy.run(graph)["outputs"]["report"]["text"][0]
+
+
 def test_cancel_stops_the_benchmark(comfy):
     start = len(comfy.log())
     prompt = comfy.submit(benchmark("flux", size=1024, steps=50))
