@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from typing import NamedTuple
 
-from . import builds, distributions, package_manager, plan, remedies, table, torch_build, transaction
+from . import builds, child, distributions, package_manager, plan, remedies, table, torch_build, transaction
 from .ledger import Ledger
 from .machine import Machine, detect, watched_packages
 from .package_manager import InstallError, Sources
@@ -17,6 +17,7 @@ from .proving import prove
 
 # What a build of torch brings with it, each at a version of its own choosing.
 _TORCH_PARTS = ("torch", "functorch", "nvidia", "cuda", "triton", "pytorch", "rocm")
+_IMPORT_SECONDS = 300
 
 
 class Outcome(NamedTuple):
@@ -74,14 +75,14 @@ class Installer:
         assert build
         arguments = self.sources.arguments(step.requirements, step.index)
         source = _digest(arguments, _content(build.url))
-        attempt = _digest(source, self._state(backend))
+        attempt = _digest(source, self._state(backend), *map(self._state, _dependants(build)))
         if earlier := self._recall(self.ledger.proven, backend, self._state(backend), source):
             return Outcome(backend, "kept", f"{build}: {earlier}")
         if backend not in self.request.named and (earlier := self._recall(self.ledger.rejected, backend, attempt)):
             return Outcome(backend, "skipped", f"{build} failed before ({earlier}); name it to try again")
         replacing = [name for name in table.PACKAGES[backend].distributions if name in self.machine.packages]
         try:
-            known_conflicts = package_manager.conflicts()
+            known_conflicts, dependants = package_manager.conflicts(), self._sound_dependants(build)
             with transaction.change(self.ledger, build.distribution, build.version, replacing, [build.module]):
                 package_manager.install_alone(arguments)
                 self._add_missing_dependencies(build)
@@ -90,6 +91,9 @@ class Installer:
                 verdict = prove(backend, self.machine)
                 if verdict.status in ("broken", "refused"):
                     raise Rejected(verdict.detail)
+                for other in dependants:
+                    if (after := prove(other, self.machine)).status == "broken":
+                        raise Rejected(f"it breaks {builds.installed(other, self.machine)}: {after.detail}")
         except InstallError as error:
             cure = remedies.diagnose(str(error))[1]
             if isinstance(error, Rejected) and not cure:
@@ -101,6 +105,10 @@ class Installer:
         self.ledger.proven[backend] = [self._state(backend), verdict.detail, source]
         self.ledger.save()
         return Outcome(backend, "installed", f"{step.reason}: {verdict.detail}")
+
+    def _sound_dependants(self, build: builds.Build) -> list[str]:
+        present = (name for name in _dependants(build) if builds.installed(name, self.machine))
+        return [name for name in present if prove(name, self.machine).status != "broken"]
 
     def _add_missing_dependencies(self, build: builds.Build) -> None:
         present = distributions.installed()
@@ -119,16 +127,22 @@ class Installer:
         replacing = distributions.with_dependencies(names, parts)
         version = step.requirements[0].partition("==")[2]
         try:
+            known_conflicts = package_manager.conflicts()
             with transaction.change(self.ledger, "torch", version, replacing, _TORCH_PARTS):
                 package_manager.install_holding_the_rest(self.sources.arguments(step.requirements, step.index))
                 after = detect()
                 if fault := _still_wrong(after):
                     raise Rejected(fault)
+                for companion in names[1:]:
+                    done = child.run([*child.PYTHON, "-c", f"import {companion}"], _IMPORT_SECONDS)
+                    if done.returncode:
+                        raise Rejected(f"{companion} does not import beside it ({child.crash(done)})")
         except InstallError as error:
             status = "rolled back" if isinstance(error, Rejected) else "failed"
             return Outcome("torch", status, f"{step.reason}: {error}. The environment is as it was")
         self.machine = after
-        return Outcome("torch", "installed", step.reason)
+        stranded = sorted(package_manager.conflicts() - known_conflicts)
+        return Outcome("torch", "installed", ". Now ".join([step.reason, *stranded]))
 
     def _has_the_only(self, build: builds.Build) -> bool:
         """The default index holds one build of a version, so installing that again would mend nothing."""
@@ -159,6 +173,11 @@ def uninstall(ledger: Ledger, dry_run: bool) -> Iterator[Outcome]:
         if not dry_run:
             transaction.remove(ledger, name)
         yield Outcome(name, "remove" if dry_run else "removed", detail)
+
+
+def _dependants(build: builds.Build) -> list[str]:
+    """The backends that import this package if it is there."""
+    return [name for name, needs in table.LEANS_ON.items() if build.distribution in needs]
 
 
 def _still_wrong(machine: Machine) -> str | None:

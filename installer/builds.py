@@ -49,7 +49,9 @@ def match(backend: str, machine: Machine) -> Build:
     if torch.series not in table.TORCH or not re.fullmatch(r"\d+\.\d+\.\d+", torch.release):
         raise NoBuild(f"no known build for {torch}: the table holds releases up to {[*table.TORCH][-1]}")
     _require_room(backend, machine)
-    return _MATCHERS[backend](machine, torch, cards)
+    build = _MATCHERS[backend](machine, torch, cards)
+    _require_no_clash(build, machine)
+    return build
 
 
 def from_wheel(location: str) -> tuple[str, Build]:
@@ -75,6 +77,7 @@ def vet(backend: str, build: Build, machine: Machine) -> Build:
     if flaw := known_flaw(build.distribution, build.version, machine):
         raise NoBuild(flaw)
     _require_room(backend, machine)
+    _require_no_clash(build, machine)
     return build
 
 
@@ -93,6 +96,17 @@ def _require_room(backend: str, machine: Machine) -> None:
         raise NoBuild(f"it would overwrite files of {other}")
     if backend == "kitchen" and installed(backend, machine):
         raise NoBuild("ComfyUI pins its version, so update ComfyUI to get a newer one")
+
+
+def _require_no_clash(build: Build, machine: Machine) -> None:
+    """Whichever of xformers and flash-attn comes second may not stop xformers from importing."""
+    after = {**machine.packages, build.distribution: build.version}
+    xformers, flash = after.get("xformers"), after.get("flash-attn")
+    if build.distribution not in ("xformers", "flash-attn") or not (xformers and flash):
+        return
+    oldest, newest = table.XFORMERS_OLDEST_FLASH, table.XFORMERS_NEWEST_FLASH.get(numbers(xformers)[:3])
+    if newest and not numbers(oldest) <= numbers(flash)[:3] <= numbers(newest):
+        raise NoBuild(f"xformers {xformers} does not import beside flash-attn {flash}, only {oldest} to {newest}")
 
 
 def cards_for(backend: str, machine: Machine) -> list[Gpu]:
@@ -194,10 +208,6 @@ def _xformers(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
         raise NoBuild(f"{row.version}, the build for {torch}, ends the process on Blackwell cards")
     if sms and max(sms) < row.oldest_card:
         raise NoBuild(f"{row.version} dropped the {cards[0]}, where it would only call torch's own kernel")
-    oldest, newest = table.XFORMERS_FLASH_RANGE
-    flash = machine.packages.get("flash-attn")
-    if flash and not row.bundled_flash and not oldest <= numbers(flash)[:3] <= newest:
-        raise NoBuild(f"{row.version} does not import beside flash-attn {flash}")
     # torch has flash 2 of its own on Linux, and none on Windows.
     fills_gap = row.bundled_flash and machine.system == "Windows" and any(80 <= sm <= 90 for sm in sms)
     gains = fills_gap or (row.bundled_flash == 3 and 90 in sms)

@@ -1,4 +1,4 @@
-"""One sentence on what to do, for install.py, `attnswitch doctor` and the app alike. None names a path."""
+"""One sentence on what to do, for install.py, `attnswitch doctor` and the app alike. None names a user's path."""
 
 import re
 
@@ -44,7 +44,7 @@ def remedy(backend: str, machine: Machine, error: str | None = None) -> str:
     except builds.NoBuild as reason:
         return f"{title} {state}, and install.py has none to offer: {reason}."
     trust = f" --trust {build.publisher}" if build.publisher else ""
-    command = f"`{python_command(machine)} install.py {backend}{trust}`"
+    command = f"`{_install_command(machine)} {backend}{trust}`"
     what = f"{build}, built by {build.publisher} and not by its authors" if build.publisher else build
     caveat = f", though {build.pointless}" if build.pointless else ""
     return f"{title} {state}: run {command} to get {what}{caveat}."
@@ -76,7 +76,13 @@ def torch_advice(machine: Machine) -> str | None:
     words += [f'"{name}"' if "=" in name else name for name in build.requirements]
     words += [f"--index-url {table.PYTORCH}/{build.index}"] * (build.index is not None)
     flag = " --replace-torch" * (machine.torch is not None)
-    return f"{fault}: run `{' '.join(words)}`, or `{python} install.py{flag}`."
+    return f"{fault}: run `{' '.join(words)}`, or `{_install_command(machine)}{flag}`."
+
+
+def _install_command(machine: Machine) -> str:
+    # The portable Python is named from the top folder, so the script must be too.
+    folder = "ComfyUI\\custom_nodes\\attnswitch\\" if machine.environment == "portable" else ""
+    return f"{python_command(machine)} {folder}install.py"
 
 
 def python_command(machine: Machine) -> str:

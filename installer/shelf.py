@@ -62,15 +62,16 @@ def sweep(earlier: Collection[str], prefixes: Collection[str], shelf: Path) -> N
 def bring_back(shelf: Path) -> None:
     for number, name in enumerate(json.loads(_read(shelf / "paths.json") or "[]")):
         if os.path.lexists(shelf / str(number)):
-            path = Path(os.path.normpath(Path(sys.prefix, name)))
+            path = Path(os.path.normpath(_prefix() / name))
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(shelf / str(number), path)
 
 
 def _move_out(paths: list[str], shelf: Path) -> None:
     # Numbered, to stay under Windows's path limit; relative, because a portable Python gets moved.
+    prefix = _prefix()
     shelf.mkdir(parents=True, exist_ok=True)
-    (shelf / "paths.new").write_text(json.dumps([os.path.relpath(path, sys.prefix) for path in paths]))
+    (shelf / "paths.new").write_text(json.dumps([os.path.relpath(path, prefix) for path in paths]))
     os.replace(shelf / "paths.new", shelf / "paths.json")
     for number, path in enumerate(paths):
         if os.path.lexists(path):
@@ -81,6 +82,11 @@ def _move_out(paths: list[str], shelf: Path) -> None:
     for folder in sorted(folders, reverse=True):
         with suppress(OSError):
             folder.rmdir()
+
+
+def _prefix() -> Path:
+    # Resolved, like the packages' paths: on Windows a junction or a mapped drive has no relative path to its target.
+    return Path(sys.prefix).resolve()
 
 
 def _owned(but: Collection[str] = ()) -> set[str]:

@@ -33,6 +33,9 @@ FAST = ("sage", "kitchen")  # quantised, so for precision="fast" only
 OVERLAPPING = {"flash2": "flash4", "flash4": "flash2"}  # both wheels hold flash_attn/cute
 LEANS_ON = {"xformers": ("flash-attn", "mslk"), "sage": PACKAGES["triton"].distributions}  # at import
 TORCH_COMPANIONS = ("torchvision", "torchaudio")  # built against one torch, so replaced with it
+# From this release on, torchaudio serves later torches too. 2.11.0 declares no torch at all, so pip would put it
+# beside an older one. Source: the wheels' metadata.
+TORCHAUDIO_STABLE = (2, 11)
 WATCHED = (*(name for row in PACKAGES.values() for name in row.distributions), "mslk", *TORCH_COMPANIONS)
 PUBLISHERS = ("mjun0812", "woct0rdho")  # of builds that do not come from the kernel's authors
 
@@ -159,7 +162,16 @@ XFORMERS = {
     "2.9.1": Xformers("0.0.33.post2", _CU_OLD, 75, 3),
     **dict.fromkeys(("2.10", "2.11", "2.12", "2.13", "2.14"), _STABLE_XFORMERS),
 }
-XFORMERS_FLASH_RANGE = (2, 7, 1), (2, 8, 4)  # 0.0.35 raises on import beside any other flash-attn
+
+# xformers raises on import beside a flash-attn outside its range, and diffusers then fails with it.
+# Source: ops/fmha/flash.py in the Linux wheels. 0.0.29 passes over such a flash-attn.
+XFORMERS_OLDEST_FLASH = "2.7.1"
+XFORMERS_NEWEST_FLASH: dict[tuple[int, ...], str] = {
+    (0, 0, 30): "2.7.4",
+    (0, 0, 31): "2.8.0",
+    (0, 0, 32): "2.8.2",
+    **dict.fromkeys(((0, 0, 33), (0, 0, 34), (0, 0, 35)), "2.8.4"),
+}
 
 # Stable ABI; only CUDA's major version must match. post6 has the fix for NaN on ragged lengths.
 # Source: the woct0rdho/SageAttention README.

@@ -128,5 +128,6 @@ def _build(machine: Machine, index: str | None) -> TorchBuild:
     torch, known = machine.torch, _series_on(index)
     keep = torch is not None and torch.series in known and re.fullmatch(r"\d+\.\d+\.\d+", torch.release)
     version = torch.release if torch and keep else table.TORCH[known[-1]].newest
-    companions = (name for name in table.TORCH_COMPANIONS if name in machine.packages)
+    pins = {"torchaudio": f"torchaudio=={version}"} if numbers(version) < table.TORCHAUDIO_STABLE else {}
+    companions = (pins.get(name, name) for name in table.TORCH_COMPANIONS if name in machine.packages)
     return TorchBuild((f"torch=={version}", *companions), index)

@@ -39,7 +39,7 @@ MACHINES = {
     "V100": (described("V100", "2.8.0+cu126"), [], "0.0.32.post2 dropped the V100"),
     "T4": (described("T4", "2.9.0+cu126"), [], "would gain nothing"),
     "2080, Windows": (described("RTX 2080", "2.10.0+cu130", "Windows"), [], "add --fast"),
-    "A100": (described("A100", "2.8.0+cu128"), [official("2.8.3", 12, "2.8")], "would gain nothing"),
+    "A100": (described("A100", "2.8.0+cu128"), [official("2.8.3", 12, "2.8")], "does not import beside"),
     "A100, old ABI": (
         described("A100", "2.6.0+cu124", python="3.10", abi=False),
         [official("2.7.4.post1", 12, "2.6", "FALSE", "cp310")],
@@ -156,6 +156,31 @@ def test_replacing_torch_keeps_its_version_and_takes_its_companions_along():
         'python -m pip install --force-reinstall "torch==2.11.0" torchvision '
         "--index-url https://download.pytorch.org/whl/cu128"
     ) in torch_advice(machine)
+
+
+@pytest.mark.parametrize("torch, audio", [("2.8.0", "torchaudio==2.8.0"), ("2.13.0", "torchaudio")])
+def test_an_older_torch_gets_the_torchaudio_that_was_built_for_it(torch, audio):
+    machine = described("GTX 1070 Ti", f"{torch}+cpu", packages={"torchaudio": "2.8.0+cpu"})
+    assert installs(machine, Request(replace_torch=True)) == [f"torch=={torch} {audio} cu126"]
+
+
+@pytest.mark.parametrize(
+    "torch, xformers, clash",
+    [("2.7.0", "0.0.30", True), ("2.7.1", "0.0.31.post1", True), ("2.8.0", "0.0.32.post2", True)]
+    + [("2.6.0", "0.0.29.post3", False), ("2.9.1", "0.0.33.post2", False)],
+)
+def test_xformers_and_a_flash_attn_that_it_rejects_are_never_put_together(torch, xformers, clash):
+    for backend, present in (("flash2", {"xformers": xformers}), ("xformers", {"flash-attn": "2.8.3"})):
+        step = steps(described("RTX 4090", f"{torch}+cu126", packages=present), Request((backend,)))[-1]
+        assert step.action == ("skip" if clash else "install")
+        assert clash == (f"xformers {xformers} does not import beside flash-attn 2.8.3" in step.reason)
+
+
+def test_commands_for_the_portable_comfyui_work_from_its_top_folder():
+    command = r"`python_embeded\python.exe -s ComfyUI\custom_nodes\attnswitch\install.py "
+    sound, cpu = (described("RTX 4090", f"2.10.0+{x}", "Windows", environment="portable") for x in ("cu128", "cpu"))
+    assert command + "flash2" in remedy("flash2", sound)
+    assert command + "--replace-torch" in torch_advice(cpu)
 
 
 def test_a_card_runs_code_for_an_earlier_minor_capability():

@@ -98,6 +98,26 @@ def test_a_broken_package_is_replaced_and_uninstall_brings_it_back(source, scrat
     assert (scratch.site / "einops").is_dir()
 
 
+def test_a_wheel_that_breaks_a_working_package_is_rolled_back(scratch):
+    picky = "import importlib.util\nif importlib.util.find_spec('flash_attn'): raise ImportError('not that one')"
+    scratch.has(wheel("xformers", "0.0.35", picky))
+    before = scratch.contents()
+    code, said = scratch.install("--wheel", scratch.index.publish(wheel("flash_attn", "2.8.3")))
+    assert code == 1 and "it breaks xformers 0.0.35: on the A100, not that one" in said
+    assert scratch.contents() == before
+
+
+def test_what_is_replaced_through_a_link_comes_back_without_that_link(scratch):
+    scratch.has(OLD)
+    before, real = scratch.contents(), scratch.python
+    link = scratch.bin / "linked"
+    link.symlink_to(scratch.prefix)
+    scratch.python = link / "bin/python"
+    assert scratch.install("--wheel", scratch.index.publish(wheel("flash_attn", "2.8.3")))[0] == 0
+    scratch.python = real
+    assert scratch.install("--uninstall")[0] == 0 and scratch.contents() == before
+
+
 def test_uninstall_leaves_a_package_that_the_user_changed_since(scratch):
     scratch.install("--wheel", scratch.index.publish(wheel("flash_attn", "2.8.3")))
     shutil.rmtree(scratch.site / "flash_attn-2.8.3.dist-info")
@@ -168,6 +188,19 @@ def test_a_cpu_torch_is_replaced_only_on_request_and_only_by_one_that_works(empt
     empty.index.publish(torch_wheel("2.14.1+cu126", "12.6", requires=["triton"]))
     assert empty.install("--replace-torch")[0] == 0
     assert [info.name for info in empty.site.glob("torch-*")] == ["torch-2.14.1+cu126.dist-info"]
+
+
+def test_a_new_torch_needs_companions_that_import_and_names_what_it_strands(empty):
+    empty.has_card()
+    empty.has(torch_wheel("2.4.1+cpu", None), wheel("torchaudio", "2.4.1"), wheel("mine", "1", "", ["torch<2.5"]))
+    empty.index.publish(torch_wheel("2.14.1+cu126", "12.6"))
+    empty.index.publish(wheel("torchaudio", "2.11.0", UNLINKED))
+    before = empty.contents()
+    code, said = empty.install("--replace-torch", "flash3")
+    assert code == 1 and "torchaudio does not import" in said and empty.contents() == before
+
+    empty.index.publish(wheel("torchaudio", "2.11.0"))
+    assert "Now mine 1 has requirement torch<2.5" in empty.install("--replace-torch", "flash2")[1]
 
 
 def test_downloads_go_through_the_users_proxy(scratch):
