@@ -24,6 +24,13 @@ _SDXL_BYTES = 11 * 2**30  # a 12 GB card
 _DOWNLOAD = "import sys, diffusers; diffusers.DiffusionPipeline.download(sys.argv[1], use_safetensors=True)"
 
 
+def _as_pasted(name: str) -> str:
+    """Without the quotes of Windows' "Copy as path", and with the address of a model's hub page as its id."""
+    name = name.strip().strip('"')
+    page = re.fullmatch(r"https://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)(?:/tree/main)?/?", name)
+    return page[1] if page else name
+
+
 def _bytes_in(folder: Path) -> int:
     total = 0
     for file in folder.glob("*"):
@@ -64,7 +71,8 @@ class Shelf:
         return [SDXL, SD15, SMALL] if roomy else [SD15, SDXL, SMALL]
 
     def load(self, source: str, config: str, job: Job) -> Any:
-        shown = source = source.strip()
+        shown = source = _as_pasted(source)
+        config = _as_pasted(config)
         if self.root:
             source = str(confined(source, self.root))
             config = config and str(confined(config, self.root))

@@ -142,17 +142,18 @@ def test_a_generation_compares_pictures_and_keeps_the_first_steps_exact(open_tab
     press(page, "Generate and compare")
     expect(status(page, "generate", "failed")).to_contain_text(f"There is no model at './{MARKUP}'")
 
-    type_model(page, "google/ddpm-cifar10-32")
-    pick(page, "Compare stock with", "downcast")
+    type_model(page, "https://huggingface.co/google/ddpm-cifar10-32/tree/main")
+    pick(page, "Compare stock with", "chunked", "downcast")
     choose(page, "Fast")
     fill(page, {"Steps": 3, "Exact first steps": 1})
     press(page, "Generate and compare")
     expect(status(page, "generate", "done")).to_be_visible()
     rows = page.locator("#generate-results table").first.locator("tbody tr")
-    expect(rows.locator("th")).to_have_text(["stock", "auto", "downcast"])
+    expect(rows.locator("th")).to_have_text(["stock", "auto", "chunked", "downcast"])
     expect(rows.nth(1)).to_contain_text("identical")
-    assert float(re.search(r"([\d.]+) dB", rows.nth(2).inner_text())[1]) > 40
-    expect(page.get_by_role("img", name="difference")).to_have_js_property("naturalWidth", 32)
+    assert float(re.search(r"([\d.]+) dB", rows.nth(3).inner_text())[1]) > 40
+    expect(page.locator(".pictures").nth(1)).to_contain_text("too little to see")
+    expect(page.get_by_role("img", name="difference").last).to_have_js_property("naturalWidth", 32)
     expect(page.locator(".report").last).to_contain_text("18 attention calls: 12 on downcast, 6 on stock")
     assert isinstance(Plan.load(downloaded(page, "Plan")), Plan)
 
