@@ -37,7 +37,9 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
         elif refusal:
             result = proof.Proof(name, "refused", refusal)
         elif not backend.automatic and described.kind == "cpu":
-            result = proof.Proof(name, "refused", "it runs only by name, and was not tried: it compiles for a minute")
+            result = proof.Proof(
+                name, "refused", "on a CPU it runs only by name; not tried here, as it compiles for a minute"
+            )
         else:
             result = proof.run_here(name, device)
         remedy = ""

@@ -90,7 +90,7 @@ class Generation:
         return path
 
 
-class _Observed(Router):
+class Observed(Router):
     """Also times each call, and shows it to a capture."""
 
     capture: Capture | None = None
@@ -126,16 +126,23 @@ class _Bar(contextlib.nullcontext["_Bar"]):
             self.update()
 
 
-def _generate(pipe: Any, job: Job, steps: int, show: Callable[[int, int], None]) -> tuple[Tensor, float]:
-    arguments, start = job.arguments(pipe), time.perf_counter()
+@contextlib.contextmanager
+def _showing(pipe: Any, show: Callable[[int, int], None]) -> Iterator[None]:
+    """Goes on before a patch, which may count steps on the same bar."""
     pipe.progress_bar = partial(_Bar, show)
+    try:
+        yield
+    finally:
+        del pipe.progress_bar
+
+
+def _generate(pipe: Any, job: Job, steps: int) -> tuple[Tensor, float]:
+    arguments, start = job.arguments(pipe), time.perf_counter()
     try:
         generator = torch.Generator().manual_seed(job.seed)
         output = pipe(**arguments, num_inference_steps=steps, generator=generator, output_type="np")
     except (ValueError, TypeError) as error:  # how pipelines refuse a size, or ask for an input image
         raise InputError(f"{type(pipe).__name__} refused the job: {' '.join(str(error).split())}") from error
-    finally:
-        del pipe.progress_bar
     frames = torch.as_tensor(output[0][0]).float()
     return frames if frames.ndim == 4 else frames[None], time.perf_counter() - start
 
@@ -144,16 +151,19 @@ def _run(
     pipe: Any, job: Job, backend: str, options: dict[str, Any], capture: Capture | None, progress: Progress
 ) -> Generation:
     device = pipe._execution_device
-    observer = _Observed(settings.parse(backend, **options))
+    observer = Observed(settings.parse(backend, **options))
     observer.capture = capture
     # The warm-up tunes, and bears the cost of watching. A CPU's memory cannot be watched without slowing it.
-    with Handle(observer, discovery.models(pipe)):
-        warm_up = partial(_generate, pipe, job, _WARM_UP_STEPS, partial(progress, f"{backend}, warming up"))
+    with _showing(pipe, partial(progress, f"{backend}, warming up")), Handle(observer, discovery.models(pipe)):
+        warm_up = partial(_generate, pipe, job, _WARM_UP_STEPS)
         (_, warm_up_seconds), peak = with_peak_memory(warm_up, device)
     tuning = observer.chooser.tuning_seconds
     share = (observer.seconds - tuning) / (warm_up_seconds - tuning)
-    with contextlib.nullcontext() if backend == STOCK else patch(pipe, backend, **options) as handle:
-        run = partial(_generate, pipe, job, job.steps, partial(progress, backend))
+    with (
+        _showing(pipe, partial(progress, backend)),
+        contextlib.nullcontext() if backend == STOCK else patch(pipe, backend, **options) as handle,
+    ):
+        run = partial(_generate, pipe, job, job.steps)
         (frames, seconds), peak = (run(), peak) if device.type == "cpu" else with_peak_memory(run, device)
     result = Generation(backend, frames, seconds, job.steps / seconds, peak, share)
     if handle:

@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ..patcher.errors import InputError, Unsupported
@@ -49,7 +50,7 @@ def flash_attn_func(
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         out = attention(q, k, v, None, dropout_p, causal, softmax_scale, q.shape[1] != k.shape[1])
         return out.transpose(1, 2).contiguous()
-    starts_q, starts_k = ([item * length for item in range(batch + 1)] for length in (queries, keys))
+    starts_q, starts_k = (torch.arange(batch + 1, device="cpu") * length for length in (queries, keys))
     out = varlen_attention(
         q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts_q, starts_k,
         causal, window_size, max(softcap, 0.0), softmax_scale, dropout_p=dropout_p, deterministic=deterministic,

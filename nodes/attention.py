@@ -19,7 +19,7 @@ Attention = Callable[..., Tensor]
 HOOK = "optimized_attention_override"
 # Compiled graphs all hold this token, and each forward pass points it at its own router. ComfyUI's compile
 # node drops every guard on transformer_options, so a router's own token would go stale there.
-COMPILED_TOKEN = -1
+COMPILED_TOKEN = "comfyui"
 
 
 class ComfyRouter(Router):

@@ -50,11 +50,9 @@ class Chooser:
 
     def stays_stock(self, call: Call, host: Host, device: Device) -> str:
         """Why `auto` need not even read this call's mask, if it need not."""
-        if _hazard(call, host, device):
-            return ""
-        if self.settings.backends[:1] == (STOCK,):
+        if self.settings.backends[:1] == (STOCK,) and not _hazard(call, None, device):
             return "asked for"
-        if self.settings.backends or call.offsets is not None:
+        if self.settings.backends or call.offsets is not None or _hazard(call, host, device):
             return ""
         if kinds.is_small(call, device):
             return "too small to gain"
@@ -63,11 +61,14 @@ class Chooser:
         return ""
 
 
-def _hazard(call: Call, host: Host, device: Device) -> str:
+def _hazard(call: Call, host: Host | None, device: Device) -> str:
+    """Without a host, only what would give a wrong result: whoever asks for stock accepts its memory use."""
     if call.offsets is not None:
         return "it has no softcap" if call.options.softcap else ""
     sizes = (call.q.shape[0], call.q.shape[1], call.q.shape[2], call.k.shape[2])
-    return stock_hazard(device, sizes, call.mask is not None, None if call.options.dropout else host.kernel(call))
+    return stock_hazard(
+        device, sizes, call.mask is not None, host.kernel(call) if host and not call.options.dropout else None
+    )
 
 
 class _Survey:
@@ -80,6 +81,7 @@ class _Survey:
         self.kind = kinds.key_of(call, layout, self.traits)
         self.refused: dict[str, str] = {}
         self.rejected: set[str] = set()
+        self.complete = True  # whether every kernel that may work here could take part
         self.hazard = _hazard(call, host, device)
         if self.hazard:
             self.refused[STOCK] = self.hazard
@@ -115,6 +117,7 @@ class _Survey:
             if offered and BACKENDS[name].load:
                 result = proof.prove(name, self.call.q.device)
                 if result.status != "working":
+                    self.complete &= result.status == "broken"
                     offered, refusal = [], f"it failed its proof: {result.detail}"
             if refusal:
                 self.refused[name] = refusal
@@ -129,7 +132,7 @@ class _Survey:
     def _named(self) -> list[Pick]:
         for name in self.settings.backends:
             if name == STOCK:
-                if not self.hazard:
+                if not _hazard(self.call, None, self.device):
                     return [Pick(None, "asked for")]
                 continue
             offered = self._all_routes() if name == DOWNCAST else self._routes([name])
@@ -218,7 +221,7 @@ class _Survey:
             self.chooser.tuning_seconds += time.perf_counter() - start
         else:
             choice, lasting = Choice(routes[0].name if routes else STOCK), True
-        if lasting:
+        if lasting and self.complete:
             choice, trouble = plan.remember(self.device, key, choice)
             if trouble:
                 self.chooser.notes[trouble] = None

@@ -32,6 +32,7 @@ _FATAL = (
     "hardware stack error",
     "invalid program counter",
 )
+_SHORTAGES = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "busy or unavailable")
 
 
 def must_propagate(error: Exception) -> bool:
@@ -41,9 +42,7 @@ def must_propagate(error: Exception) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    return isinstance(error, RuntimeError) and any(
-        text in str(error) for text in ("out of memory", "can't allocate memory", "not enough memory")
-    )
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _SHORTAGES)
 
 
 def first_line(error: BaseException) -> str:

@@ -23,8 +23,8 @@ def _situation() -> tuple[str | None, str | None]:
 
 
 @ops.at_trace_time
-def router_token(backend: BackendArg = "auto", precision: str = "exact", strict: bool = False) -> int:
-    key = (_situation(), tuple(backend) if isinstance(backend, list) else backend, precision, strict)
+def router_token(backend: BackendArg = "auto", precision: str = "exact", strict: bool = False) -> str:
+    key = (_situation(), repr(backend), precision, strict)
     if key not in _routers:
         _routers[key] = Router(settings.parse(backend, precision, strict=strict))
     return _routers[key].token
@@ -62,6 +62,8 @@ def attention(
         check_tensors(q, k, v)
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise InputError(f"attn_mask is a {type(attn_mask).__name__}. Pass a torch.Tensor or None.")
+    if not isinstance(dropout_p, (int, float)) or isinstance(scale, str):
+        raise InputError(f"dropout_p is {dropout_p!r} and scale is {scale!r}. Pass numbers; scale may be None.")
     arguments = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if sdpa.unreadable(q, k, v, attn_mask):
         return sdpa.route(ROUTERS[token], "", None, *arguments)
@@ -114,7 +116,7 @@ def varlen_attention(
     band, cap = _window(window, causal), float(softcap or 0)
     if torch.compiler.is_compiling() or sdpa.unreadable(q, k, v):
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
-        if not dropout_p:
+        if not dropout_p and (torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()):
             return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -10,6 +10,9 @@ from .call import Call
 from .settings import Settings
 
 _LARGE_FLOPS = 2e12  # beside such a call, a check is cheap enough to make often
+_MOST_LAYERS = 128
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+COMPILED = "a compiled layer"
 
 
 class Guard:
@@ -20,8 +23,8 @@ class Guard:
         self._demoted: set[tuple[str, str]] = set()
 
     def set_step(self, step: int) -> None:
-        if self._step is not None and step < self._step:  # a new run starts clean, so that it repeats
-            self.forget()
+        if self._step is not None and step < self._step:
+            self.forget()  # a new run starts clean, so that it repeats
         self._step = step
 
     def forget(self) -> None:
@@ -37,13 +40,19 @@ class Guard:
 
     def fault(self, call: Call, out: Tensor, layer: str, kind: str) -> str:
         """What is wrong with an approximate result, if anything. A fault demotes the layer."""
-        due = self._calls[layer, kind] % (8 if call.flops >= _LARGE_FLOPS else 32) == 0
+        turn = self._calls[layer, kind]
         self._calls[layer, kind] += 1
+        interval = 8 if call.flops >= _LARGE_FLOPS else 32
+        if layer in ("", COMPILED):
+            # Many layers share this count, and a fixed interval would keep landing on the same ones.
+            due = turn < _MOST_LAYERS or turn * _GOLDEN_RATIO % 1 < 1 / interval
+        else:
+            due = turn % interval == 0
         fault = ""
         if not _finite(out):
             if all(_finite(tensor) for tensor in (call.q, call.k, call.v)):
                 fault = "gave NaN or infinity for finite input"
-        elif due and (error := reference.judge(call, out).error) > self._budget:
+        elif due and (error := reference.spot_error(call, out, turn)) > self._budget:
             fault = f"had an error of {error:.2%}, over the budget of {self._budget:.2%}"
         if fault:
             self._demoted.add((layer, kind))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends.base import Backend
+from .backends.base import Backend, needs_grad
 from .call import Options, stored
 
 _ALIGN_BYTES = 16
@@ -94,10 +94,10 @@ def dense(backend: Backend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
         return backend.dense(q, k, v, None, options)
     if "dead_rows" in backend.features:
         return backend.dense(q, k, v, _bias(backend, mask, q, keys), options)
-    # Such rows are opened for the launch, since their NaN would also reach the other rows' gradients.
     mask = stored(mask)
     dead = ~mask.any(-1, keepdim=True) if mask.dtype == torch.bool else mask.amax(-1, keepdim=True).isneginf()
-    opened = mask.masked_fill(dead, mask.dtype == torch.bool)
+    # In a backward pass such a row's NaN would reach the other rows' gradients, so there it is opened first.
+    opened = mask.masked_fill(dead, mask.dtype == torch.bool) if needs_grad(q, k, v, mask) else mask
     return backend.dense(q, k, v, _bias(backend, opened, q, keys), options).masked_fill(dead, 0)
 
 

@@ -13,7 +13,7 @@ from .call import Call, Options, check_tensors
 from .errors import InputError
 
 Offsets = Tensor | Sequence[int]
-_read: dict[int, tuple["weakref.ref[Tensor]", int, tuple[int, ...]]] = {}
+_read: dict[int, tuple["weakref.ref[Tensor]", int, tuple[int, ...], Tensor]] = {}
 
 
 def _values(offsets: Offsets, name: str, trusted: bool) -> tuple[int, ...]:
@@ -29,7 +29,9 @@ def _values(offsets: Offsets, name: str, trusted: bool) -> tuple[int, ...]:
     known = _read.get(key := id(offsets))
     if known is None or known[0]() is not offsets or known[1] != offsets._version:
         alive = weakref.ref(offsets, lambda _: _read.pop(key, None))
-        known = _read[key] = alive, offsets._version, tuple(offsets.tolist())
+        known = _read[key] = alive, offsets._version, tuple(offsets.tolist()), offsets.clone()
+    else:  # a collective call writes to a tensor unseen, which must not pass in silence
+        torch._assert_async((offsets == known[3]).all(), "cu_seqlens changed unseen: pass a new tensor")
     return known[2]
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import settings
 from .call import Options, from_sdpa
+from .guard import COMPILED
 from .host import PACKED, TORCH
 from .launch import new_output, token_major
 from .offsets import masked_attention, packed_call
@@ -23,6 +24,8 @@ _SPACE = next(
     if not hasattr(getattr(torch.ops, space), "dense")
 )
 _SPARE = Router(settings.Settings())  # for a graph that has outlived its router, such as a saved one
+# Routing reads masks and keeps index tables, so mode="reduce-overhead" has to leave it out of its CUDA graphs.
+_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
@@ -34,7 +37,7 @@ def at_trace_time(function: F) -> F:
 
 
 @at_trace_time
-def stays_in_graph(token: int, training: bool, unusual: bool) -> bool:
+def stays_in_graph(token: str, training: bool, unusual: bool) -> bool:
     router = ROUTERS.get(token, _SPARE)
     router.compiled = True
     if unusual:
@@ -54,20 +57,21 @@ def _dense(
     causal: bool,
     scale: float | None,
     gqa: bool,
-    token: int,
+    token: str,
 ) -> Tensor:
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
-    return ROUTERS.get(token, _SPARE).attend(from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, "a compiled layer")
+    return ROUTERS.get(token, _SPARE).attend(from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, COMPILED)
 
 
 def _varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, longest: list[int],
-    scale: float | None, window: list[int], softcap: float, deterministic: bool, token: int,
+    scale: float | None, window: list[int], softcap: float, deterministic: bool, token: str,
 ) -> Tensor:  # fmt: skip
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         return masked_attention(q, k, v, cu_q, cu_k, scale, window, softcap, 0.0)
-    call = packed_call(q, k, v, cu_q, cu_k, longest, scale, window, softcap, 0.0, deterministic)
-    return ROUTERS.get(token, _SPARE).attend(call, PACKED, "a compiled layer")[0].transpose(0, 1)
+    # Read each time: a compiler reuses a buffer without torch noting the change.
+    call = packed_call(q, k, v, cu_q.tolist(), cu_k.tolist(), longest, scale, window, softcap, 0.0, deterministic)
+    return ROUTERS.get(token, _SPARE).attend(call, PACKED, COMPILED)[0].transpose(0, 1)
 
 
 def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
@@ -95,10 +99,12 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Cal
             found = torch.autograd.grad(run(*leaves, *inputs[3:-1]), leaves, grad)
         return tuple(gradient.clone(memory_format=torch.contiguous_format) for gradient in found)
 
-    op = torch.library.custom_op(f"{_SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor")
+    op = torch.library.custom_op(
+        f"{_SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor", **_TAGS
+    )
     back = torch.library.custom_op(
         f"{_SPACE}::{name}_backward", backward, mutates_args=(),
-        schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)",
+        schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)", **_TAGS,
     )  # fmt: skip
     op.register_fake(allocate)
     back.register_fake(lambda grad, *inputs: tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3]))
@@ -123,11 +129,11 @@ def _varlen_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return q.new_empty(*q.shape[:2], v.shape[2])
 
 
-_DENSE = _define("dense", "Tensor? mask, bool causal, float? scale, bool gqa, int token", _dense, _dense_output)
+_DENSE = _define("dense", "Tensor? mask, bool causal, float? scale, bool gqa, str token", _dense, _dense_output)
 VARLEN = _define(
     "varlen",
     "Tensor cu_q, Tensor cu_k, SymInt[] longest, float? scale, int[] window, float softcap, bool deterministic, "
-    "int token",
+    "str token",
     _varlen,
     _varlen_output,
 )

@@ -16,9 +16,10 @@ from .settings import DEFAULT_ERROR_BUDGET, BackendArg, PlanArg
 class Handle:
     """A patch that is in place. As a context manager, it takes the patch off at the end."""
 
-    def __init__(self, router: Router, models: dict[str, nn.Module]) -> None:
+    def __init__(self, router: Router, models: dict[str, nn.Module], pipeline: Any = None) -> None:
         self.router = router
-        self._models = list(models.values())
+        self._pipeline = pipeline if router.settings.fast else None
+        steps.attach(self._pipeline, router)
         self._layers: list[tuple[Layer, nn.Module]] = []
         for name, model in models.items():
             found = list(discovery.attention_modules(model, name))
@@ -52,8 +53,8 @@ class Handle:
     def remove(self) -> None:
         for layer, module in self._layers:
             layer.remove(module)
-        for model in self._models:
-            steps.detach(model, self.router)
+        if self._pipeline is not None:
+            steps.detach(self._pipeline, self.router)
 
     def __enter__(self) -> "Handle":
         return self
@@ -89,15 +90,13 @@ def patch(
     router = Router(settings.parse(backend, precision, plan, strict, error_budget, fast_steps))
     models = discovery.models(target)
     unpatch(target)
-    if router.settings.fast and not isinstance(target, nn.Module):
-        steps.attach(target, models, router)
-    return Handle(router, models)
+    return Handle(router, models, target)
 
 
 def unpatch(target: Any) -> None:
     """Take any patch off a pipeline or module. Safe to call on one that has none."""
     for model in discovery.models(target).values():
-        steps.detach(model)
         for module in model.modules():
             if layer := layer_of(module):
                 layer.remove(module)
+    steps.detach(target)

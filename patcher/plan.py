@@ -107,6 +107,10 @@ def recall(device: Device, key: str) -> Choice | None:
     return _cached_plan(cache.read(cache.path_for(f"plan{VERSION}", device))).get(device, key)
 
 
+def forget(device: Device) -> None:
+    cache.update(cache.path_for(f"plan{VERSION}", device), lambda _: Plan().to_dict())
+
+
 def remember(device: Device, key: str, choice: Choice) -> tuple[Choice, str]:
     """The choice to use, which is another process's if that got there first, and any trouble with the cache."""
 

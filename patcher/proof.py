@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import cache, kinds, reference, ways
+from . import cache, kinds, plan, reference, ways
 from . import device as devices
 from .backends import BACKENDS
 from .call import Call, Options
@@ -105,7 +105,9 @@ def prove(name: str, device: torch.device, fresh: bool = False) -> Proof:
     if fresh or (path, name) not in _proofs:
         result = _proofs[path, name] = run_in_child(name, device)
         if result.status != "refused":  # a full card or a timeout says nothing about the kernel
-            entry = {name: result.detail or result.status}
+            entry, before = {name: result.detail or result.status}, cache.read(path)
+            if result.status == "working" and isinstance(before, dict) and before.get(name, "working") != "working":
+                plan.forget(devices.describe(device))  # its choices were made without this kernel
             cache.update(path, lambda known: {**(known if isinstance(known, dict) else {}), **entry})
     return _proofs[path, name]
 

@@ -2,11 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .call import Call, Options
 from .launch import additive
@@ -22,6 +24,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Tensor]
 class Verdict(NamedTuple):
     error: float  # relative L2; infinite where the result is not finite but should be
     allowed: float
+    telling: bool = True  # not where the right answer is all zeros or NaN, as in a warm-up
 
     @property
     def exact(self) -> bool:
@@ -31,6 +34,11 @@ class Verdict(NamedTuple):
         if self.error == torch.inf:
             return "it gave NaN or infinity for finite input"
         return f"its error is {self.error:.1e}, and {self.allowed:.1e} is allowed"
+
+
+def unrecorded() -> AbstractContextManager[object]:
+    """Selective checkpointing replays the ops that it saw, and must not see those that run only once."""
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def _places(call: Call) -> tuple[list[tuple[int, int]], list[int]]:
@@ -108,7 +116,7 @@ def _verdict(call: Call, result: Tensor, measure: Callable[[Tensor], Tensor], fl
     expected = measure(_sampled(call, _exact, call.options))
     error = _distance(measure(result), expected)
     if error <= floor:
-        return Verdict(error, floor)
+        return Verdict(error, floor, bool(expected.nan_to_num(0, 0, 0).any()))
     if call.options.softcap:  # stock has none, so it is judged without
         expected = measure(_sampled(call, _exact, call.options._replace(softcap=0.0)))
     stock = _distance(measure(_sampled(call, _stock, call.options)), expected)
@@ -119,8 +127,26 @@ def judge(call: Call, out: Tensor) -> Verdict:
     """Exact means no further from float64 than twice stock attention is, plus a rounding floor."""
     if out.shape != (*call.q.shape[:3], call.v.shape[3]):
         raise RuntimeError(f"the kernel returned a tensor of shape {list(out.shape)}")
-    with torch.no_grad():
+    with torch.no_grad(), unrecorded():
         return _verdict(call, _rows_of(call, out), lambda rows: rows, _FLOOR[call.q.dtype])
+
+
+def spot_error(call: Call, out: Tensor, turn: int) -> float:
+    """For approximate kernels: every item and head against stock, in one launch, on rows that move each turn."""
+    batch, heads, queries, size = call.q.shape
+    key_heads, keys = call.k.shape[1:3]
+    rows = sorted({(queries * step // _ROWS + 37 * turn) % queries for step in range(_ROWS - 1)} | {queries - 1})
+    with torch.no_grad(), unrecorded():
+        visible = _visible(call, rows)
+        bias = None if visible is None else additive(visible, call.q.dtype)[None, None]
+        if call.mask is not None:
+            mask = additive(call.mask.expand(-1, -1, queries, keys)[:, :, rows], call.q.dtype)
+            bias = mask if bias is None else mask + bias
+        if bias is not None and key_heads != heads:
+            bias = bias.expand(-1, heads, -1, -1).reshape(len(bias), key_heads, -1, keys)
+        q = call.q[:, :, rows].reshape(batch, key_heads, -1, size)  # a GQA group's heads become more rows
+        expected = F.scaled_dot_product_attention(q, call.k, call.v, bias, scale=call.options.scale)
+        return _distance(out[:, :, rows].reshape(expected.shape), expected.float())
 
 
 def judge_gradients(call: Call, out: Tensor) -> Verdict:

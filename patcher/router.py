@@ -29,8 +29,8 @@ _log = logging.getLogger("attnswitch")
 _MOST_SITES = 1024
 _MOST_ROWS = 200
 _tokens = itertools.count(1)
-# Compiled graphs hold a router's token, as they cannot hold the router.
-ROUTERS: "weakref.WeakValueDictionary[int, Router]" = weakref.WeakValueDictionary()
+# Compiled graphs hold a router's token, as they cannot hold the router. A number could turn symbolic.
+ROUTERS: "weakref.WeakValueDictionary[str, Router]" = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Router:
         self.settings = settings
         self.chooser = Chooser(settings)
         self.guard = Guard(settings)
-        self.token = next(_tokens)
+        self.token = str(next(_tokens))
         ROUTERS[self.token] = self
         self.compiled = False  # compiled graphs do not say which module a call is from
         self._sites: dict[tuple[Any, ...], _Site] = {}
@@ -80,8 +80,13 @@ class Router:
             out = host.run(call)
             site.stock_row.count += 1
             return out
-        layout = NONE if mask is None and call.offsets is None else lower(call)
+        layout = NONE
+        if mask is not None or call.offsets is not None:
+            with reference.unrecorded():
+                layout = lower(call)
         if torch.is_autocast_enabled(q.device.type):  # hosts have cast already; float32 steps must stay so
+            as_called = torch.autocast(q.device.type, torch.get_autocast_dtype(q.device.type))
+            host = host._replace(run=as_called(host.run))
             with torch.autocast(q.device.type, enabled=False):
                 return self._route(site, call, layout, host, layer)
         return self._route(site, call, layout, host, layer)
@@ -150,9 +155,11 @@ class Router:
         if needs_trial and (fault := tuner.trial(route, call, layout, site.device)):
             raise _Fault(fault)
         out = ways.run(route, call, layout)
-        if not call.options.dropout and not (verdict := reference.judge(call, out)).exact:
+        verdict = None if call.options.dropout else reference.judge(call, out)
+        if verdict and not verdict.exact:
             raise _Fault(f"it failed its check: {verdict}")
-        self._checked[lane.kind, route.name] = size
+        if verdict is None or verdict.telling:
+            self._checked[lane.kind, route.name] = size
         return out
 
     def _demote(self, lane: Lane, route: Route, reason: str) -> None:

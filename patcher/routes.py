@@ -67,7 +67,7 @@ def offers(
     """The backend's routes for such a call, and if it has no route in the call's own precision, why."""
     if not backend.exact and not fast:
         return [], next(backend.device_refusals(device), 'it is approximate, so it needs precision="fast"')
-    fast = fast and not (traits.grad or traits.exact_only)
+    fast = fast and not (traits.grad or traits.exact_only or traits.dropout or traits.softcap)
     routes, objections = [], []
     for cast in _casts(backend, device, traits.dtype, fast):
         for way in _ways(backend, device, traits._replace(dtype=cast or traits.dtype), whole):

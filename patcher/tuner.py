@@ -35,7 +35,7 @@ def slowness(device: Device, dtype: torch.dtype) -> int:
 
 
 def _work(call: Call, layout: Layout) -> float:
-    return call.flops * (layout.live if call.offsets else 1)
+    return call.flops * (layout.live if call.offsets and layout.live else 1)
 
 
 def _fewer_queries(call: Call, factor: int) -> Call:
@@ -57,7 +57,7 @@ def _fewer_queries(call: Call, factor: int) -> Call:
 
 
 def _slice(call: Call, layout: Layout, device: Device, thickness: int = 1) -> tuple[Call, Layout]:
-    """Some 15 ms of the call, or what it takes to keep its character: fewer heads first, as that changes least, then fewer items and queries."""
+    """Some 15 ms of the call: fewer heads first, as that changes least, then fewer items and queries."""
     budget = thickness * 1.5e12 * (1 if device.kind == "cpu" else 3) / slowness(device, call.q.dtype)
     budget /= 3 if call.needs_grad else 1
     batch, heads = call.q.shape[:2]
@@ -87,7 +87,7 @@ def _own_leaves(call: Call) -> Call:
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
     """Gradient checkpointing counts what a forward pass saves, and must not count a trial's tensors."""
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), reference.unrecorded():
         yield
 
 
@@ -124,14 +124,17 @@ class _Race:
             self.first[name] = devices.seconds(lambda: outputs.append(run()), self.probe.q.device)
             fault = _fault(route, self.probe, outputs[0]) if route else ""
         except Exception as error:
-            if must_propagate(error) or (route is None and not is_out_of_memory(error)):
-                raise
-            self.short_of_memory |= is_out_of_memory(error)
-            fault = f"it raised {first_line(error)}"
+            fault = self._excuse(name, error)
         if fault:
             self.rejected[name] = fault
         else:
             self.entrants[name] = run
+
+    def _excuse(self, name: str, error: Exception) -> str:
+        if must_propagate(error) or (name == STOCK and not is_out_of_memory(error)):
+            raise error
+        self.short_of_memory |= is_out_of_memory(error)
+        return f"it raised {first_line(error)}"
 
     def _step(self, name: str) -> None:
         out = self.entrants[name]()
@@ -143,10 +146,16 @@ class _Race:
         names = list(self.entrants)
         for finished in range(_ROUNDS):
             for name in names:  # interleaved, so that a busy moment hits all alike
-                seconds = devices.seconds(partial(self._step, name), self.probe.q.device)
+                try:
+                    seconds = devices.seconds(partial(self._step, name), self.probe.q.device)
+                except Exception as error:
+                    self.rejected[name] = self._excuse(name, error)
+                    self.best.pop(name, None)
+                    continue
                 before = self.best.get(name, seconds)
                 self.unsteady |= max(seconds, before) > 1.25 * min(seconds, before)
                 self.best[name] = min(seconds, before)
+            names = [name for name in names if name in self.best]
             if finished:
                 names = [name for name in names if self.best[name] < 1.5 * min(self.best.values())]
             if finished and (len(names) < 2 or time.perf_counter() > deadline):

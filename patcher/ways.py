@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import launch
+from .backends import chunked
 from .backends.base import Backend, Packing
 from .call import Call
 from .layout import Block, Layout, Tokens, count, positions
@@ -17,6 +17,7 @@ from .routes import Route
 
 WORKSPACE_BYTES = 2**28  # gathers, casts and padding are made for as many heads at a time as fit in this
 _TILE_QUERIES = 1024
+_MOST_KEY_COPIES = 4  # of k and v, in one varlen launch
 
 
 def run(route: Route, call: Call, layout: Layout) -> Tensor:
@@ -45,7 +46,8 @@ def _heads_at_once(route: Route, call: Call, layout: Layout) -> int:
         backend.max_scores // (queries * keys),
         backend.max_offset // (max(queries, keys) * size),
     )
-    if route.way == "varlen":
+    if route.way == "varlen" and layout.blocks:  # blocks that share keys each get a copy of them
+        keys = max(keys, *(count(pack.keys) // batch for pack in _packs(backend, call, layout)))
         limit = min(limit, backend.max_offset // (batch * max(queries, keys) * size))
     per_head = 2 * batch * (queries + keys) * size * (route.cast or call.q.dtype).itemsize
     if per_head * heads > WORKSPACE_BYTES and _copies(route, call, layout):
@@ -111,10 +113,9 @@ def _fill_dead(call: Call, layout: Layout, out: Tensor) -> Tensor:
             # Zeros, as sums over nothing: the backward pass then reaches q, k and v.
             piece = (q[..., :0].sum(-1, keepdim=True) + k.sum() + v.sum()).expand(-1, -1, -1, out.shape[3])
         else:
-            bias, options = launch.additive(block.bias, q.dtype), call.options
-            piece = F.scaled_dot_product_attention(
-                q, k, v, bias, options.dropout, scale=options.scale, enable_gqa=k.shape[1] != q.shape[1]
-            )
+            # A fused kernel's log-sum-exp is lost beside such values, and its gradients with it.
+            k, v = (launch.fit(chunked.BACKEND, tensor, q.dtype, q.shape[1]) for tensor in (k, v))
+            piece = launch.dense(chunked.BACKEND, q, k, v, block.bias, call.options)
         _put(out, block, piece)
     return out
 
@@ -222,6 +223,19 @@ class _Pack(NamedTuple):
     packing: Packing
 
 
+def _launches(
+    sequences: list[tuple[int, Block]], most_sequences: int, most_keys: int
+) -> Iterable[list[tuple[int, Block]]]:
+    start = keys = 0
+    for index, (_, block) in enumerate(sequences):
+        keys += count(block.keys)
+        if index - start == most_sequences or keys > most_keys:
+            yield sequences[start:index]
+            start, keys = index, count(block.keys)
+    if sequences:
+        yield sequences[start:]
+
+
 def _packs(backend: Backend, call: Call, layout: Layout) -> list[_Pack]:
     device = call.q.device
 
@@ -241,8 +255,7 @@ def _packs(backend: Backend, call: Call, layout: Layout) -> list[_Pack]:
         sequences = [(item, b) for b in layout.blocks for item in range(b.items.start, b.items.stop)]
         sequences.sort(key=lambda sequence: sequence[0])
         packs = []
-        for start in range(0, len(sequences), backend.max_grid):
-            some = sequences[start : start + backend.max_grid]
+        for some in _launches(sequences, backend.max_grid, _MOST_KEY_COPIES * call.k.shape[0] * call.k.shape[2]):
             queries, cu_q, lengths_q = rows([(item, b.queries) for item, b in some], call.q.shape[2])
             keys, cu_k, lengths_k = rows([(item, b.keys) for item, b in some], call.k.shape[2])
             packing = Packing(cu_q, cu_k, lengths_q, lengths_k, max(lengths_q), max(lengths_k))

@@ -52,8 +52,17 @@ def _tiles(q: Tensor, keys: int, options: Options, scores: int) -> Iterator[_Til
                     yield _Tile(slice(item, item + items), slice(head, head + planes), slice(start, stop), reach, band)
 
 
+def _wide(q: Tensor) -> torch.dtype:
+    """TF32 keeps ten bits of each factor: enough beside half precision, too few for an exact float32."""
+    matmul = torch.backends.cuda.matmul
+    if q.is_cuda and q.dtype == torch.float32:
+        tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+        return torch.float64 if tf32 else torch.float32
+    return torch.promote_types(q.dtype, torch.float32)
+
+
 def _attend(parts: list[Tensor], tile: _Tile, options: Options, noise: torch.Generator | None) -> Tensor:
-    wide = torch.promote_types(parts[0].dtype, torch.float32)
+    wide = _wide(parts[0])
     q, k, v = (part.to(wide) for part in parts[:3])
     scores = (q * options.scale) @ k.mT
     if options.softcap:
@@ -112,7 +121,7 @@ class _Chunked(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = q, k, v, bias = ctx.saved_tensors
-        wide = torch.promote_types(q.dtype, torch.float32)
+        wide = _wide(q)
         learned = 4 if ctx.needs_input_grad[3] else 3
 
         def accumulate(scores: int) -> list[Any]:

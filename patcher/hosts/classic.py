@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ..call import Options, from_sdpa
 from ..errors import InputError
 from ..host import MATERIALISING, TORCH
+from ..masks import HIDDEN
 
 _PRODUCTS = (torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul__)
 
@@ -43,6 +44,10 @@ class PendingWeights(Tensor):
         return func(*args, **kwargs)
 
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def has_dead_rows(mask: Tensor | None) -> bool:
+    return mask is not None and mask.is_floating_point() and bool((mask.amax(-1) <= HIDDEN).any())
 
 
 def pending_weights(

@@ -17,6 +17,7 @@ from ..router import Router
 from . import classic, sdpa
 
 _ATTRIBUTE = "_attnswitch_layer"
+_REPLICATE = "_replicate_for_data_parallel"
 _MOST_SIGNATURES = 64
 _PYTHON_METHODS = frozenset(name for name, member in vars(Tensor).items() if inspect.isfunction(member))
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
@@ -46,7 +47,7 @@ class _Watch(TorchFunctionMode):
 
 
 class _Trace(TorchFunctionMode):
-    def __init__(self, token: int) -> None:
+    def __init__(self, token: str) -> None:
         self.token = token
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,20 +89,20 @@ class Layer:
         self.inner: Callable[..., Any] | None = vars(holder).get(slot)
         if getattr(self.inner, "__func__", None) is type(module).forward:
             self.inner = None
-        self.own_scores = vars(module).get("get_attention_scores")
         wrapper = functools.partial(_forward, self, module)
         signature = inspect.signature(self.inner or type(module).forward.__get__(module))
         wrapper.__signature__ = signature  # type: ignore[attr-defined]
         setattr(holder, slot, wrapper)
-        if hasattr(module, "get_attention_scores") and self.own_scores is None:
+        if hasattr(module, "get_attention_scores") and "get_attention_scores" not in vars(module):
             vars(module)["get_attention_scores"] = functools.partial(_scores, self, module)
+        vars(module)[_REPLICATE] = functools.partial(_replicate, self, module)
         vars(module)[_ATTRIBUTE] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "small": {}, "ran": False, "reached": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, token=state["router"].token if state["router"] else 0)
+        vars(self).update(state, token=state["router"].token if state["router"] else "")
 
     def remove(self, module: nn.Module) -> None:
         self.router = None  # a wrapper that someone else has wrapped in turn stays, and does nothing
@@ -111,8 +112,9 @@ class Layer:
                     del module.forward
                 else:
                     setattr(holder, slot, self.inner or type(module).forward.__get__(module))
-        if self._owns(vars(module).get("get_attention_scores")):
-            del vars(module)["get_attention_scores"]
+        for name in ("get_attention_scores", _REPLICATE):
+            if self._owns(vars(module).get(name)):
+                del vars(module)[name]
         if layer_of(module) is self:
             del vars(module)[_ATTRIBUTE]
 
@@ -131,6 +133,15 @@ def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
     for hook in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
         yield hook, "original_forward" if hook.original_forward else "forward"
     yield module, "forward"
+
+
+def _replicate(layer: Layer, module: nn.Module) -> nn.Module:
+    """nn.DataParallel copies a module's attributes, and ours would go on running the original's weights."""
+    replica = getattr(type(module), _REPLICATE)(module)
+    for name, value in vars(module).items():
+        if layer._owns(value):
+            vars(replica)[name] = functools.partial(value.func, layer, replica)
+    return replica
 
 
 def _inner(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -186,6 +197,9 @@ def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mas
     def route(call: Any, host: Any) -> Tensor:
         layer.reached = True
         with torch._C.DisableTorchFunction():
+            if call.needs_grad and classic.has_dead_rows(call.mask):
+                router.count_stock(call, "fused kernels give wrong gradients for rows with no live key")
+                return host.run(call)
             call.exact_only = bool(module.upcast_attention or module.upcast_softmax)
             return router.attend(call, host, layer.name)
 

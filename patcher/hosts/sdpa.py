@@ -29,7 +29,7 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 
 def unreadable(*tensors: Tensor | None) -> str:
     """Why these tensors' values must not steer the code, if they must not."""
-    if torch.jit.is_tracing() or ops.is_exporting():
+    if torch._C._get_tracing_state() is not None or ops.is_exporting():
         return "the model is being traced or exported"
     if torch._C._are_functorch_transforms_active():
         return "a torch.func transform is active"
@@ -40,7 +40,7 @@ def unreadable(*tensors: Tensor | None) -> str:
 
 
 def in_graph(
-    token: int,
+    token: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -1,44 +1,58 @@
-"""Tells the fast mode's guard which denoising step a diffusers pipeline is on."""
+"""Tells the fast mode's guard which denoising step a diffusers pipeline is on.
 
-import weakref
+Every pipeline counts its steps on its progress bar, whatever its scheduler, and outside any compiled graph.
+"""
+
+from collections.abc import Iterator
 from typing import Any
-
-import torch
-from torch import nn
 
 from ..router import Router
 
 
-class StepClock:
-    """A forward pre-hook for the denoiser."""
+class _CountingBar:
+    def __init__(self, bar: Any, router: Router) -> None:
+        self._bar, self._guard, self._done = bar, router.guard, 0
+        self._guard.forget()
+        self._guard.set_step(0)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bar, name)
+
+    def update(self, steps: int = 1) -> None:
+        self._done += steps
+        self._guard.set_step(self._done)
+        self._bar.update(steps)
+
+    def __iter__(self) -> Iterator[Any]:
+        for step, item in enumerate(self._bar):
+            self._guard.set_step(step)
+            yield item
+
+    def __enter__(self) -> "_CountingBar":
+        self._bar.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.__exit__(*exception)
+
+
+class _Clock:
     def __init__(self, pipeline: Any, router: Router) -> None:
-        self._pipeline = weakref.ref(pipeline)
-        self.router = router
+        self.router, self.inner = router, pipeline.progress_bar
+        self.was_own = "progress_bar" in vars(pipeline)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StepClock, (self.router, self.router)  # a copy has no pipeline, and so tells nothing
-
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling():
-            return
-        scheduler: Any = getattr(self._pipeline(), "scheduler", None)
-        if hasattr(scheduler, "step_index"):
-            first = getattr(scheduler, "begin_index", None) or 0  # image-to-image starts part of the way in
-            self.router.guard.set_step(0 if scheduler.step_index is None else scheduler.step_index - first)
-        elif scheduler is not None and (timestep := kwargs.get("timestep", args[1] if args[1:] else None)) is not None:
-            now = float(torch.as_tensor(timestep).flatten()[0])
-            self.router.guard.set_step(int((scheduler.timesteps > now).sum()))
+    def __call__(self, *args: Any, **kwargs: Any) -> _CountingBar:
+        return _CountingBar(self.inner(*args, **kwargs), self.router)
 
 
-def attach(pipeline: Any, models: dict[str, nn.Module], router: Router) -> None:
-    for name, model in models.items():
-        if name.startswith(("unet", "transformer")):
-            model.register_forward_pre_hook(StepClock(pipeline, router), with_kwargs=True)
+def attach(pipeline: Any, router: Router) -> None:
+    if hasattr(pipeline, "progress_bar"):
+        pipeline.progress_bar = _Clock(pipeline, router)
 
 
-def detach(model: nn.Module, router: Router | None = None) -> None:
-    """By search, since a copied model has the hook but not its handle."""
-    for key, hook in list(model._forward_pre_hooks.items()):
-        if isinstance(hook, StepClock) and router in (None, hook.router):
-            del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+def detach(pipeline: Any, router: Router | None = None) -> None:
+    clock = vars(pipeline).get("progress_bar")
+    if isinstance(clock, _Clock) and router in (None, clock.router):
+        del pipeline.progress_bar
+        if clock.was_own:
+            pipeline.progress_bar = clock.inner

@@ -175,6 +175,8 @@ def _sage():
 
 
 def _kitchen():
+    if torch.__version__ < "2.7":
+        pytest.skip("comfy-kitchen's custom ops use types that older torch cannot register")
     attention, modules = _import(folder_of("comfy-kitchen"), "comfy_kitchen.sage_attention", {})
 
     def sage_sdpa_workspace(q, k, v, out, _scratch, scale, _dtype, _out_dtype, _stream, bias, _tile):

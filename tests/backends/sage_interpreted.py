@@ -1,10 +1,12 @@
 """Runs SageAttention 1's real Triton kernels on the CPU, and prints relative errors as JSON."""
 
 import json
+import sys
 from unittest import mock
 
 import sageattention
 import torch
+from attnswitch.bench import capture
 from attnswitch.patcher.backends import sage
 from attnswitch.patcher.call import Options
 from attnswitch.patcher.device import Device
@@ -29,11 +31,20 @@ def measure(attend, queries, keys, size=64, causal=False):
     return {"error": error.item(), "keys_intact": torch.equal(k, original)}
 
 
+def measure_captured():
+    q, k, v = (x[:, :3].half() for x in CAPTURED.tensors)
+    expected, original = exact(q, k, v, scale=CAPTURED.options.scale, causal=CAPTURED.options.causal), k.clone()
+    error = (sage.BACKEND.dense(q, k, v, None, CAPTURED.options) - expected).norm() / expected.norm()
+    return {"error": error.item(), "keys_intact": torch.equal(k, original)}
+
+
+CAPTURED = capture.load(sys.argv[1], torch.device("cpu"))[0].call
 with (
     mock.patch.object(torch.Tensor, "is_cuda", True),
     mock.patch.object(sage.devices, "describe", lambda _: CARD),
 ):
     results = {
+        "captured": measure_captured(),
         "whole tiles": measure(adapter, 70, 256),
         "head 128": measure(adapter, 70, 256, 128),
         "causal": measure(adapter, 256, 256, causal=True),

@@ -183,6 +183,8 @@ Q = torch.zeros(2, 4, 6, 8)
         ((Q, Q, None), {}, "v is a NoneType"),
         ((Q, Q, Q, torch.ones(2, 6) > 0), {}, "does not broadcast"),
         ((Q, Q, Q, torch.ones(6, 6, dtype=torch.long)), {}, "Pass a bool tensor"),
+        ((Q, Q, Q), {"dropout_p": None}, "Pass numbers"),
+        ((Q, Q, Q), {"backend": {"a": 1}}, "a list of names"),
         ((Q, Q, Q), {"dropout_p": 2}, "from 0 to 1"),
         ((Q, Q, Q), {"backend": "flahs2"}, "Did you mean 'flash2'"),
         ((Q, Q, Q), {"precision": "best"}, "'exact' or 'fast'"),

@@ -145,3 +145,10 @@ def test_any_mask_gives_the_float64_result(call, backend):
     inputs, mask = call
     out = attnswitch.attention(*inputs, mask, enable_gqa=True, backend=backend, strict=True)
     assert_exact(out, exact(*inputs, mask))
+
+
+def test_rows_of_the_float_minimum_give_the_true_gradient():
+    q, k, v = tensors(1, 2, 32, 32, 8)
+    mask = hiding((torch.arange(32) < 9) & (torch.arange(32)[:, None] < 9), torch.finfo().min)
+    out = attnswitch.attention(q, k, v.requires_grad_(), mask, backend="cpu", strict=True)
+    assert_exact(*(torch.autograd.grad(result.sum(), v)[0] for result in (out, exact(q, k, v, mask))))

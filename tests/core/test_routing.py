@@ -13,7 +13,7 @@ from attnswitch.patcher import tuner
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.layout import NONE, Layout
 from attnswitch.patcher.routes import stock_hazard
-from exact import assert_exact, exact, tensors
+from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, Attend, backend_as, keep, rows
 
 SHAPE = (2, 4, 512, 1024, 32)  # large enough to be tuned
@@ -271,3 +271,42 @@ assert state() == before
 assert not {"diffusers", "gradio", "triton", "comfy", "torch._dynamo"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_running_out_of_memory_while_timing_is_no_error_and_is_not_cached(cache):
+    inputs, calls = tensors(*SHAPE), iter(range(99))
+
+    def cramped(*arguments):
+        if next(calls):
+            raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+        return REAL(*arguments)
+
+    with backend_as("flash", cramped):
+        assert_exact(attnswitch.attention(*inputs), exact(*inputs))
+    assert not list(cache.glob("plan*"))
+
+
+def test_a_warm_up_on_zeros_does_not_count_as_the_check():
+    q, k, v = tensors(1, 2, 16, 16, 8)
+    with backend_as("flash", garbage):
+        attnswitch.attention(q, k, v * 0, backend="flash")
+        assert_exact(attnswitch.attention(q, k, v, backend="flash"), exact(q, k, v))
+
+
+def test_stock_by_name_is_stock_even_where_it_builds_the_scores():
+    attnswitch.attention(*(x[0] for x in tensors(1, 2, 3000, 3000, 8)), backend="stock", strict=True)
+    assert rows(attnswitch.report()) == [("stock", "none", 1)]
+
+
+def test_varlen_gathers_stay_bounded_when_blocks_share_keys():
+    gathered = []
+
+    def varlen(q, k, v, packing, options):
+        gathered.append(len(k))
+        return exact_varlen(q, k, v, packing.cu_q.tolist(), packing.cu_k.tolist()).float()
+
+    inputs, mask = tensors(1, 2, 128, 128, 8), torch.arange(128)[:, None] // 2 >= torch.arange(128) // 2
+    with backend_as("flash", None, varlen=varlen):
+        assert_exact(attnswitch.attention(*inputs, mask, backend="flash", strict=True), exact(*inputs, mask))
+    assert sum(gathered) == 64 * 65
+    assert max(gathered) <= 4 * 128

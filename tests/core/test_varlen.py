@@ -1,9 +1,11 @@
+from functools import partial
 from itertools import accumulate
 from unittest import mock
 
 import attnswitch
 import pytest
 import torch
+from attnswitch.patcher import offsets as offsets_module
 from attnswitch.patcher.offsets import masked_attention
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, backend_as
@@ -134,3 +136,24 @@ def test_unpad_and_pad_handle_holes_and_left_padding():
 def test_offsets_from_packed_position_ids():
     offsets, longest = attnswitch.offsets_from_position_ids(torch.tensor([[0, 1, 2, 0, 0, 1], [2, 3, 4, 5, 2, 3]]))
     assert (offsets.tolist(), longest) == ([0, 3, 4, 6, 10, 12], 4)
+
+
+def test_a_batch_with_nothing_to_attend_to_spoils_no_later_call():
+    inputs = [x.requires_grad_() for x in packed(5, 4)]
+    assert not attnswitch.varlen_attention(*inputs, [0, 5, 5], [0, 0, 4]).any()
+    assert_exact(
+        attnswitch.varlen_attention(*inputs, [0, 2, 5], [0, 2, 4]), exact_varlen(*inputs, [0, 2, 5], [0, 2, 4])
+    )
+
+
+def test_maximum_lengths_spare_a_gpus_offsets_a_second_read():
+    offsets, read = torch.tensor([0, 4, 10]), partial(offsets_module._values, name="offsets", trusted=True)
+    with mock.patch.object(torch.Tensor, "is_cpu", False):
+        assert read(offsets) == (0, 4, 10)
+        with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError):
+            assert read(offsets) == (0, 4, 10)
+        offsets[1] = 5
+        assert read(offsets) == (0, 5, 10)
+        offsets.data[1] = 6
+        with pytest.raises(RuntimeError, match="changed unseen"):
+            read(offsets)

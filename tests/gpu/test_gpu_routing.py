@@ -61,8 +61,11 @@ def test_a_cuda_graph_follows_a_changed_mask():
     assert_exact(out, exact(*inputs, mask))
 
 
-def test_a_compiled_model_is_routed():
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_model_is_routed(mode):
     model, inputs, mask = Attend(), tensors(*SHAPE, torch.float16, device=GPU), MASKS["padding"]()
     handle = attnswitch.patch(model)
-    assert_exact(torch.compile(model, backend="aot_eager", fullgraph=True)(*inputs, mask), exact(*inputs, mask))
+    compiled = torch.compile(model, mode=mode, fullgraph=True)
+    for _ in range(3):
+        assert_exact(compiled(*inputs, mask), exact(*inputs, mask))
     assert [row.mask for row in handle.report().calls] == ["padding"]

@@ -6,6 +6,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
+from attnswitch.flash_compat import flash_attn_func
 from attnswitch.patcher.device import version_pair
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import Attend, keep, rows
@@ -91,9 +92,10 @@ class Packed(torch.nn.Module):
 CAPTURES = {
     "export": lambda model, inputs: torch.export.export(model, inputs, strict=False).module(),
     "strict export": lambda model, inputs: torch.export.export(model, inputs, strict=True).module(),
-    "trace": torch.jit.trace,
     "compile": lambda model, inputs: torch.compile(model, backend="aot_eager", fullgraph=True),
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    CAPTURES["trace"] = torch.jit.trace
 
 
 @pytest.mark.parametrize("how", CAPTURES)
@@ -146,7 +148,37 @@ class Packed(torch.nn.Module):
         first = attnswitch.varlen_attention(x, x, x, offsets, offsets, backend="cpu")
         return first - twin.varlen_attention(x, x, x, offsets, offsets, backend="chunked")
 inputs = torch.randn(9, 2, 8), torch.tensor([0, 4, 9])
-assert torch.jit.trace(Packed(), inputs)(*inputs).abs().max() < 1e-5
+assert torch.export.export(Packed(), inputs).module()(*inputs).abs().max() < 1e-5
 assert [[row.backend for row in copy.report().calls] for copy in (attnswitch, twin)] == [["cpu"], ["chunked"]]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_dynamic_shapes_compile_once():
+    model = Attend()
+    attnswitch.patch(model, "cpu")
+    fast = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    windowed = torch.compile(flash_attn_func, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens in (11, 19):
+        inputs = tensors(2, 3, tokens, tokens, 8)
+        assert_exact(fast(*inputs, keep(tokens, 9, 1)), exact(*inputs, keep(tokens, 9, 1)))
+        out = windowed(*(x.transpose(1, 2).clone() for x in inputs), causal=True, window_size=(4, 0))
+        assert_exact(out.transpose(1, 2), exact(*inputs, window=(4, 0)))
+
+
+def test_a_compiled_model_follows_a_new_patch():
+    model, inputs = Attend(), tensors(2, 3, 11, 11, 8)
+    fast = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for backend in ("cpu", "chunked"):
+        handle = attnswitch.patch(model, backend)
+        assert_exact(fast(*inputs), exact(*inputs))
+        assert rows(handle.report()) == [(backend, "none", 1)]
+
+
+def test_torch_func_differentiates_packed_calls():
+    q, k, v = (x[0].transpose(0, 1) for x in tensors(1, 2, 9, 9, 8))
+    ours = torch.func.grad(lambda k: Packed()(q, k, v, torch.tensor([0, 4, 9])).sin().sum())(k)
+    assert_exact(
+        ours, torch.func.grad(lambda k: exact_varlen(q, k, v, [0, 4, 9], [0, 4, 9], window=(-1, 0)).sin().sum())(k)
+    )

@@ -57,10 +57,10 @@ class TwoLayers(torch.nn.Module):
         self.calm, self.sensitive = Attend(), Attend()
 
     def forward(self, q, k, v, boost):
-        return self.calm(q, k, v), self.sensitive(q * boost, k * boost, v + 1e5 * (boost > 50))
+        return self.calm(q, k, v), self.sensitive(q, k + boost, v + 1e5 * (boost > 50))
 
 
-@pytest.mark.parametrize("boost,words", [(5, "over the budget of 1.00%"), (60, "NaN or infinity")])
+@pytest.mark.parametrize("boost,words", [(20, "over the budget of 1.00%"), (60, "NaN or infinity")])
 def test_one_sensitive_layer_stays_exact_while_the_rest_go_fast(boost, words):
     def rounded(q, k, v, *rest):
         return REAL(q.bfloat16().float(), k.bfloat16().float(), v.half().float(), *rest)
@@ -94,10 +94,13 @@ def test_nan_that_came_in_demotes_nothing():
     assert rows(attnswitch.report()) == [("sage", "none", 1)]
 
 
-def test_a_pipeline_tells_its_steps():
+@pytest.mark.parametrize("compiled", [False, True][: 1 + (torch.__version__ >= "2.8")])
+def test_a_pipeline_tells_its_steps(compiled):
     pipe = sd_pipeline()
     pipe.set_progress_bar_config(disable=True)
     handle = attnswitch.patch(pipe, "downcast", "fast", fast_steps=(2, 5))
+    if compiled:
+        pipe.unet.compile(backend="eager")
     for _ in range(2):
         pipe("a cat", num_inference_steps=6, output_type="latent")
     counts = {"downcast": 0, "stock": 0}
@@ -105,7 +108,7 @@ def test_a_pipeline_tells_its_steps():
         counts[row.backend] += row.count
     assert counts == {"downcast": 2 * 3 * 8, "stock": 2 * 3 * 8}
     handle.remove()
-    assert not pipe.unet._forward_pre_hooks
+    assert "progress_bar" not in vars(pipe)
 
 
 def test_a_kernel_that_turns_bad_at_step_10_leaves_a_trained_models_image_right():
@@ -134,3 +137,14 @@ def test_a_kernel_that_turns_bad_at_step_10_leaves_a_trained_models_image_right(
 def test_bad_fast_options(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         attnswitch.patch(Attend(), precision="fast", **options)
+
+
+def test_every_head_and_every_unnamed_layer_is_checked():
+    q, k, v = tensors(1, 8, 32, 32, 8, key_heads=4)
+    offset = torch.zeros(1, 4, 1, 8)
+    offset[:, 1] = 30000  # softmax cancels it, and half precision does not
+    for step in range(2):
+        for keys in (k, k + offset, k, k):
+            out = attnswitch.attention(q, keys, v, keep(32, 20), enable_gqa=True, backend="downcast", precision="fast")
+            assert (out - exact(q, keys, v, keep(32, 20))).abs().max() < 0.05, step
+    assert rows(attnswitch.report()) == [("downcast", "padding", 1), ("stock", "padding", 7)]

@@ -274,3 +274,36 @@ def test_the_models_own_error_is_raised_as_torch_raises_it():
 def test_patching_something_else_names_what_to_pass():
     with pytest.raises(ValueError, match="Cannot patch a str. Pass a diffusers pipeline"):
         attnswitch.patch("runwayml/stable-diffusion-v1-5")
+
+
+def classic_layer(**options):
+    torch.manual_seed(0)
+    return processors.Attention(256, heads=4, processor=processors.AttnProcessor(), **options), torch.randn(1, 512, 256)
+
+
+def test_a_classic_processor_keeps_its_gradients_where_rows_have_no_live_key():
+    layer, tokens = classic_layer()
+    mask = torch.randn(1, 512, 512)
+    mask[:, 200:] = torch.finfo().min
+    stock = layer(tokens, attention_mask=mask)
+    attnswitch.patch(layer, "cpu")
+    patched = layer(tokens, attention_mask=mask)
+    assert distance(*(torch.autograd.grad(out.sum(), layer.to_v.weight)[0] for out in (patched, stock))) < 1e-5
+
+
+def test_a_classic_processors_stock_route_runs_under_the_callers_autocast():
+    layer, tokens = classic_layer(upcast_attention=True)
+    mask = torch.randn(1, 1, 512)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        stock = layer(tokens, attention_mask=mask)
+        attnswitch.patch(layer, plan=attnswitch.Plan())
+        assert torch.equal(layer(tokens, attention_mask=mask), stock)
+
+
+def test_a_data_parallel_replica_runs_its_own_weights():
+    layer, tokens = classic_layer()
+    handle = attnswitch.patch(layer, "cpu")
+    replica = layer._replicate_for_data_parallel()
+    replica._modules["to_v"] = torch.nn.Identity()
+    assert distance(replica(tokens), layer(tokens)) > 0.1
+    assert total(handle) == 2

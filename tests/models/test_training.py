@@ -159,3 +159,17 @@ def test_ltx2_gets_a_route_for_each_call_with_offload_a_step_cache_and_8_bit_wei
         (video, text, "padding"), (audio, text, "padding"),
     }  # fmt: skip
     assert calls[video, video, "none"] == 3  # the second step came from the cache
+
+
+def test_selective_checkpointing_sees_nothing_of_tuning_or_checks():
+    from torch.utils.checkpoint import create_selective_checkpoint_contexts
+
+    saving = partial(
+        create_selective_checkpoint_contexts, [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
+    )
+    inputs, mask = [x.requires_grad_() for x in tensors(2, 4, 512, 1024, 32)], keep(1024, 11, 4)
+    checkpoint(
+        lambda *a: attnswitch.attention(*a).sin(), *inputs, mask, use_reentrant=False, context_fn=saving
+    ).sum().backward()
+    assert_exact(inputs[0].grad, torch.autograd.grad(exact(*inputs, mask).sin().sum(), inputs[0])[0])
+    assert not [why for why in attnswitch.report().calls[0].refused.values() if "check" in why or "raised" in why]
