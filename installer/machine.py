@@ -3,7 +3,7 @@
 import csv
 import dataclasses
 import getpass
-import importlib.util
+import importlib.machinery
 import json
 import platform
 import re
@@ -101,7 +101,8 @@ def detect() -> Machine:
         python="{}.{}".format(*sys.version_info) + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
         glibc=libc_version if libc == "glibc" else None,
         environment=_environment(),
-        has_pip=importlib.util.find_spec("pip") is not None,
+        # On the path alone: an ordinary search for pip turns off the distutils that torch.compile needs.
+        has_pip=importlib.machinery.PathFinder.find_spec("pip") is not None,
         python_headers=Path(sysconfig.get_path("include"), "Python.h").exists(),
         driver=driver,
         gpus=torch_gpus or gpus or _ask_rocm(),

@@ -39,12 +39,15 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--stock", choices=RIVALS, default="pytorch", help="the attention that the server starts with")
+    parser.add_argument("--only", default="", help="run the cases whose title holds this text")
     arguments = parser.parse_args()
     flag = f"--use-{arguments.stock.removeprefix('sub_')}-cross-attention"
     missed = False
     with comfy_server.start([flag]) as comfy:
         print("Models of one or two blocks with random weights, float32. Milliseconds a step.")
         for title, (target, family, options) in CASES.items():
+            if arguments.only not in title:
+                continue
             seconds, latest = race(comfy, family, options, arguments.rounds, arguments.steps)
             medians = {name: statistics.median(times) for name, times in seconds.items()}
             best = min(RIVALS, key=medians.get)

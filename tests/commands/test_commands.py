@@ -186,6 +186,8 @@ def test_every_row_of_the_benchmark_computes_the_same_call(workload):
     results = {r.backend: r for r in measure_case(workload.case("x", CPU), ["auto", "chunked", "flash2"], seconds=0)}
     assert results.pop("flash2").status == "refused"
     results.pop("floor", None)
+    loop = results.pop("hand loop", None)
+    assert loop.error < 1e-5 if workload.backward else loop is None
     assert list(results) == ["stock", "auto", "chunked", "naive"]
     assert all(r.error < 1e-5 and r.peak_mb > 0 and r.speedup > 0 for r in results.values())
 

@@ -11,10 +11,9 @@ import sys
 import threading
 import venv
 import zipfile
+from importlib.machinery import PathFinder
 from pathlib import Path
 from urllib.parse import unquote
-
-import pip
 
 ROOT = Path(__file__).parents[2]
 
@@ -110,7 +109,7 @@ class Scratch:
         (self.site,) = self.prefix.glob("lib/*/site-packages")
         for made in (self.bin, folder / "tools", self.clone / "patcher"):
             made.mkdir(parents=True)
-        (folder / "tools/pip").symlink_to(Path(pip.__file__).parent)
+        (folder / "tools/pip").symlink_to(Path(PathFinder.find_spec("pip").origin).parent)
         (self.site / "tools.pth").write_text(str(folder / "tools"))
         shutil.copytree(ROOT / "installer", self.clone / "installer")
         shutil.copy(ROOT / "install.py", self.clone)

@@ -107,3 +107,8 @@ def test_importing_install_does_nothing():
     code = "import sys; before = sys.path[:]; import install; assert sys.path == before"
     done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+def test_describing_the_machine_leaves_setuptools_usable_for_torch_compile():
+    script = "from attnswitch.installer.machine import detect; detect(); import setuptools"
+    subprocess.run([sys.executable, "-c", script], check=True)
