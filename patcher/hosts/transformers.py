@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from ..device import version_pair
 from ..errors import Unsupported
 from ..functions import attention, varlen_attention
 
@@ -43,6 +44,10 @@ def _forward(
 
 def register_transformers() -> None:
     """Let transformers' models be loaded with `attn_implementation="attnswitch"`."""
+    import transformers
+
+    if version_pair(transformers.__version__) < (5, 0):  # its models bypass the interface, or drop the packing
+        raise Unsupported(f"This needs transformers 5, and {transformers.__version__} is installed. Update it.")
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.masking_utils import sdpa_mask
 

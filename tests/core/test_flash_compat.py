@@ -77,6 +77,7 @@ def run(script, *folders):
     subprocess.run([sys.executable, "-c", "import attnswitch, torch\n" + script], check=True, env=environment)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="xformers 0.0.35 needs torch 2.10")
 def test_the_opt_in_provides_the_import_and_misleads_no_library():
     run(
         """

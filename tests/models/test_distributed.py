@@ -7,8 +7,9 @@ from unittest import mock
 
 import attnswitch
 import pytest
-from diffusers import ContextParallelConfig, ParallelConfig
 from families import build, output
+
+diffusers = pytest.importorskip("diffusers", minversion="0.36", reason="context parallelism came with diffusers 0.36")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="gloo is bound to Linux's loopback interface")
@@ -33,7 +34,7 @@ def test_context_and_tensor_parallelism_in_two_real_processes(tmp_path):
 def test_ring_attention_is_reported_as_staying_stock():
     model, inputs = build("flux")
     for processor in model.attn_processors.values():
-        processor._parallel_config = ParallelConfig(ContextParallelConfig(ring_degree=2))
+        processor._parallel_config = diffusers.ParallelConfig(diffusers.ContextParallelConfig(ring_degree=2))
     handle = attnswitch.patch(model)
     # Its ring needs GPU kernels, which it calls without SDPA.
     with mock.patch("diffusers.models.transformers.transformer_flux.dispatch_attention_fn", lambda q, *_, **__: q):

@@ -37,6 +37,7 @@ def test_a_broadcast_bias_with_a_dead_row_agrees_with_fp64(boolean):
     assert_exact(attnswitch.attention(q, k, v, mask, backend="flex", strict=True), exact(q, k, v, mask))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="the flex backend needs torch 2.7")
 def test_hidden_tiles_are_left_out_and_full_ones_skip_the_mask():
     blocks = (
         Block(slice(0, 1), slice(0, 128), slice(0, 200)),
