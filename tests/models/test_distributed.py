@@ -7,12 +7,14 @@ from unittest import mock
 
 import attnswitch
 import pytest
+import torch
 from families import build, output
 
 diffusers = pytest.importorskip("diffusers", minversion="0.36", reason="context parallelism came with diffusers 0.36")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="gloo is bound to Linux's loopback interface")
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="the ranks pose as accelerators, which needs torch 2.6")
 def test_context_and_tensor_parallelism_in_two_real_processes(tmp_path):
     here = Path(__file__).parent
     environment = os.environ | {"PYTHONPATH": str(here.parent), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
