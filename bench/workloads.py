@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..patcher.call import Call, Options
 from ..patcher.errors import InputError
+from ..patcher.layout import FORMS
 
 Shape = tuple[int, int, int, int, int]  # batch, heads, queries, keys, head size
 MaskMaker = Callable[[Shape, torch.device], Tensor]
@@ -226,7 +227,7 @@ WORKLOADS = {
     ),
 }
 
-MASKS = ("none", "padding", "segments", "groups", "bias")
+MASKS = FORMS
 
 
 def custom(shape: Shape, mask: str = "none", live: float = 0.5) -> Workload:

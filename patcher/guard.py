@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import reference
 from .call import Call
+from .launch import token_major
 from .settings import Settings
 
 _LARGE_FLOPS = 2e12  # beside such a call, a check is cheap enough to make often
@@ -61,5 +62,5 @@ class Guard:
 
 def _finite(tensor: Tensor) -> bool:
     """One read and no copy: the extremes carry any NaN or infinity."""
-    flat = tensor.transpose(1, 2) if tensor.stride(1) < tensor.stride(2) else tensor
+    flat = tensor.transpose(1, 2) if token_major(tensor) else tensor
     return bool(torch.stack(flat.aminmax()).isfinite().all())

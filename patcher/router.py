@@ -19,7 +19,7 @@ from .device import Device
 from .errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
 from .guard import Guard
 from .host import Host
-from .layout import NONE, Layout
+from .layout import BIAS, NONE, Layout
 from .masks import lower
 from .report import Report, Row
 from .routes import STOCK, Route
@@ -175,7 +175,7 @@ class Router:
 
     def count_stock(self, call: Call, reason: str) -> None:
         """For a call that stays with its host, and whose mask must not be read."""
-        self._stock_row(call, NONE if call.mask is None else Layout("bias"), reason).count += 1
+        self._stock_row(call, NONE if call.mask is None else BIAS, reason).count += 1
 
     def _stock_row(self, call: Call, layout: Layout, reason: str) -> Row:
         traits = kinds.traits_of(call, layout) if call.k.shape[1] else None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .backends import BACKENDS
-from .backends.base import Backend, Traits, dtype_name
+from .backends.base import CUDA_GRID, Backend, Traits, dtype_name
 from .device import Device
 
 STOCK = "stock"
@@ -14,7 +14,6 @@ DOWNCAST = "downcast"  # any exact backend, given a float32 call in half precisi
 LAST_RESORT = "chunked"
 NAMES = (STOCK, *BACKENDS, DOWNCAST)
 
-_GRID_LIMIT = 65535
 _MPS_SCORE_LIMIT = 2**30
 _TOLERATED_SCORES = 2**24  # 64 MB in float32
 
@@ -92,8 +91,8 @@ def stock_hazard(device: Device, sizes: tuple[int, int, int, int], masked: bool,
     """Why the host's own call must not run these (batch, heads, queries, keys), if it must not."""
     batch, heads, queries, keys = sizes
     scores = batch * heads * queries * keys
-    if device.kind in ("nvidia", "rocm") and max(batch, heads) > _GRID_LIMIT:
-        return f"its kernels cannot launch more than {_GRID_LIMIT} batch items or heads"
+    if device.kind in ("nvidia", "rocm") and max(batch, heads) > CUDA_GRID:
+        return f"its kernels cannot launch more than {CUDA_GRID} batch items or heads"
     if device.kind == "nvidia" and masked and queries * keys > 2**32 and device.torch < (2, 13):
         return "before torch 2.13 it is silently wrong with a mask of over 2^32 scores"
     if device.kind == "mps" and scores >= _MPS_SCORE_LIMIT:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..call import Options, stored
-from .base import FLOATS, Backend
+from .base import CUDA_GRID, FLOATS, Backend
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -22,7 +22,7 @@ BACKEND = Backend(
     features=frozenset({"bias", "causal", "dropout", "grad", "bias_grad", "value_dim"}),
     dense=_dense,
     head_multiple=8,
-    max_grid=65535,
+    max_grid=CUDA_GRID,
 )
 
 MPS = replace(
