@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from .patcher.errors import AttnSwitchError, BackendUnavailable, InputError
     from .patcher.functions import attention, report, varlen_attention
     from .patcher.hosts.transformers import register_transformers
-    from .patcher.offsets import offsets_from_position_ids, pad, unpad
+    from .patcher.masks.offsets import offsets_from_position_ids, pad, unpad
     from .patcher.patching import Handle, patch, unpatch
-    from .patcher.plan import Plan
     from .patcher.report import Report
+    from .patcher.routing.plan import Plan
 
 __all__ = [
     "AttnSwitchError",
@@ -40,9 +40,9 @@ _HOMES = {
     "patcher.hosts.transformers": ("register_transformers",),
     "patcher.errors": ("AttnSwitchError", "BackendUnavailable", "InputError"),
     "patcher.functions": ("attention", "report", "varlen_attention"),
-    "patcher.offsets": ("offsets_from_position_ids", "pad", "unpad"),
+    "patcher.masks.offsets": ("offsets_from_position_ids", "pad", "unpad"),
     "patcher.patching": ("Handle", "patch", "unpatch"),
-    "patcher.plan": ("Plan",),
+    "patcher.routing.plan": ("Plan",),
     "patcher.report": ("Report",),
 }
 

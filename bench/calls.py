@@ -7,15 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..patcher import kinds, reference, settings
+from ..patcher import settings
 from ..patcher.backends import BACKENDS
 from ..patcher.call import Call
+from ..patcher.checks import reference
 from ..patcher.device import describe
 from ..patcher.errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
 from ..patcher.functions import attention, report, varlen_attention
-from ..patcher.host import run_sdpa
-from ..patcher.masks import lower
-from ..patcher.routes import DOWNCAST, STOCK, offers
+from ..patcher.hosts.stock import run_sdpa
+from ..patcher.masks.lowering import lower
+from ..patcher.routing import kinds
+from ..patcher.routing.offers import DOWNCAST, STOCK, offers
 from . import peers
 from .measure import Prepared, Tick, no_tick, paired, with_peak_memory
 from .workloads import Case

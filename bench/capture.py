@@ -9,7 +9,7 @@ import torch
 
 from ..patcher.call import Call, Options, from_sdpa, stored
 from ..patcher.errors import InputError
-from ..patcher.launch import token_major
+from ..patcher.execution.launch import token_major
 from .workloads import Case
 
 FORMAT = "attnswitch-capture"

@@ -16,13 +16,13 @@ from ..patcher import device as devices
 from ..patcher import settings
 from ..patcher.call import Call
 from ..patcher.errors import InputError
-from ..patcher.host import Host
 from ..patcher.hosts import discovery
+from ..patcher.hosts.stock import Host
 from ..patcher.patching import Handle, patch
-from ..patcher.plan import Plan
 from ..patcher.report import Report
-from ..patcher.router import Router
-from ..patcher.routes import STOCK
+from ..patcher.routing.offers import STOCK
+from ..patcher.routing.plan import Plan
+from ..patcher.routing.router import Router
 from .capture import Capture
 from .measure import psnr, with_peak_memory
 

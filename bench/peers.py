@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ..patcher.call import Call
 from ..patcher.device import describe
-from ..patcher.host import run_sdpa
-from ..patcher.launch import additive
-from ..patcher.layout import Layout, count, positions
+from ..patcher.execution.launch import additive
+from ..patcher.hosts.stock import run_sdpa
+from ..patcher.masks.layout import Layout, count, positions
 
 Attend = Callable[[Call], Tensor]
 MOST_NAIVE_SCORES = {"cpu": 2**27}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..patcher.backends import BACKENDS
-from ..patcher.masks import lower
+from ..patcher.masks.lowering import lower
 from .calls import Result
 from .workloads import Case
 

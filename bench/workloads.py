@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..patcher.call import Call, Options
 from ..patcher.errors import InputError
-from ..patcher.layout import FORMS
+from ..patcher.masks.layout import FORMS
 
 Shape = tuple[int, int, int, int, int]  # batch, heads, queries, keys, head size
 MaskMaker = Callable[[Shape, torch.device], Tensor]

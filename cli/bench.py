@@ -14,11 +14,12 @@ import torch
 from ..bench import capture, models, targets
 from ..bench.calls import Result, measure_case
 from ..bench.workloads import WORKLOADS, Case
-from ..patcher import cache, settings
+from ..patcher import settings
 from ..patcher.backends.base import dtype_name
 from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError, is_out_of_memory
 from ..patcher.report import table
+from ..patcher.routing import cache
 
 Judge = Callable[[list[Result]], Iterable[targets.Target]]
 _DESCRIPTIONS = {name: w.description for name, w in WORKLOADS.items()} | {n: m[0] for n, m in models.MODELS.items()}

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ..bench.doctor import diagnose
+from ..doctor.diagnosis import diagnose
 from ..patcher.device import choose_device
 from ..patcher.report import table
 

@@ -10,11 +10,11 @@ from tqdm import tqdm
 
 from ..bench.capture import Capture
 from ..bench.generation import Generation, Job, compare
-from ..bench.loading import load_pipeline
 from ..patcher import settings
 from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError
 from ..patcher.report import table
+from ..pipelines.loading import load_pipeline
 
 
 class _Bars:

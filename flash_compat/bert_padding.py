@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..patcher.offsets import pad, unpad
+from ..patcher.masks.offsets import pad, unpad
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from . import builds, child
 from .machine import Machine
 
 ROOT = Path(__file__).resolve().parent.parent
-_START = "import sys; sys.path.insert(0, sys.argv.pop(1)); from patcher.proof import main; main()"
+_START = "import sys; sys.path.insert(0, sys.argv.pop(1)); from patcher.checks.proof import main; main()"
 _TIMEOUT = 900  # Triton and flash-attn 4 compile at their first call
 
 

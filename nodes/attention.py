@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..patcher.call import Call, Options, from_sdpa
 from ..patcher.errors import InputError
-from ..patcher.host import Host, sdpa_kernel
 from ..patcher.hosts import sdpa
+from ..patcher.hosts.stock import Host, sdpa_kernel
 from ..patcher.report import Row
-from ..patcher.router import Router
+from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 
 Attention = Callable[..., Tensor]

@@ -17,7 +17,7 @@ from ..patcher import settings
 from ..patcher.backends import BACKENDS
 from ..patcher.errors import is_out_of_memory
 from ..patcher.report import table
-from ..patcher.routes import DOWNCAST, STOCK
+from ..patcher.routing.offers import DOWNCAST, STOCK
 from . import runs
 from .model import ModelPatch, with_forward
 

@@ -7,7 +7,7 @@ OLDEST_COMFYUI = "0.3.60"
 
 
 def _backend() -> tuple[Any, ...]:
-    from ..patcher.routes import NAMES
+    from ..patcher.routing.offers import NAMES
 
     tooltip = (
         "auto times the kernels of this machine on the first step, and keeps the fastest that proves correct. "

@@ -11,7 +11,7 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ..patcher.report import Report
-from ..patcher.router import ROUTERS
+from ..patcher.routing.router import ROUTERS
 from ..patcher.settings import Settings
 from . import reach, runs
 from .attention import COMPILED_TOKEN, HOOK, Attention, ComfyRouter, attend

@@ -6,7 +6,7 @@ from pathlib import Path
 import folder_paths
 
 from ..patcher.errors import InputError
-from ..patcher.plan import Plan
+from ..patcher.routing.plan import Plan
 
 
 def find(name: str) -> str | None:

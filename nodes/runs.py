@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 
 from ..patcher.report import Report
-from ..patcher.router import Router
-from ..patcher.routes import STOCK
+from ..patcher.routing.offers import STOCK
+from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 
 _log = logging.getLogger("attnswitch")

@@ -10,9 +10,9 @@ from comfy.ldm.modules.diffusionmodules import model as blocks
 from torch import Tensor
 
 from ..patcher.call import Call, Options
-from ..patcher.host import Host
 from ..patcher.hosts import sdpa
-from ..patcher.router import ROUTERS, Router
+from ..patcher.hosts.stock import Host
+from ..patcher.routing.router import ROUTERS, Router
 from ..patcher.settings import Settings
 from . import reach, runs
 from .attention import COMPILED_TOKEN, Attention, ComfyRouter, attend, unknown_kernel

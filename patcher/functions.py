@@ -8,11 +8,11 @@ from torch import Tensor
 from . import ops, settings
 from .call import check_tensors
 from .errors import InputError
-from .host import PACKED
 from .hosts import sdpa
-from .offsets import Offsets, check_packed, masked_attention, packed_call
+from .hosts.stock import PACKED
+from .masks.offsets import Offsets, check_packed, masked_attention, packed_call
 from .report import Report
-from .router import ROUTERS, Router
+from .routing.router import ROUTERS, Router
 from .settings import BackendArg
 
 _routers: dict[tuple[object, ...], Router] = {}

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from . import settings
 from .call import Options, from_sdpa
-from .guard import COMPILED
-from .host import PACKED, TORCH
-from .launch import new_output, token_major
-from .offsets import masked_attention, packed_call
-from .router import ROUTERS, Router
+from .checks.guard import COMPILED
+from .execution.launch import new_output, token_major
+from .hosts.stock import PACKED, TORCH
+from .masks.offsets import masked_attention, packed_call
+from .routing.router import ROUTERS, Router
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,7 +9,7 @@ from . import settings
 from .hosts import discovery, steps
 from .hosts.layer import Layer, layer_of
 from .report import Report
-from .router import Router
+from .routing.router import Router
 from .settings import DEFAULT_ERROR_BUDGET, BackendArg, PlanArg
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from . import device
 from .backends import BACKENDS
 from .errors import InputError
-from .plan import Plan
-from .routes import DOWNCAST, NAMES
+from .routing.offers import DOWNCAST, NAMES
+from .routing.plan import Plan
 
 PRECISIONS = ("exact", "fast")
 DEFAULT_ERROR_BUDGET = 0.05  # int8 kernels give 1 to 4% on healthy layers, and far more on the others

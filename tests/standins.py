@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from attnswitch.patcher.checks.proof import Proof
 from attnswitch.patcher.device import EXAMPLES
-from attnswitch.patcher.proof import Proof
 from backends import aten_kernels, library_kernels
 from backends.libraries import VERSIONS
 from backends.references import CARD
@@ -52,7 +52,7 @@ def posing_as(device):
             library_kernels.visible(modules),
             mock.patch.multiple(CARD, device=device, launches=[]),
             mock.patch("attnswitch.patcher.device.describe", lambda _: device),
-            mock.patch("attnswitch.patcher.proof.prove", _prove),
+            mock.patch("attnswitch.patcher.checks.proof.prove", _prove),
             mock.patch.dict("attnswitch.patcher.functions._routers", clear=True),  # they remember the device
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: divmod(device.sm, 10)),
             mock.patch.object(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0)),

@@ -14,7 +14,7 @@ from ..bench.generation import MOST_STEPS
 from ..bench.workloads import WORKLOADS, Case
 from ..patcher.backends.base import dtype_name
 from ..patcher.errors import InputError
-from ..patcher.routes import NAMES, STOCK
+from ..patcher.routing.offers import NAMES, STOCK
 from . import fields, pictures
 from .charts import sweep_chart
 from .exports import exports

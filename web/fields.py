@@ -9,7 +9,7 @@ from ..bench.generation import MOST_STEPS
 from ..patcher.backends import BACKENDS
 from ..patcher.device import describe
 from ..patcher.errors import InputError
-from ..patcher.routes import DOWNCAST
+from ..patcher.routing.offers import DOWNCAST
 from ..patcher.settings import DEFAULT_ERROR_BUDGET
 from .jobs import QUIET
 

@@ -10,7 +10,7 @@ from ..bench import generation
 from ..bench.generation import Generation
 from ..patcher import settings
 from ..patcher.errors import InputError
-from ..patcher.routes import STOCK
+from ..patcher.routing.offers import STOCK
 from . import fields, pictures
 from .jobs import Controls, Job, Runner
 from .markup import render

@@ -7,7 +7,7 @@ import gradio as gr
 import torch
 
 from .. import __version__
-from ..bench import doctor
+from ..doctor import diagnosis
 from ..installer import remedies
 from ..installer.machine import detect
 from ..patcher.backends import BACKENDS
@@ -26,16 +26,16 @@ def _examine(device: torch.device, job: Job, form: dict[str, Any]) -> None:
         "cuda": torch.version.cuda or torch.version.hip,
         "advice": remedies.torch_advice(machine),
     }
-    findings: list[doctor.Finding] = []
-    for finding in doctor.examine(device, machine):
+    findings: list[diagnosis.Finding] = []
+    for finding in diagnosis.examine(device, machine):
         findings.append(finding)
-        chains = doctor.chains(described, frozenset(f.backend for f in findings if f.status == "broken"))
+        chains = diagnosis.chains(described, frozenset(f.backend for f in findings if f.status == "broken"))
         job.view = render("machine", findings=findings, chains=chains, **about)
         job.say("Trying each backend", len(findings) / len(BACKENDS))
 
 
 def _other_card(name: str) -> str:
-    return render("other_card", chains=doctor.chains(EXAMPLES[name]))
+    return render("other_card", chains=diagnosis.chains(EXAMPLES[name]))
 
 
 def build(runner: Runner, device: torch.device, tab: Any) -> None:

@@ -13,7 +13,7 @@ from ..patcher.device import synchronize
 from ..patcher.errors import InputError
 from ..patcher.hosts import discovery
 from ..patcher.patching import Handle, patch, unpatch
-from ..patcher.routes import STOCK
+from ..patcher.routing.offers import STOCK
 
 _RECENT_PASSES = 50
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..bench.generation import Generation
 from ..patcher.call import Call
-from ..patcher.layout import Layout, positions
-from ..patcher.masks import lower
+from ..patcher.masks.layout import Layout, positions
+from ..patcher.masks.lowering import lower
 from .markup import data_url
 
 _CELLS = 300

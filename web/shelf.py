@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from ..bench.loading import load_pipeline
 from ..patcher.errors import InputError
+from ..pipelines.loading import load_pipeline
 from .confinement import confined, models_in
 from .jobs import Job
 

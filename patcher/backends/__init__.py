@@ -1,22 +1,8 @@
 """Every backend, in the order that a call falls through them."""
 
-from . import (
-    chunked,
-    cpu,
-    cudnn,
-    efficient,
-    flash2,
-    flash3,
-    flash4,
-    flex,
-    kitchen,
-    sage,
-    sdpa,
-    torch_flash,
-    triton_spans,
-    xformers,
-)
+from . import chunked, cpu, cudnn, efficient, flash2, flash3, flash4, flex, kitchen, sage, sdpa, torch_flash, xformers
 from .base import Backend
+from .triton import backend as triton_spans
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend

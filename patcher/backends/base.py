@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Call, Options
 from ..device import Device
-from ..layout import Layout
+from ..masks.layout import Layout
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..call import Call
 from ..device import Device
-from ..layout import Layout
+from ..masks.layout import Layout
 from .base import HALF, Backend, Traits
 
 TILE = 128

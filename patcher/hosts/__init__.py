@@ -1,0 +1,1 @@
+"""Turns each caller's convention into a Call and its Context."""

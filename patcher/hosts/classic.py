@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 from ..call import Options, from_sdpa
 from ..errors import InputError
-from ..host import MATERIALISING, TORCH
-from ..masks import HIDDEN
+from ..masks.lowering import HIDDEN
+from .stock import MATERIALISING, TORCH
 
 _PRODUCTS = (torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul__)
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError
 from ..report import Row
-from ..router import Router
+from ..routing.router import Router
 from . import classic, sdpa
 
 _ATTRIBUTE = "_attnswitch_layer"

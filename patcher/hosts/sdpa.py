@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .. import ops
 from ..call import Options, from_sdpa
-from ..host import MATERIALISING, TORCH
 from ..report import Row
-from ..router import Router
+from ..routing.router import Router
+from .stock import MATERIALISING, TORCH
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 

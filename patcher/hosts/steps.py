@@ -6,7 +6,7 @@ Every pipeline counts its steps on its progress bar, whatever its scheduler, and
 from collections.abc import Iterator
 from typing import Any
 
-from ..router import Router
+from ..routing.router import Router
 
 
 class _CountingBar:

@@ -8,7 +8,7 @@ import torch
 from attnswitch.bench import generation, workloads
 from attnswitch.bench.calls import Result
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.masks import lower
+from attnswitch.patcher.masks.lowering import lower
 from attnswitch.web import pictures
 from attnswitch.web.charts import sweep_chart
 from attnswitch.web.exports import exports

@@ -4,12 +4,13 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.patcher import device as devices
-from attnswitch.patcher import kinds, ways
 from attnswitch.patcher.backends.base import Traits
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.errors import BackendUnavailable
-from attnswitch.patcher.masks import lower
-from attnswitch.patcher.routes import chain, offers
+from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.masks.lowering import lower
+from attnswitch.patcher.routing import kinds
+from attnswitch.patcher.routing.offers import chain, offers
 from exact import exact, exact_varlen, tensors
 
 from .adapter_checks import ADAPTERS, SCALE, assert_near, compare
@@ -73,7 +74,7 @@ def check_form(name, form, grad, device):
     traits = kinds.traits_of(call(*inputs), layout)._replace(grad=grad)
     for route in offers(backend, devices.describe(inputs[0].device), traits, layout.whole, True)[0]:
         compare(
-            lambda *qkv, route=route: ways.run(route, call(*qkv), layout),
+            lambda *qkv, route=route: strategies.run(route, call(*qkv), layout),
             lambda *qkv: exact(*qkv, mask, scale=SCALE),
             inputs,
             grad=grad,

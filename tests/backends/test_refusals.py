@@ -4,7 +4,7 @@ import pytest
 import torch
 from attnswitch.patcher.backends.base import Traits
 from attnswitch.patcher.device import EXAMPLES
-from attnswitch.patcher.routes import chain
+from attnswitch.patcher.routing.offers import chain
 from backends.adapter_checks import ADAPTERS
 from standins import LIBRARIES, card
 

@@ -6,7 +6,7 @@ import urllib.parse
 
 import pytest
 from attnswitch import nodes
-from attnswitch.patcher.routes import NAMES
+from attnswitch.patcher.routing.offers import NAMES
 from comfy_server import PACK, PROJECT
 
 IDS = ["AttnSwitchModel", "AttnSwitchVAE", "AttnSwitchReport", "AttnSwitchBenchmark"]

@@ -11,8 +11,8 @@ import torch
 from attnswitch.bench import capture, models, workloads
 from attnswitch.bench.calls import measure_case
 from attnswitch.cli.main import main
-from attnswitch.patcher import proof
-from attnswitch.patcher.masks import lower
+from attnswitch.patcher.checks import proof
+from attnswitch.patcher.masks.lowering import lower
 from families import sd_pipeline
 from PIL import Image
 from safetensors.torch import save_file

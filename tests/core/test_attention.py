@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from attnswitch.bench.measure import with_peak_memory
 from attnswitch.bench.workloads import regions
-from attnswitch.patcher import ways
 from attnswitch.patcher.backends import chunked
+from attnswitch.patcher.execution import strategies
 from exact import assert_exact, exact, tensors
 from fakes import keep, rows
 
@@ -143,7 +143,10 @@ def test_chunked_retries_smaller_after_running_out_of_memory():
 def test_large_gathers_are_made_a_few_heads_at_a_time(named):
     q, k, v = tensors(1, 12, 96, 96, 8, key_heads=2)
     mask = regions(2, 16)((1, 1, 96, 96, 8), CPU)
-    with mock.patch.object(ways, "WORKSPACE_BYTES", 4 * 12288 + 1), mock.patch.object(ways, "_TILE_QUERIES", 16):
+    with (
+        mock.patch.object(strategies, "WORKSPACE_BYTES", 4 * 12288 + 1),
+        mock.patch.object(strategies, "_TILE_QUERIES", 16),
+    ):
         assert_exact(attnswitch.attention(q, k, v, mask, enable_gqa=True, **named), exact(q, k, v, mask))
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from attnswitch.bench.measure import with_peak_memory
 from attnswitch.bench.workloads import frame_causal, regions, samples
 from attnswitch.patcher.call import Options, from_sdpa
-from attnswitch.patcher.masks import lower
+from attnswitch.patcher.masks.lowering import lower
 from exact import assert_exact, exact, tensors
 from fakes import keep
 from hypothesis import given, settings

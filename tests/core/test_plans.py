@@ -7,8 +7,8 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher import tuner
 from attnswitch.patcher.device import describe
+from attnswitch.patcher.routing import tuner
 from exact import assert_exact, exact, tensors
 from fakes import Attend, keep, rows
 

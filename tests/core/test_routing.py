@@ -9,10 +9,10 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.bench.measure import with_peak_memory
-from attnswitch.patcher import tuner
 from attnswitch.patcher.device import EXAMPLES
-from attnswitch.patcher.layout import NONE, Layout
-from attnswitch.patcher.routes import stock_hazard
+from attnswitch.patcher.masks.layout import NONE, Layout
+from attnswitch.patcher.routing import tuner
+from attnswitch.patcher.routing.offers import stock_hazard
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, Attend, backend_as, keep, rows
 

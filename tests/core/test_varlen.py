@@ -5,8 +5,8 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher import offsets as offsets_module
-from attnswitch.patcher.offsets import masked_attention
+from attnswitch.patcher.masks import offsets as offsets_module
+from attnswitch.patcher.masks.offsets import masked_attention
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, backend_as
 from hypothesis import given, settings

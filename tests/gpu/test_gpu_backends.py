@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from attnswitch.patcher import proof
+from attnswitch.patcher.checks import proof
 from attnswitch.patcher.device import describe
 from backends import adapter_checks, routed_checks
 from backends.adapter_checks import ADAPTERS

@@ -5,9 +5,10 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from attnswitch.patcher.backends import flex, triton_spans
+from attnswitch.patcher.backends import flex
+from attnswitch.patcher.backends.triton import backend as triton_spans
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.layout import BIAS, NONE, Block, Layout
+from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
 from exact import tensors
 from triton_kernel import kernel_cases
 

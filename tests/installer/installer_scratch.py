@@ -107,13 +107,13 @@ class Scratch:
         venv.create(self.prefix, symlinks=True)
         self.python, self.bin = self.prefix / "bin/python", folder / "bin"
         (self.site,) = self.prefix.glob("lib/*/site-packages")
-        for made in (self.bin, folder / "tools", self.clone / "patcher"):
+        for made in (self.bin, folder / "tools", self.clone / "patcher/checks"):
             made.mkdir(parents=True)
         (folder / "tools/pip").symlink_to(Path(PathFinder.find_spec("pip").origin).parent)
         (self.site / "tools.pth").write_text(str(folder / "tools"))
         shutil.copytree(ROOT / "installer", self.clone / "installer")
         shutil.copy(ROOT / "install.py", self.clone)
-        (self.clone / "patcher/proof.py").write_text(PROOF)
+        (self.clone / "patcher/checks/proof.py").write_text(PROOF)
         (folder / "tmp dir").mkdir()
         self.env = {
             "HOME": str(folder),

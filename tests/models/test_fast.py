@@ -5,7 +5,7 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.bench.measure import psnr
-from attnswitch.patcher import tuner
+from attnswitch.patcher.routing import tuner
 from diffusers import DiffusionPipeline
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep, rows

@@ -5,7 +5,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher import kinds, tuner
+from attnswitch.patcher.routing import kinds, tuner
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep
 from families import build, distance, output

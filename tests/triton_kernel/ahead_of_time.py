@@ -14,9 +14,10 @@ from unittest import mock
 import torch
 import triton
 from attnswitch.patcher import device
-from attnswitch.patcher.backends import triton_launch, triton_tiles
+from attnswitch.patcher.backends.triton import launch as triton_launch
+from attnswitch.patcher.backends.triton import tiles as triton_tiles
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.layout import BIAS, NONE, Block, Layout
+from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
 from exact import tensors
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit

@@ -6,7 +6,8 @@ from unittest import mock
 
 import numpy
 import torch
-from attnswitch.patcher import device, proof
+from attnswitch.patcher import device
+from attnswitch.patcher.checks import proof
 
 
 def start():

@@ -6,9 +6,9 @@ from unittest import mock
 
 import attnswitch
 import torch
-from attnswitch.patcher.backends import triton_spans
+from attnswitch.patcher.backends.triton import backend as triton_spans
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.layout import BIAS, NONE, Block, Layout, count, packed, positions
+from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout, count, packed, positions
 from exact import assert_exact, exact, exact_varlen, tensors
 
 HEAD_SIZES = (8, 16, 20, 24, 40, 64, 72, 80, 96, 112, 128, 136, 160, 192, 256)

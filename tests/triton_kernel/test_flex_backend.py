@@ -10,7 +10,7 @@ import torch
 from attnswitch.patcher.backends import flex
 from attnswitch.patcher.backends.base import Traits
 from attnswitch.patcher.device import EXAMPLES, describe
-from attnswitch.patcher.layout import Block, Layout
+from attnswitch.patcher.masks.layout import Block, Layout
 from exact import assert_exact, exact, tensors
 from triton_kernel.kernel_cases import check, draw_layout
 

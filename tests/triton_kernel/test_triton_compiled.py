@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from attnswitch.patcher.backends import triton_tiles
+from attnswitch.patcher.backends.triton import tiles as triton_tiles
 
 pytest.importorskip("triton", reason="Triton is not installed")
 

@@ -6,9 +6,10 @@ from unittest import mock
 
 import pytest
 import torch
-from attnswitch.patcher.backends import triton_spans, triton_tables
+from attnswitch.patcher.backends.triton import backend as triton_spans
+from attnswitch.patcher.backends.triton import tables as triton_tables
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.layout import Block, Layout
+from attnswitch.patcher.masks.layout import Block, Layout
 from exact import tensors
 
 pytest.importorskip("triton", reason="Triton is not installed")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attnswitch.patcher.backends.base import Traits
-from attnswitch.patcher.backends.triton_spans import BACKEND
+from attnswitch.patcher.backends.triton.backend import BACKEND
 from attnswitch.patcher.device import EXAMPLES
 
 CARD = replace(EXAMPLES["RTX 4090 (Ada), Windows"], libraries=(("triton-windows", "3.7.1"),))
@@ -30,5 +30,5 @@ def test_it_refuses_what_the_kernel_would_ignore(traits, reasons):
 
 
 def test_listing_the_backend_does_not_import_triton():
-    code = "import sys, attnswitch.patcher.backends.triton_spans; sys.exit('triton' in sys.modules)"
+    code = "import sys, attnswitch.patcher.backends.triton.backend; sys.exit('triton' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -161,7 +161,7 @@ def TinyWork(model):
         work = _state["work"] = Counter()
 
         def count(frame, event, argument):
-            if event == "call" and Path(frame.f_code.co_filename).parent.name in ("nodes", "patcher"):
+            if event == "call" and {"nodes", "patcher"} & set(Path(frame.f_code.co_filename).parts[-3:-1]):
                 work[f"{Path(frame.f_code.co_filename).stem}.{frame.f_code.co_name}"] += 1
 
         sys.setprofile(count)

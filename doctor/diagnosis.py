@@ -9,11 +9,11 @@ import torch
 from .. import __version__
 from ..installer import remedies
 from ..installer.machine import Machine, detect
-from ..patcher import proof
 from ..patcher.backends import BACKENDS
 from ..patcher.backends.base import Traits
+from ..patcher.checks import proof
 from ..patcher.device import Device, describe
-from ..patcher.routes import chain
+from ..patcher.routing.offers import chain
 
 
 @dataclass

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..backends import chunked
+from ..backends.base import Backend, Packing
+from ..call import Call
+from ..masks.layout import Block, Layout, Tokens, count, positions
+from ..routing.offers import Route
 from . import launch
-from .backends import chunked
-from .backends.base import Backend, Packing
-from .call import Call
-from .layout import Block, Layout, Tokens, count, positions
-from .routes import Route
 
 WORKSPACE_BYTES = 2**28  # gathers, casts and padding are made for as many heads at a time as fit in this
 _TILE_QUERIES = 1024

@@ -5,17 +5,18 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from . import kinds, plan, proof, tuner
-from .backends import BACKENDS
-from .call import Call
-from .device import Device
-from .errors import BackendUnavailable
-from .host import Host
-from .layout import Layout
+from ..backends import BACKENDS
+from ..call import Call
+from ..checks import proof
+from ..device import Device
+from ..errors import BackendUnavailable
+from ..hosts.stock import Host
+from ..masks.layout import Layout
+from ..report import Row
+from ..settings import Settings, is_approximate
+from . import kinds, plan, tuner
+from .offers import DOWNCAST, LAST_RESORT, STOCK, Route, offers, stock_hazard
 from .plan import Choice, Plan
-from .report import Row
-from .routes import DOWNCAST, LAST_RESORT, STOCK, Route, offers, stock_hazard
-from .settings import Settings, is_approximate
 
 _tuning = threading.RLock()  # two timings at once would spoil each other
 

@@ -99,9 +99,9 @@ def attention(
     k: tl.tensor, k_item: tl.int64, k_head: tl.int64, k_token: tl.int64,
     v: tl.tensor, v_item: tl.int64, v_head: tl.int64, v_token: tl.int64,
     out: tl.tensor, out_item: tl.int64, out_head: tl.int64, out_token: tl.int64,
-    # triton_tables.Tables
+    # tables.Tables
     rows: tl.tensor, owners: tl.tensor, query_index: tl.tensor, key_index: tl.tensor, key_bias: tl.tensor,
-    # triton_bias.Bias
+    # bias.Bias
     bias: tl.tensor, bias_item: tl.int64, bias_head: tl.int64, bias_query: tl.int64, bias_key: tl.int32,
     live: tl.tensor, live_item: tl.int64, live_head: tl.int64, live_tile: tl.int64,
     heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32, scale: tl.float32,

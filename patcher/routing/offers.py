@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from .backends import BACKENDS
-from .backends.base import CUDA_GRID, Backend, Traits, dtype_name
-from .device import Device
+from ..backends import BACKENDS
+from ..backends.base import CUDA_GRID, Backend, Traits, dtype_name
+from ..device import Device
 
 STOCK = "stock"
 DOWNCAST = "downcast"  # any exact backend, given a float32 call in half precision

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends.base import Backend, needs_grad
-from .call import Options, stored
+from ..backends.base import Backend, needs_grad
+from ..call import Options, stored
 
 _ALIGN_BYTES = 16
 

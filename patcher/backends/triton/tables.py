@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layout import Layout, Tokens, count, positions
-from .triton_tiles import Tiles
+from ...masks.layout import Layout, Tokens, count, positions
+from .tiles import Tiles
 
 HOST = torch.device("cpu")
 

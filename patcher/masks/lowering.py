@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .call import Call, stored
+from ..call import Call, stored
 from .layout import BIAS, NONE, Block, Layout, Tokens, count, packed
 
 HIDDEN = -9984.0  # the usual -10000, as bf16 rounds it

@@ -5,14 +5,14 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ..call import Call
-from ..device import Device
-from ..layout import Layout
-from .base import HALF, Backend, Traits
+from ...call import Call
+from ...device import Device
+from ...masks.layout import Layout
+from ..base import HALF, Backend, Traits
 
 
 def load() -> ModuleType:
-    from . import triton_launch
+    from . import launch as triton_launch
 
     return triton_launch
 

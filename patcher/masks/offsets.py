@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .call import Call, Options, check_tensors
-from .errors import InputError
+from ..call import Call, Options, check_tensors
+from ..errors import InputError
 
 Offsets = Tensor | Sequence[int]
 _read: dict[int, tuple["weakref.ref[Tensor]", int, tuple[int, ...], Tensor]] = {}

@@ -9,16 +9,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from . import device as devices
-from . import reference, ways
-from .call import Call
-from .device import Device
-from .errors import first_line, is_out_of_memory, must_propagate
-from .launch import additive
-from .layout import Layout
-from .masks import lower
+from .. import device as devices
+from ..call import Call
+from ..checks import reference
+from ..device import Device
+from ..errors import first_line, is_out_of_memory, must_propagate
+from ..execution import strategies
+from ..execution.launch import additive
+from ..masks.layout import Layout
+from ..masks.lowering import lower
+from .offers import STOCK, Route
 from .plan import Choice
-from .routes import STOCK, Route
 
 _MOST_MASK_ELEMENTS = 2**26
 _ROUNDS = 5
@@ -105,7 +106,7 @@ def trial(route: Route, call: Call, layout: Layout, device: Device) -> str:
     with _unobserved():
         probe, layout = _slice(call, layout, device)
         probe = _own_leaves(probe)
-        return _fault(route, probe, ways.run(route, probe, layout))
+        return _fault(route, probe, strategies.run(route, probe, layout))
 
 
 class _Race:
@@ -200,7 +201,7 @@ def _time(
                 given = replace(probe, mask=additive(probe.mask, probe.q.dtype))
             race.enter(STOCK, lambda: stock(given), None)
         for route in routes:
-            race.enter(route.name, partial(ways.run, route, probe, probe_layout), route)
+            race.enter(route.name, partial(strategies.run, route, probe, probe_layout), route)
         race.run()
     scale = _work(call, layout) / _work(probe, probe_layout)
     lowering = devices.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0

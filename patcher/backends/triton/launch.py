@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
-from .. import device as devices
-from ..call import Call, Options
-from ..layout import Layout
-from . import triton_bias, triton_kernel, triton_tables, triton_tiles
+from ... import device as devices
+from ...call import Call, Options
+from ...masks.layout import Layout
+from . import bias as triton_bias
+from . import kernel as triton_kernel
+from . import tables as triton_tables
+from . import tiles as triton_tiles
 
 VECTOR = 8  # halves in 16 bytes
 NO_LIMIT = 2**30  # a window side that reaches every key and cannot overflow int32

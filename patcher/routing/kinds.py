@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from .backends.base import Traits, dtype_name
-from .call import Call
-from .device import Device
-from .layout import Layout
+from ..backends.base import Traits, dtype_name
+from ..call import Call
+from ..device import Device
+from ..masks.layout import Layout
 from .tuner import slowness
 
 

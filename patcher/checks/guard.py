@@ -5,10 +5,10 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from ..call import Call
+from ..execution.launch import token_major
+from ..settings import Settings
 from . import reference
-from .call import Call
-from .launch import token_major
-from .settings import Settings
 
 _LARGE_FLOPS = 2e12  # beside such a call, a check is cheap enough to make often
 _MOST_LAYERS = 128

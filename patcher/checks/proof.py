@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 import torch
 
-from . import cache, kinds, plan, reference, ways
-from . import device as devices
-from .backends import BACKENDS
-from .call import Call, Options
-from .errors import first_line, is_out_of_memory
-from .host import run_sdpa
-from .masks import lower
-from .routes import offers
+from .. import device as devices
+from ..backends import BACKENDS
+from ..call import Call, Options
+from ..errors import first_line, is_out_of_memory
+from ..execution import strategies
+from ..hosts.stock import run_sdpa
+from ..masks.lowering import lower
+from ..routing import cache, kinds, plan
+from ..routing.offers import offers
+from . import reference
 
-_BOOT = "import sys; sys.path.insert(0, sys.argv.pop(1)); from patcher.proof import main; main()"
+_BOOT = "import sys; sys.path.insert(0, sys.argv.pop(1)); from patcher.checks.proof import main; main()"
 _TIMEOUT = 300  # some kernels compile at their first call
 _APPROXIMATE_ERROR = 0.1
 
@@ -62,12 +64,12 @@ def run_here(name: str, device: torch.device) -> Proof:
             routes, refusal = offers(backend, described, kinds.traits_of(call, layout), layout.whole, not backend.exact)
             refusals.append(refusal)
             for route in routes:
-                verdict = reference.judge(call, ways.run(route, call, layout))
+                verdict = reference.judge(call, strategies.run(route, call, layout))
                 if not (verdict.exact if route.exact else verdict.error <= _APPROXIMATE_ERROR):
                     return Proof(name, "broken", f"{route.name} failed its check: {verdict}")
                 ran += 1
             if routes and call.mask is None:
-                works = partial(ways.run, routes[0], call, layout), partial(run_sdpa, call)
+                works = partial(strategies.run, routes[0], call, layout), partial(run_sdpa, call)
                 own, stock = (min(devices.seconds(work, device) for _ in range(5)) for work in works)
                 speedup = round(stock / own, 3)
     except Exception as error:
@@ -76,7 +78,7 @@ def run_here(name: str, device: torch.device) -> Proof:
 
 
 def run_in_child(name: str, device: torch.device) -> Proof:
-    command = [sys.executable, *["-s"] * sys.flags.no_user_site, "-c", _BOOT, str(Path(__file__).parents[1])]
+    command = [sys.executable, *["-s"] * sys.flags.no_user_site, "-c", _BOOT, str(Path(__file__).parents[2])]
     try:
         child = subprocess.run(
             [*command, name, str(device)],

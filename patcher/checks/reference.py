@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .call import Call, Options
-from .launch import additive
+from ..call import Call, Options
+from ..execution.launch import additive
 
 _ROWS = 16
 _KEYS_AT_ONCE = 4096  # bounds the float64 copy of k and v

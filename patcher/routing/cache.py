@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .device import Device
+from ..device import Device
 
 
 def folder() -> Path:

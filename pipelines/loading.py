@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from ..bench.workloads import free_bytes
 from ..patcher.device import describe
 from ..patcher.errors import InputError, first_line, is_out_of_memory
-from .workloads import free_bytes
 
 _PICKLES = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
 _WHAT_TO_GIVE = "Give a hub id such as google/ddpm-cifar10-32, a diffusers folder or a .safetensors checkpoint."

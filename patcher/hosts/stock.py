@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import ways
-from .backends import BACKENDS
-from .call import Call
-from .masks import lower
-from .routes import Route
+from ..backends import BACKENDS
+from ..call import Call
+from ..execution import strategies
+from ..masks.lowering import lower
+from ..routing.offers import Route
 
 
 class Host(NamedTuple):
@@ -46,7 +46,7 @@ def sdpa_kernel(call: Call) -> str | None:
 def _each_sequence(call: Call) -> Tensor:
     if not call.flops:
         return run_sdpa(call)
-    return ways.run(Route(BACKENDS["mps" if call.q.is_mps else "sdpa"], "split"), call, lower(call))
+    return strategies.run(Route(BACKENDS["mps" if call.q.is_mps else "sdpa"], "split"), call, lower(call))
 
 
 TORCH = Host(run_sdpa, sdpa_kernel)

@@ -10,9 +10,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..call import stored
-from .triton_kernel import unspecialised
-from .triton_tiles import Tiles
+from ...call import stored
+from .kernel import unspecialised
+from .tiles import Tiles
 
 # As in lowering: a value at or under HIDDEN hides its key if the row also has one above NEAR_ZERO.
 HIDDEN = tl.constexpr(-9984.0)

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..device import Device
+from ..errors import InputError
 from . import cache
-from .device import Device
-from .errors import InputError
 
 FORMAT = "attnswitch-plan"
 VERSION = 1

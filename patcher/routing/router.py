@@ -10,20 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import device as devices
-from . import kinds, reference, tuner, ways
-from .backends.base import dtype_name
-from .call import Call
-from .chooser import Chooser, Lane, Pick
-from .device import Device
-from .errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
-from .guard import Guard
-from .host import Host
-from .layout import BIAS, NONE, Layout
-from .masks import lower
-from .report import Report, Row
-from .routes import STOCK, Route
-from .settings import Settings
+from .. import device as devices
+from ..backends.base import dtype_name
+from ..call import Call
+from ..checks import reference
+from ..checks.guard import Guard
+from ..device import Device
+from ..errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
+from ..execution import strategies
+from ..hosts.stock import Host
+from ..masks.layout import BIAS, NONE, Layout
+from ..masks.lowering import lower
+from ..report import Report, Row
+from ..settings import Settings
+from . import kinds, tuner
+from .chains import Chooser, Lane, Pick
+from .offers import STOCK, Route
 
 _log = logging.getLogger("attnswitch")
 _MOST_SITES = 1024
@@ -149,12 +151,12 @@ class Router:
         """Some faults show only at full length, so each new largest call is checked, in every process."""
         size = call.flops
         if not route.exact or size <= self._checked.get((lane.kind, route.name), 0):
-            return ways.run(route, call, layout)
+            return strategies.run(route, call, layout)
         first = (lane.kind, route.name) not in self._checked
         needs_trial = first and (call.needs_grad or call.options.dropout)
         if needs_trial and (fault := tuner.trial(route, call, layout, site.device)):
             raise _Fault(fault)
-        out = ways.run(route, call, layout)
+        out = strategies.run(route, call, layout)
         verdict = None if call.options.dropout else reference.judge(call, out)
         if verdict and not verdict.exact:
             raise _Fault(f"it failed its check: {verdict}")

@@ -1,0 +1,1 @@
+"""Finds out which backends work on this machine."""

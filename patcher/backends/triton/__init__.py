@@ -1,0 +1,1 @@
+"""attnswitch's own Triton kernels."""

@@ -1,0 +1,1 @@
+"""Runs a lowered call on a kernel."""

@@ -1,0 +1,1 @@
+"""Lowers masks and packed offsets to the blocks of scores that have to be computed."""

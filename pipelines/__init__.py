@@ -1,0 +1,1 @@
+"""Loads diffusers pipelines for the commands and the app."""
