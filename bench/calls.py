@@ -85,8 +85,8 @@ class _Bench:
     def refusal(self, name: str) -> str:
         if name not in BACKENDS:
             return ""
-        traits, fast = kinds.traits_of(self.call, self.layout), self.case.precision == "fast"
-        return offers(BACKENDS[name], describe(self.device), traits, self.layout.whole, fast)[1]
+        spec, fast = kinds.spec_of(self.call, self.layout), self.case.precision == "fast"
+        return offers(BACKENDS[name], describe(self.device), spec, self.layout.whole, fast)[1]
 
     def measure(self, name: str, work: Prepared, whole: bool = True) -> Result:
         result = Result(self.case.name, name)

@@ -10,7 +10,7 @@ from .. import __version__
 from ..installer import remedies
 from ..installer.machine import Machine, detect
 from ..patcher.backends import BACKENDS
-from ..patcher.backends.base import Traits
+from ..patcher.backends.base import CallSpec
 from ..patcher.checks import proof
 from ..patcher.device import Device, describe
 from ..patcher.routing.offers import chain
@@ -54,16 +54,16 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
 
 def chains(device: Device, without: frozenset[str] = frozenset()) -> dict[str, list[str]]:
     """For common kinds of call, the backends that are timed against stock and then fallen through."""
-    usual = Traits(torch.float32 if device.kind == "cpu" else torch.float16)
+    usual = CallSpec(torch.float32 if device.kind == "cpu" else torch.float16)
     kinds = {
         "no mask": usual,
         "padded, packed or regional": usual._replace(form="padding"),
         "bias": usual._replace(form="bias"),
         "bfloat16": usual._replace(dtype=torch.bfloat16),
-        "VAE (float32, head size 512)": Traits(torch.float32, 512, 512),
+        "VAE (float32, head size 512)": CallSpec(torch.float32, 512, 512),
         "training": usual._replace(form="segments", grad=True),
     }
-    return {kind: [name for name in chain(device, traits) if name not in without] for kind, traits in kinds.items()}
+    return {kind: [name for name in chain(device, spec) if name not in without] for kind, spec in kinds.items()}
 
 
 def diagnose(device: torch.device) -> dict[str, Any]:

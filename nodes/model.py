@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..patcher.report import Report
 from ..patcher.routing.router import ROUTERS
 from ..patcher.settings import Settings
-from . import reach, runs
+from . import rebinding, runs
 from .attention import COMPILED_TOKEN, HOOK, Attention, ComfyRouter, attend
 
 _KEY = "attnswitch"
@@ -85,7 +85,7 @@ class ModelPatch:
 
     def __init__(self, settings: Settings) -> None:
         self.router = ComfyRouter(settings)
-        self._swaps: dict[nn.Module, list[reach.Swap]] = {}  # several GPUs have a copy of the model each
+        self._swaps: dict[nn.Module, list[rebinding.Swap]] = {}  # several GPUs have a copy of the model each
         self._compiled = False
         self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
 
@@ -116,11 +116,11 @@ class ModelPatch:
         if any(map(options.get("patches_replace", {}).get, ("attn1", "attn2"))):
             router.note("Another node has replaced the attention of some blocks. Those are not counted.")
         if model not in self._swaps:
-            self._swaps[model] = reach.swaps(model.diffusion_model, every=self._compiled)
+            self._swaps[model] = rebinding.swaps(model.diffusion_model, every=self._compiled)
         ROUTERS[COMPILED_TOKEN] = router
         this = _Pass(router, options.get(HOOK))
         # Gradient checkpointing would recompute after the swaps are undone, and so on another route.
-        with reach.swapped([] if torch.is_grad_enabled() else self._swaps[model], this.route):
+        with rebinding.swapped([] if torch.is_grad_enabled() else self._swaps[model], this.route):
             return executor(x, t, c_concat, c_crossattn, control, {**options, HOOK: this.override}, **kwargs)
 
     def _text(self, report: Report) -> str:

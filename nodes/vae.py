@@ -14,7 +14,7 @@ from ..patcher.hosts import sdpa
 from ..patcher.hosts.stock import Host
 from ..patcher.routing.router import ROUTERS, Router
 from ..patcher.settings import Settings
-from . import reach, runs
+from . import rebinding, runs
 from .attention import COMPILED_TOKEN, Attention, ComfyRouter, attend, unknown_kernel
 
 _STOCK = (blocks.pytorch_attention, blocks.xformers_attention, blocks.normal_attention)
@@ -51,15 +51,15 @@ def _routed(action: str) -> Callable[..., Any]:
         run = getattr(super(_Routed, self), action)
         if model is None:
             return run(*args, **kwargs)
-        found = reach.swaps(model) + [
-            reach.Swap(module, slot, functools.partial(_attend, router, name, stock))
+        found = rebinding.swaps(model) + [
+            rebinding.Swap(module, slot, functools.partial(_attend, router, name, stock))
             for name, module in model.named_modules()
             for slot in _SLOTS
             if (stock := vars(module).get(slot)) in _STOCK
         ]
         route = functools.partial(attend, router, "the VAE")
         ROUTERS[COMPILED_TOKEN] = router
-        with runs.counted(router, f"attnswitch, VAE {action.replace('_', ' ')}"), reach.swapped(found, route):
+        with runs.counted(router, f"attnswitch, VAE {action.replace('_', ' ')}"), rebinding.swapped(found, route):
             return run(*args, **kwargs)
 
     return method

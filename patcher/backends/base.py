@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..call import Call, Options
 from ..device import Device
+from ..masks.block_lists import BlockLists
 from ..masks.layout import Layout
 
 HALF = (torch.float16, torch.bfloat16)
@@ -17,7 +18,7 @@ CUDA_GRID = 65535  # the length of a launch grid's second and third axes
 INT32_MAX = 2**31 - 1
 
 
-class Traits(NamedTuple):
+class CallSpec(NamedTuple):
     """A call, described without its tensors, as the kernel would get it."""
 
     dtype: torch.dtype = torch.float16
@@ -26,7 +27,7 @@ class Traits(NamedTuple):
     queries: int = 4096  # of the whole call; blocks of it can be of any size from 1 up
     keys: int = 4096
     form: str = "none"
-    way: str = "dense"  # "dense", "trim" and "split" use Backend.dense; "varlen" and "fused" their namesakes
+    strategy: str = "dense"  # "dense", "trim" and "split" use Backend.dense; "varlen" and "fused" their namesakes
     bias: bool = False
     causal: bool = False
     window: bool = False
@@ -59,6 +60,10 @@ VarlenKernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
 # (call, layout, output): one launch that fills the output's rows for `layout.blocks`, or all of them where
 # the layout is whole (`call.mask` is then the bias, bool or float, or None). It gets the tensors as they are.
 FusedKernel = Callable[[Call, Layout, Tensor], None]
+# (q, k, v, lists, scale) -> output, all contiguous [heads, tokens, size]: reads the lists with no gather.
+BlockKernel = Callable[[Tensor, Tensor, Tensor, BlockLists, float], Tensor]
+# (q, k, v, scale, density) -> output, all [batch, heads, tokens, size]: chooses that share of the scores itself.
+SparseKernel = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
 
 _FEATURE_NAMES = {
     "bias": "takes no mask or bias",
@@ -93,6 +98,8 @@ class Backend:
     dense: DenseKernel | None = None
     varlen: VarlenKernel | None = None
     fused: FusedKernel | None = None
+    blocks: BlockKernel | None = None
+    sparse: SparseKernel | None = None
     min_sm: int = 0
     max_sm: int = 999
     max_head_dim: int = 65536
@@ -107,7 +114,7 @@ class Backend:
     exact: bool = True
     automatic: bool = True  # False: only when asked for by name
     replans: bool = False  # pays a start-up cost for each new length
-    limits: Callable[[Device, Traits], Iterable[str]] | None = None  # reasons that the data above cannot give
+    limits: Callable[[Device, CallSpec], Iterable[str]] | None = None  # reasons that the data above cannot give
 
     def device_refusals(self, device: Device) -> Iterator[str]:
         if self.devices is not None and device.kind not in self.devices:
@@ -119,24 +126,24 @@ class Backend:
         elif self.distributions and not any(map(device.version_of, self.distributions)):
             yield f"{self.distributions[0]} is not installed"
 
-    def refusals(self, device: Device, traits: Traits) -> list[str]:
+    def refusals(self, device: Device, spec: CallSpec) -> list[str]:
         """Every reason why this backend cannot run such a call. A pure function of the two descriptions."""
-        return list(self.device_refusals(device)) or list(self._call_refusals(device, traits))
+        return list(self.device_refusals(device)) or list(self._call_refusals(device, spec))
 
-    def _call_refusals(self, device: Device, traits: Traits) -> Iterator[str]:
-        if traits.dtype not in self.dtypes:
-            yield f"it takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(traits.dtype)}"
-        size = max(traits.head_dim, traits.value_dim)
+    def _call_refusals(self, device: Device, spec: CallSpec) -> Iterator[str]:
+        if spec.dtype not in self.dtypes:
+            yield f"it takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(spec.dtype)}"
+        size = max(spec.head_dim, spec.value_dim)
         if size > self.max_head_dim:
             yield f"head size {size} is above its limit of {self.max_head_dim}"
-        if traits.head_dim != traits.value_dim and "value_dim" not in self.features:
+        if spec.head_dim != spec.value_dim and "value_dim" not in self.features:
             yield "it needs the same head size in q and v"
         for feature, lack in _FEATURE_NAMES.items():
-            if getattr(traits, feature) and feature not in self.features:
+            if getattr(spec, feature) and feature not in self.features:
                 yield f"it {lack}"
-        if traits.bias and traits.causal and "biased_causal" not in self.features:
+        if spec.bias and spec.causal and "biased_causal" not in self.features:
             yield "it takes a mask or is_causal, not both"
-        if traits.exact_only and not self.exact:
+        if spec.exact_only and not self.exact:
             yield "the model asked for full precision here"
         if self.limits:
-            yield from self.limits(device, traits)
+            yield from self.limits(device, spec)

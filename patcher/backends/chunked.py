@@ -45,11 +45,13 @@ def _tiles(q: Tensor, keys: int, options: Options, scores: int) -> Iterator[_Til
         for head in range(0, heads, planes):
             for start in range(0, queries, rows):
                 stop = min(queries, start + rows)
-                reach = slice(max(0, start + shift - left), min(keys, stop + shift + right))
-                diagonal = start + shift - reach.start
+                visible = slice(max(0, start + shift - left), min(keys, stop + shift + right))
+                diagonal = start + shift - visible.start
                 band = (diagonal - left, diagonal + right) if window else None
-                if reach.stop > reach.start:
-                    yield _Tile(slice(item, item + items), slice(head, head + planes), slice(start, stop), reach, band)
+                if visible.stop > visible.start:
+                    yield _Tile(
+                        slice(item, item + items), slice(head, head + planes), slice(start, stop), visible, band
+                    )
 
 
 def _wide(q: Tensor) -> torch.dtype:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Traits, needs_grad
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec, needs_grad
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -19,15 +19,15 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     )[0]
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     if device.cudnn < 90000:
         yield "it needs a build of torch with cuDNN 9 or newer"
-    if traits.deterministic:
+    if spec.deterministic:
         yield "it is not deterministic"
-    if traits.head_dim > 128:
+    if spec.head_dim > 128:
         if not (device.sm // 10 in (9, 10) and device.cudnn > 92200):
             yield "head sizes above 128 need sm_90 or sm_10x, and a cuDNN newer than 9.22"
-        elif traits.grad and traits.head_dim != 256:
+        elif spec.grad and spec.head_dim != 256:
             yield "it has no backward pass for head sizes from 129 to 255"
 
 

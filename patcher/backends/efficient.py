@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Packing, Traits, needs_grad
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec, Packing, needs_grad
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -40,16 +40,16 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options)
     )[0].squeeze(0)
 
 
-def kernel_limits(device: Device, traits: Traits) -> Iterator[str]:
+def kernel_limits(device: Device, spec: CallSpec) -> Iterator[str]:
     """They bind xformers too, which calls this kernel."""
-    if traits.dtype == torch.bfloat16 and device.kind == "nvidia" and device.sm < 80:
+    if spec.dtype == torch.bfloat16 and device.kind == "nvidia" and device.sm < 80:
         yield f"bfloat16 needs sm_80 or newer, and this GPU is sm_{device.sm}"
-    if traits.grad and traits.deterministic:
+    if spec.grad and spec.deterministic:
         yield "its backward pass is not deterministic"
-    if traits.dropout and traits.way == "varlen":
+    if spec.dropout and spec.strategy == "varlen":
         yield "on packed sequences its dropout repeats one pattern in every head"
-    row = traits.keys + -traits.keys % 16  # a bias's rows are padded in memory
-    if traits.bias and device.torch < (2, 13) and traits.queries * row > 2**32:
+    row = spec.keys + -spec.keys % 16  # a bias's rows are padded in memory
+    if spec.bias and device.torch < (2, 13) and spec.queries * row > 2**32:
         yield "before torch 2.13 it misreads a mask of more than 2^32 scores"
 
 

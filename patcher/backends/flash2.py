@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device, version_pair
-from .base import CUDA_GRID, HALF, Backend, Packing, Traits
+from .base import CUDA_GRID, HALF, Backend, CallSpec, Packing
 from .flash_family import FlashKernels, call_library, version_2_limits
 
 
@@ -21,15 +21,15 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
     return call_library(_load(), q, k, v, packing, options, dropout_p=options.dropout)
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     version = device.version_of("flash-attn") or "0"
     if version_pair(version) < (2, 7):
         yield f"flash-attn {version} is too old; install 2.7 or newer"
-    if traits.softcap and traits.dropout:
+    if spec.softcap and spec.dropout:
         yield "it takes softcap or dropout, not both"
-    if device.kind == "rocm" and (traits.softcap or traits.window):
+    if device.kind == "rocm" and (spec.softcap or spec.window):
         yield "not every ROCm build of it honours softcap and windows"
-    yield from version_2_limits(device, traits)
+    yield from version_2_limits(device, spec)
 
 
 _KERNELS = FlashKernels(_launch)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import CUDA_GRID, HALF, Backend, Packing, Traits
+from .base import CUDA_GRID, HALF, Backend, CallSpec, Packing
 from .flash_family import FlashKernels, call_library
 
 
@@ -20,8 +20,8 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
     return call_library(_load(), q, k, v, packing, options)
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
-    if traits.grad and traits.deterministic and traits.head_dim > 192:
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    if spec.grad and spec.deterministic and spec.head_dim > 192:
         yield "its backward pass is not deterministic for head sizes above 192"
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import CUDA_GRID, HALF, Backend, Packing, Traits
+from .base import CUDA_GRID, HALF, Backend, CallSpec, Packing
 from .flash_family import FlashKernels, call_library
 
 
@@ -25,16 +25,16 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
         return call_library(_load(), q, k, v, packing, options, **sides)
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     generation = device.sm // 10
-    if generation == 8 and (traits.grad or traits.softcap):
+    if generation == 8 and (spec.grad or spec.softcap):
         yield "its backward pass and its softcap need sm_90 or newer"
-    if generation == 12 and traits.grad and (traits.deterministic or traits.softcap):
+    if generation == 12 and spec.grad and (spec.deterministic or spec.softcap):
         yield f"on sm_{device.sm} its backward pass is not deterministic and has no softcap"
-    if generation in (10, 11) and traits.head_dim > 128:
-        if traits.head_dim != 256:
+    if generation in (10, 11) and spec.head_dim > 128:
+        if spec.head_dim != 256:
             yield f"on sm_{device.sm} it takes head sizes up to 128, and 256"
-        elif traits.softcap or traits.window or (traits.grad and traits.deterministic):
+        elif spec.softcap or spec.window or (spec.grad and spec.deterministic):
             yield f"on sm_{device.sm} head size 256 rules out softcap, windows and deterministic gradients"
 
 

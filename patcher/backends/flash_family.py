@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import Packing, Traits, needs_grad
+from .base import CallSpec, Packing, needs_grad
 
 # Version 2's packed backward pads each sequence by 128 rows, and until March 2025 indexed that in 32 bits.
 WORKSPACE_LIMIT = 2**31
@@ -105,11 +105,11 @@ def call_library(
     return result[0] if isinstance(result, tuple) else result
 
 
-def version_2_limits(device: Device, traits: Traits) -> Iterator[str]:
+def version_2_limits(device: Device, spec: CallSpec) -> Iterator[str]:
     """For flash-attn 2 and torch's copy of it."""
     small_shared_memory = 80 < device.sm < 90 or device.sm >= 120
-    if traits.grad and small_shared_memory and traits.head_dim > 192:
-        if traits.head_dim <= 224:
+    if spec.grad and small_shared_memory and spec.head_dim > 192:
+        if spec.head_dim <= 224:
             yield f"it has no backward pass for head sizes from 193 to 224 on sm_{device.sm}"
-        elif traits.dropout:
+        elif spec.dropout:
             yield f"it has no backward pass with dropout for head sizes above 192 on sm_{device.sm}"

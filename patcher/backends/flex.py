@@ -11,7 +11,7 @@ from torch import Tensor
 from ..call import Call
 from ..device import Device
 from ..masks.layout import Layout
-from .base import HALF, Backend, Traits
+from .base import HALF, Backend, CallSpec
 
 TILE = 128
 MOST_VARIANTS = 64  # torch's own limit of 8 is too few for several dtypes, head sizes and kinds of mask
@@ -105,15 +105,15 @@ def fused(call: Call, layout: Layout, output: Tensor) -> None:
     output.copy_(torch.where(masking.served, result, output) if layout.dead else result)
 
 
-def limits(device: Device, traits: Traits) -> Iterator[str]:
+def limits(device: Device, spec: CallSpec) -> Iterator[str]:
     if device.torch < (2, 7):
         yield "it needs torch 2.7 or newer"
     if device.kind == "cpu" and not (device.system == "Linux" and "AVX" in device.name):
         yield "on a CPU it needs Linux and AVX2"
     if device.kind == "nvidia" and not (device.version_of("triton") or device.version_of("triton-windows")):
         yield "triton is not installed"
-    if device.kind == "nvidia" and traits.head_dim < 16:
-        yield f"head size {traits.head_dim} is below its minimum of 16"
+    if device.kind == "nvidia" and spec.head_dim < 16:
+        yield f"head size {spec.head_dim} is below its minimum of 16"
 
 
 BACKEND = Backend(

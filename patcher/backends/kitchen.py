@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Traits
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec
 from .quantised import MIN_KEYS, exactly, few_keys
 
 
@@ -27,8 +27,8 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
         return _load().int8_attention(q, k, v, scale=options.scale, attn_mask=bias)
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
-    return few_keys(traits)
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    return few_keys(spec)
 
 
 BACKEND = Backend(

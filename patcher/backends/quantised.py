@@ -6,13 +6,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..call import Options
-from .base import Traits
+from .base import CallSpec
 
 MIN_KEYS = 256
 
 
-def few_keys(traits: Traits) -> Iterator[str]:
-    if traits.keys < MIN_KEYS:
+def few_keys(spec: CallSpec) -> Iterator[str]:
+    if spec.keys < MIN_KEYS:
         yield f"quantising fewer than {MIN_KEYS} keys gains nothing and can give NaN"
 
 

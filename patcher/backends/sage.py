@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import device as devices
 from ..call import Options
 from ..device import Device, version_pair
-from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Traits
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec
 from .quantised import MIN_KEYS, exactly, few_keys
 
 _TILE = 64
@@ -44,17 +44,17 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
         )
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     version = _version(device)
     if version >= (2, 0) and device.sm not in (80, 86, 89, 90, 120) and (device.sm != 121 or version <= (2, 2)):
         yield f"SageAttention {device.version_of('sageattention')} has no kernel for sm_{device.sm}"
     if not (device.version_of("triton") or device.version_of("triton-windows")):
         yield "it needs triton (on Windows, triton-windows), which is not installed"
-    if traits.causal and traits.queries != traits.keys:
+    if spec.causal and spec.queries != spec.keys:
         yield "its causal mode needs as many queries as keys"
-    if traits.way == "dense" and _leaks(version, traits.keys):
+    if spec.strategy == "dense" and _leaks(version, spec.keys):
         yield f"before 2.2 it is wrong for under {_LEAK_IS_SMALL} keys unless they are a multiple of {_TILE}"
-    yield from few_keys(traits)
+    yield from few_keys(spec)
 
 
 BACKEND = Backend(

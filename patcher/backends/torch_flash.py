@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import CUDA_GRID, HALF, Backend, Packing, Traits
+from .base import CUDA_GRID, HALF, Backend, CallSpec, Packing
 from .flash_family import FlashKernels, version_2_limits
 
 
@@ -32,12 +32,12 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
     )[0]
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     if not device.torch_flash:
         yield "this build of torch has no flash kernel"
-    if traits.grad and traits.deterministic:
+    if spec.grad and spec.deterministic:
         yield "its backward pass is not deterministic"
-    yield from version_2_limits(device, traits)
+    yield from version_2_limits(device, spec)
 
 
 _KERNELS = FlashKernels(_launch)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
-from .base import CUDA_GRID, HALF, INT32_MAX, Backend, Packing, Traits
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec, Packing
 from .efficient import kernel_limits
 
 
@@ -40,13 +40,13 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options)
     return out.squeeze(0)
 
 
-def _limits(device: Device, traits: Traits) -> Iterator[str]:
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     release = [int(number) for number in re.findall(r"\d+", device.version_of("xformers") or "")[:3]]
     if release >= [0, 0, 36] and device.version_of("mslk") in (None, "0.0.0"):
         yield "from 0.0.36 it has no attention without mslk; install that from torch's package index"
-    if device.kind == "rocm" and (traits.dtype not in HALF or max(traits.head_dim, traits.value_dim) > 256):
+    if device.kind == "rocm" and (spec.dtype not in HALF or max(spec.head_dim, spec.value_dim) > 256):
         yield "on ROCm it takes float16 and bfloat16, with head sizes up to 256"
-    yield from kernel_limits(device, traits)
+    yield from kernel_limits(device, spec)
 
 
 # No "bias_grad": xformers drops that gradient unless q, k or v needs one too.

@@ -61,7 +61,7 @@ def run_here(name: str, device: torch.device) -> Proof:
             backend.load()
         for call in _samples(device):
             layout = lower(call)
-            routes, refusal = offers(backend, described, kinds.traits_of(call, layout), layout.whole, not backend.exact)
+            routes, refusal = offers(backend, described, kinds.spec_of(call, layout), layout.whole, not backend.exact)
             refusals.append(refusal)
             for route in routes:
                 verdict = reference.judge(call, strategies.run(route, call, layout))

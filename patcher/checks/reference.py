@@ -24,7 +24,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Tensor]
 class Verdict(NamedTuple):
     error: float  # relative L2; infinite where the result is not finite but should be
     allowed: float
-    telling: bool = True  # not where the right answer is all zeros or NaN, as in a warm-up
+    conclusive: bool = True  # not where the right answer is all zeros or NaN, as in a warm-up
 
     @property
     def exact(self) -> bool:

@@ -104,7 +104,7 @@ def dense(backend: Backend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
 def _band(
     backend: Backend, q: Tensor, k: Tensor, v: Tensor, options: Options, window: tuple[int, int], shift: int
 ) -> Tensor:
-    """A window for a kernel that has none: each tile of queries gets only the keys within its reach."""
+    """A window for a kernel that has none: each tile of queries gets only the keys within its window."""
     queries, keys = q.shape[2], k.shape[2]
     left, right = (queries + keys if side < 0 else side for side in window)
     options = options._replace(window=None, causal=False)
@@ -120,8 +120,8 @@ def _band(
     start = blind
     for tile in q[:, :, blind:].split(rows, 2) if blind < queries else ():
         stop = start + tile.shape[2]
-        reach = slice(max(0, start + shift - left), min(keys, stop + shift + right))
-        bias = band(stop - start, reach.stop - reach.start, start + shift - reach.start)
-        pieces.append(dense(backend, tile, k[:, :, reach], v[:, :, reach], bias, options))
+        visible = slice(max(0, start + shift - left), min(keys, stop + shift + right))
+        bias = band(stop - start, visible.stop - visible.start, start + shift - visible.start)
+        pieces.append(dense(backend, tile, k[:, :, visible], v[:, :, visible], bias, options))
         start = stop
     return torch.cat([piece.transpose(1, 2) for piece in pieces], 1).transpose(1, 2)

@@ -1,4 +1,4 @@
-"""The ways to run a Layout on a backend."""
+"""The strategies that run a Layout on a backend: dense, split, trim, varlen and fused."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -39,14 +39,14 @@ def run(route: Route, call: Call, layout: Layout) -> Tensor:
 
 def _heads_at_once(route: Route, call: Call, layout: Layout) -> int:
     backend, (batch, heads, queries, size), keys = route.backend, call.q.shape, call.k.shape[2]
-    if route.way == "fused" and route.cast is None:
+    if route.strategy == "fused" and route.cast is None:
         return heads
     limit = min(
         backend.max_grid,
         backend.max_scores // (queries * keys),
         backend.max_offset // (max(queries, keys) * size),
     )
-    if route.way == "varlen" and layout.blocks:  # blocks that share keys each get a copy of them
+    if route.strategy == "varlen" and layout.blocks:  # blocks that share keys each get a copy of them
         keys = max(keys, *(count(pack.keys) // batch for pack in _packs(backend, call, layout)))
         limit = min(limit, backend.max_offset // (batch * max(queries, keys) * size))
     per_head = 2 * batch * (queries + keys) * size * (route.cast or call.q.dtype).itemsize
@@ -60,9 +60,9 @@ def _copies(route: Route, call: Call, layout: Layout) -> bool:
         return True
     if call.k.shape[1] != call.q.shape[1] and "gqa" not in route.backend.features:
         return True
-    if route.way == "varlen":
+    if route.strategy == "varlen":
         return not all(isinstance(rows, slice) for pack in _packs(route.backend, call, layout) for rows in pack[:2])
-    return route.way == "split" and layout.derived(("copies", call.q.is_cpu), lambda: _split_copies(call, layout))
+    return route.strategy == "split" and layout.derived(("copies", call.q.is_cpu), lambda: _split_copies(call, layout))
 
 
 def _split_copies(call: Call, layout: Layout) -> bool:
@@ -74,7 +74,7 @@ def _split_copies(call: Call, layout: Layout) -> bool:
 
 def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:
     backend, dtype, size = route.backend, route.cast or call.q.dtype, call.v.shape[3]
-    if route.way == "fused":
+    if route.strategy == "fused":
         assert backend.fused is not None
         call = replace(call, q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
         out = launch.new_output(call.q, size)
@@ -86,7 +86,7 @@ def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:
     if layout.whole:
         out = launch.dense(backend, q, k, v, call.mask, call.options)
     else:
-        out = {"split": _split, "trim": _trim, "varlen": _varlen}[route.way](backend, call, layout)
+        out = {"split": _split, "trim": _trim, "varlen": _varlen}[route.strategy](backend, call, layout)
     return out if out.shape[3] == size else out[..., :size]
 
 

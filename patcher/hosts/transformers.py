@@ -32,10 +32,10 @@ def _forward(
     if options.get("position_bias") is not None:
         raise Unsupported("attnswitch cannot add a position bias to packed sequences. Pass a padded batch.")
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    reach = (options.get("sliding_window") or 0) - 1
+    side = (options.get("sliding_window") or 0) - 1
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     out = varlen_attention(
-        q, k, v, starts_q, starts_k, causal, (reach, reach), options.get("softcap"), options.get("scaling"),
+        q, k, v, starts_q, starts_k, causal, (side, side), options.get("softcap"), options.get("scaling"),
         max_seqlen_q=options.get("max_length_q"), max_seqlen_k=options.get("max_length_k"),
         dropout_p=options.get("dropout", 0.0),
     )  # fmt: skip

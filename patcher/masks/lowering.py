@@ -115,11 +115,13 @@ def _row_changes(mask: Tensor) -> list[int]:
 def _distinct(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The different rows, and for each row which of them it is."""
     first: dict[int, int] = {}
-    twins = [first.setdefault(mark, index) for index, mark in enumerate(_fingerprints(rows).tolist())]
-    twin = torch.tensor(twins, device=rows.device)
+    firsts = [first.setdefault(mark, index) for index, mark in enumerate(_fingerprints(rows).tolist())]
+    first_equal = torch.tensor(firsts, device=rows.device)
     words = _words(rows)
-    twin = torch.where((words == words[twin]).all(-1), twin, torch.arange(len(rows), device=rows.device))
-    kept, which = twin.unique(return_inverse=True)
+    first_equal = torch.where(
+        (words == words[first_equal]).all(-1), first_equal, torch.arange(len(rows), device=rows.device)
+    )
+    kept, which = first_equal.unique(return_inverse=True)
     return rows[kept], which
 
 

@@ -78,8 +78,8 @@ class _Survey:
     def __init__(self, chooser: Chooser, call: Call, layout: Layout, host: Host, device: Device) -> None:
         self.chooser, self.settings = chooser, chooser.settings
         self.call, self.layout, self.host, self.device = call, layout, host, device
-        self.traits = kinds.traits_of(call, layout)
-        self.kind = kinds.key_of(call, layout, self.traits)
+        self.spec = kinds.spec_of(call, layout)
+        self.kind = kinds.key_of(call, layout, self.spec)
         self.refused: dict[str, str] = {}
         self.rejected: set[str] = set()
         self.complete = True  # whether every kernel that may work here could take part
@@ -107,14 +107,14 @@ class _Survey:
                 wanted = ", ".join(self.settings.backends)
                 automatic = [Pick(p.route, f"{wanted} refused; {p.reason}", p.up_to, p.gain) for p in automatic]
             picks += automatic
-        return Lane(self.kind, kinds.option_words(self.call, self.traits), picks, self.refused)
+        return Lane(self.kind, kinds.option_words(self.call, self.spec), picks, self.refused)
 
     def _routes(self, names: Iterable[str]) -> list[Route]:
         """What these backends offer, less what has failed here before or in its proof."""
         routes = []
         failed = self.chooser.failed.get(self.kind, {})
         for name in names:
-            offered, refusal = offers(BACKENDS[name], self.device, self.traits, self.layout.whole, self.settings.fast)
+            offered, refusal = offers(BACKENDS[name], self.device, self.spec, self.layout.whole, self.settings.fast)
             if offered and BACKENDS[name].load:
                 result = proof.prove(name, self.call.q.device)
                 if result.status != "working":
@@ -156,7 +156,7 @@ class _Survey:
         small = kinds.is_small(self.call, self.device)
         if small and not self.with_stock:
             return self._fallbacks(exact, "first in the chain")
-        if self.with_stock and (small or self.traits.dropout):
+        if self.with_stock and (small or self.spec.dropout):
             return [Pick(None, "stock is the default"), *self._fallbacks(exact)]
         rivals = [route for route in exact if route.backend.name != LAST_RESORT] or exact
         twin = self.host.kernel(self.call) if self.layout.whole and self.with_stock else None

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ..backends.base import Traits, dtype_name
+from ..backends.base import CallSpec, dtype_name
 from ..call import Call
 from ..device import Device
 from ..masks.layout import Layout
@@ -22,9 +22,9 @@ def is_small(call: Call, device: Device) -> bool:
     return call.flops < (1e8 if device.kind == "cpu" else 6e9 / slowness(device, call.q.dtype))
 
 
-def traits_of(call: Call, layout: Layout) -> Traits:
+def spec_of(call: Call, layout: Layout) -> CallSpec:
     options = call.options
-    return Traits(
+    return CallSpec(
         dtype=call.q.dtype,
         head_dim=call.q.shape[3],
         value_dim=call.v.shape[3],
@@ -54,28 +54,28 @@ def shape_class(layout: Layout) -> tuple[str, bool, int]:
     return layout.form, layout.whole, blocks
 
 
-def option_words(call: Call, traits: Traits) -> str:
+def option_words(call: Call, spec: CallSpec) -> str:
     flags = ("causal", "softcap", "dropout", "grad", "bias_grad", "deterministic", "exact_only")
-    words = [flag for flag in flags if getattr(traits, flag)]
+    words = [flag for flag in flags if getattr(spec, flag)]
     if call.options.window:
         words.append("window=" + ",".join(str(side if side < 1 else _bucket(side)) for side in call.options.window))
     if call.k.shape[1] != call.q.shape[1]:
         words.append(f"gqa={call.q.shape[1] // call.k.shape[1]}")
-    if traits.value_dim != traits.head_dim:
-        words.append(f"value={traits.value_dim}")
+    if spec.value_dim != spec.head_dim:
+        words.append(f"value={spec.value_dim}")
     return " ".join(words)
 
 
-def key_of(call: Call, layout: Layout, traits: Traits) -> str:
+def key_of(call: Call, layout: Layout, spec: CallSpec) -> str:
     """Plans store this text, so a change here needs a new plan version and a migration."""
     batch, heads, queries, size = call.q.shape
     form, whole, blocks = shape_class(layout)
     source = "offsets" if call.offsets else "unmasked" if call.mask is None else "masked"
     words = [
-        dtype_name(traits.dtype),
-        f"{_bucket(batch)}x{_bucket(heads)}x{_bucket(queries, 256)}x{_bucket(traits.keys, 512)}x{size}",
+        dtype_name(spec.dtype),
+        f"{_bucket(batch)}x{_bucket(heads)}x{_bucket(queries, 256)}x{_bucket(spec.keys, 512)}x{size}",
         source,
         form if whole or form == "padding" else f"{form}~{blocks}",
-        option_words(call, traits),
+        option_words(call, spec),
     ]
     return " ".join(filter(None, words))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ..backends import BACKENDS
-from ..backends.base import CUDA_GRID, Backend, Traits, dtype_name
+from ..backends.base import CUDA_GRID, Backend, CallSpec, dtype_name
 from ..device import Device
 
 STOCK = "stock"
@@ -20,12 +20,12 @@ _TOLERATED_SCORES = 2**24  # 64 MB in float32
 
 class Route(NamedTuple):
     backend: Backend
-    way: str
+    strategy: str
     cast: torch.dtype | None = None
 
     @property
     def name(self) -> str:
-        return "/".join([self.backend.name, self.way, *([dtype_name(self.cast)] if self.cast else [])])
+        return "/".join([self.backend.name, self.strategy, *([dtype_name(self.cast)] if self.cast else [])])
 
     @property
     def family(self) -> str:
@@ -37,19 +37,19 @@ class Route(NamedTuple):
         return self.backend.exact and self.cast in (None, torch.float32)
 
 
-def _ways(backend: Backend, device: Device, traits: Traits, whole: bool) -> Iterator[Traits]:
+def _strategies(backend: Backend, device: Device, spec: CallSpec, whole: bool) -> Iterator[CallSpec]:
     if backend.fused:
-        yield traits._replace(way="fused")
-    if backend.varlen and not whole and not traits.bias:
-        yield traits._replace(way="varlen")
+        yield spec._replace(strategy="fused")
+    if backend.varlen and not whole and not spec.bias:
+        yield spec._replace(strategy="varlen")
     if backend.dense and whole:
-        yield traits._replace(way="dense")
+        yield spec._replace(strategy="dense")
     elif backend.dense:
-        tiled = traits.window and "window" not in backend.features and "bias" in backend.features
-        yield traits._replace(way="split", window=False, bias=True) if tiled else traits._replace(way="split")
+        tiled = spec.window and "window" not in backend.features and "bias" in backend.features
+        yield spec._replace(strategy="split", window=False, bias=True) if tiled else spec._replace(strategy="split")
         # On a GPU one launch over a few wasted keys can beat several exact ones.
-        if traits.form == "padding" and device.kind != "cpu" and backend.name != LAST_RESORT:
-            yield traits._replace(way="trim", bias=True)
+        if spec.form == "padding" and device.kind != "cpu" and backend.name != LAST_RESORT:
+            yield spec._replace(strategy="trim", bias=True)
 
 
 def _casts(backend: Backend, device: Device, dtype: torch.dtype, fast: bool) -> list[torch.dtype | None]:
@@ -61,29 +61,29 @@ def _casts(backend: Backend, device: Device, dtype: torch.dtype, fast: bool) -> 
 
 
 def offers(
-    backend: Backend, device: Device, traits: Traits, whole: bool, fast: bool = False
+    backend: Backend, device: Device, spec: CallSpec, whole: bool, fast: bool = False
 ) -> tuple[list[Route], str]:
     """The backend's routes for such a call, and if it has no route in the call's own precision, why."""
     if not backend.exact and not fast:
         return [], next(backend.device_refusals(device), 'it is approximate, so it needs precision="fast"')
-    fast = fast and not (traits.grad or traits.exact_only or traits.dropout or traits.softcap)
+    fast = fast and not (spec.grad or spec.exact_only or spec.dropout or spec.softcap)
     routes, objections = [], []
-    for cast in _casts(backend, device, traits.dtype, fast):
-        for way in _ways(backend, device, traits._replace(dtype=cast or traits.dtype), whole):
-            if reasons := backend.refusals(device, way):
+    for cast in _casts(backend, device, spec.dtype, fast):
+        for variant in _strategies(backend, device, spec._replace(dtype=cast or spec.dtype), whole):
+            if reasons := backend.refusals(device, variant):
                 objections.append(reasons)
             else:
-                routes.append(Route(backend, way.way, cast))
+                routes.append(Route(backend, variant.strategy, cast))
     if any(route.family == backend.name for route in routes):
         return routes, ""
     return routes, "; ".join(objections[0] if objections else ["it has no kernel for this form of mask"])
 
 
-def chain(device: Device, traits: Traits, fast: bool = False) -> list[str]:
+def chain(device: Device, spec: CallSpec, fast: bool = False) -> list[str]:
     """The backends that `auto` can use for such a call, in the order that it falls through them."""
-    whole = traits.form in ("none", "bias")
-    traits = traits._replace(bias=traits.bias or traits.form == "bias")
-    routes = [r for b in BACKENDS.values() if b.automatic for r in offers(b, device, traits, whole, fast)[0]]
+    whole = spec.form in ("none", "bias")
+    spec = spec._replace(bias=spec.bias or spec.form == "bias")
+    routes = [r for b in BACKENDS.values() if b.automatic for r in offers(b, device, spec, whole, fast)[0]]
     return list(dict.fromkeys(route.family for route in routes))
 
 

@@ -160,7 +160,7 @@ class Router:
         verdict = None if call.options.dropout else reference.judge(call, out)
         if verdict and not verdict.exact:
             raise _Fault(f"it failed its check: {verdict}")
-        if verdict is None or verdict.telling:
+        if verdict is None or verdict.conclusive:
             self._checked[lane.kind, route.name] = size
         return out
 
@@ -180,9 +180,9 @@ class Router:
         self._stock_row(call, NONE if call.mask is None else BIAS, reason).count += 1
 
     def _stock_row(self, call: Call, layout: Layout, reason: str) -> Row:
-        traits = kinds.traits_of(call, layout) if call.k.shape[1] else None
-        kind = kinds.key_of(call, layout, traits) if traits else ""
-        lane = Lane(kind, kinds.option_words(call, traits) if traits else "", [Pick(None, reason)])
+        spec = kinds.spec_of(call, layout) if call.k.shape[1] else None
+        kind = kinds.key_of(call, layout, spec) if spec else ""
+        lane = Lane(kind, kinds.option_words(call, spec) if spec else "", [Pick(None, reason)])
         return self._lane_row(lane, 0, "", call, layout)
 
     def _lane_row(self, lane: Lane, index: int, detour: str, call: Call, layout: Layout) -> Row:

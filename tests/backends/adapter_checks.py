@@ -16,7 +16,7 @@ from attnswitch.patcher.backends import (
     torch_flash,
     xformers,
 )
-from attnswitch.patcher.backends.base import Packing, Traits
+from attnswitch.patcher.backends.base import CallSpec, Packing
 from attnswitch.patcher.call import Options
 from exact import TOLERANCE, exact, exact_varlen, tensors
 
@@ -75,11 +75,11 @@ class Case(NamedTuple):
         return isinstance(self.queries, tuple)
 
     def suits(self, backend, description, grad):
-        traits = Traits(
+        spec = CallSpec(
             self.dtype,
             self.size,
             self.value_size or self.size,
-            way="varlen" if self.packed else "trim",  # a block of a large call, so of any size
+            strategy="varlen" if self.packed else "trim",  # a block of a large call, so of any size
             bias=self.bias,
             causal=self.causal,
             window=bool(self.window),
@@ -92,7 +92,7 @@ class Case(NamedTuple):
             and (self.key_heads == 4 or "gqa" in backend.features)
             and (grad or not self.bias_grad)
             and self.size % backend.head_multiple == 0
-            and not backend.refusals(description, traits)
+            and not backend.refusals(description, spec)
         )
 
 

@@ -4,7 +4,7 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.patcher import device as devices
-from attnswitch.patcher.backends.base import Traits
+from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.errors import BackendUnavailable
 from attnswitch.patcher.execution import strategies
@@ -47,8 +47,8 @@ def mask_of(form, device):
     return torch.randn(2, 1, QUERIES, KEYS, generator=torch.Generator().manual_seed(3)).to(device, torch.float16)
 
 
-def offered(name, description, **traits):
-    return name in chain(description, Traits(**traits), fast=not ADAPTERS[name].exact)
+def offered(name, description, **spec):
+    return name in chain(description, CallSpec(**spec), fast=not ADAPTERS[name].exact)
 
 
 def form_cases(names, description_of):
@@ -71,8 +71,8 @@ def check_form(name, form, grad, device):
     # The router takes one of a backend's routes, and another card could make it take another.
     layout = lower(call(*inputs))
     assert layout.form == form
-    traits = kinds.traits_of(call(*inputs), layout)._replace(grad=grad)
-    for route in offers(backend, devices.describe(inputs[0].device), traits, layout.whole, True)[0]:
+    spec = kinds.spec_of(call(*inputs), layout)._replace(grad=grad)
+    for route in offers(backend, devices.describe(inputs[0].device), spec, layout.whole, True)[0]:
         compare(
             lambda *qkv, route=route: strategies.run(route, call(*qkv), layout),
             lambda *qkv: exact(*qkv, mask, scale=SCALE),
@@ -83,7 +83,7 @@ def check_form(name, form, grad, device):
     check_call(name, inputs, mask, grad=grad, scale=SCALE)
 
 
-# Each with the traits that a backend must accept.
+# Each with the spec that a backend must accept.
 VARLEN_OPTIONS = {
     "plain": ({}, {}),
     "causal": ({"causal": True}, {"window": True}),
@@ -96,9 +96,9 @@ def varlen_cases(names, description_of):
     return [
         (name, option, grad)
         for name in names
-        for option, (_, traits) in VARLEN_OPTIONS.items()
+        for option, (_, spec) in VARLEN_OPTIONS.items()
         for grad in (False, True)
-        if offered(name, description_of(name), form="segments", grad=grad, **traits)
+        if offered(name, description_of(name), form="segments", grad=grad, **spec)
     ]
 
 
@@ -193,7 +193,7 @@ def _offsets_beyond_32_bits(name, device):
     assert_near(attend(name, *views), exact(*views))
 
 
-# Each with the traits that a backend must accept.
+# Each with the spec that a backend must accept.
 FAULTS = {
     "unaligned bias": (_unaligned_bias, {"form": "bias"}),
     "hidden and biased keys": (_hidden_and_biased_keys, {"form": "padding"}),
@@ -216,8 +216,8 @@ def fault_cases(names, description_of):
     return [
         pytest.param(name, check, id=f"{name}-{label}")
         for name in names
-        for label, (check, traits) in FAULTS.items()
-        if offered(name, description_of(name), **traits)
+        for label, (check, spec) in FAULTS.items()
+        if offered(name, description_of(name), **spec)
     ]
 
 

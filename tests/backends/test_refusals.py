@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attnswitch.patcher.backends.base import Traits
+from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.routing.offers import chain
 from backends.adapter_checks import ADAPTERS
@@ -14,13 +14,13 @@ TRAINING = {"grad": True}
 REPEATABLE = {"grad": True, "deterministic": True}
 
 
-def head(size, **traits):
-    return {"head_dim": size, "value_dim": size, **traits}
+def head(size, **spec):
+    return {"head_dim": size, "value_dim": size, **spec}
 
 
-def names(device, fast=False, **traits):
+def names(device, fast=False, **spec):
     """Our Triton kernel has tests of its own."""
-    return " ".join(name for name in chain(device, Traits(**traits), fast) if name != "triton")
+    return " ".join(name for name in chain(device, CallSpec(**spec), fast) if name != "triton")
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_chain(machine, bare, with_every_library):
 
 
 @pytest.mark.parametrize(
-    ("traits", "expected"),
+    ("spec", "expected"),
     [
         ({"form": "padding"}, "flash4 flash3 flash2 flash cudnn efficient xformers chunked"),
         ({"form": "bias"}, "cudnn efficient xformers chunked"),
@@ -74,15 +74,15 @@ def test_chain(machine, bare, with_every_library):
         (REPEATABLE, "flash4 flash3 flash2 chunked"),
     ],
 )
-def test_chain_on_hopper_follows_the_call(traits, expected):
-    assert names(card("H100", *LIBRARIES), **traits) == expected
+def test_chain_on_hopper_follows_the_call(spec, expected):
+    assert names(card("H100", *LIBRARIES), **spec) == expected
 
 
 @pytest.mark.parametrize("machine", EXAMPLES)
 def test_every_chain_ends_in_chunked_and_is_exact_by_default(machine):
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         for form in ("none", "padding", "segments", "groups", "bias"):
-            found = chain(card(machine, *LIBRARIES), Traits(dtype, form=form))
+            found = chain(card(machine, *LIBRARIES), CallSpec(dtype, form=form))
             assert found[-1] == "chunked" and not {"sage", "kitchen", "downcast"} & set(found)
 
 
@@ -92,7 +92,7 @@ def sage(version):
 
 # A backend, a machine, changes to it, a call, and words of the refusal (None where the call is taken).
 @pytest.mark.parametrize(
-    ("name", "machine", "changes", "traits", "words"),
+    ("name", "machine", "changes", "spec", "words"),
     [
         ("flash", "Turing", {}, {}, "needs sm_80"),
         ("flash", WINDOWS, {}, {}, "no flash kernel"),
@@ -130,7 +130,7 @@ def sage(version):
         ("efficient", "H100", {"torch": (2, 12)}, HUGE_MASK, "2^32"),
         ("efficient", "H100", {"torch": (2, 12)}, {"bias": True, "queries": 65536, "keys": 65536}, None),
         ("efficient", "H100", {"torch": (2, 13)}, HUGE_MASK, None),
-        ("efficient", "H100", {}, {"way": "varlen", "dropout": True}, "dropout"),
+        ("efficient", "H100", {}, {"strategy": "varlen", "dropout": True}, "dropout"),
         ("xformers", "H100", {"torch": (2, 12)}, HUGE_MASK, "2^32"),
         ("xformers", "RTX 5090", {"versions": {"xformers": "0.0.30"}}, {}, "after sm_90"),
         ("xformers", "H100", {"versions": {"xformers": "0.0.36"}}, {}, "mslk"),
@@ -157,8 +157,8 @@ def sage(version):
         ("kitchen", "Turing", {}, {"keys": 4}, "fewer than 256 keys"),
     ],
 )
-def test_refusal(name, machine, changes, traits, words):
-    reasons = ADAPTERS[name].refusals(card(machine, name, **changes), Traits(**traits))
+def test_refusal(name, machine, changes, spec, words):
+    reasons = ADAPTERS[name].refusals(card(machine, name, **changes), CallSpec(**spec))
     if words is None:
         assert reasons == []
     else:
@@ -168,4 +168,4 @@ def test_refusal(name, machine, changes, traits, words):
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_another_library_does_not_pass_for_a_missing_one(name):
     others = card("H100", *(set(LIBRARIES) - {name}))
-    assert ADAPTERS[name].refusals(others, Traits()) == [f"{next(iter(LIBRARIES[name]))} is not installed"]
+    assert ADAPTERS[name].refusals(others, CallSpec()) == [f"{next(iter(LIBRARIES[name]))} is not installed"]

@@ -92,7 +92,7 @@ def test_a_run_on_stock_reads_no_code_again_and_takes_each_kind_of_call_apart_on
     work = done.state["work"]
     assert calls(done.text, "stock") == work["attention.attend"] == 10
     assert work["router.attend"] == work["router.report"] == 1
-    assert not {"reach._words", "model._layer", "report.table"} & set(work)
+    assert not {"rebinding._words", "model._layer", "report.table"} & set(work)
 
 
 def test_a_dual_model_guider_routes_both_models_by_the_main_models_patch(comfy):

@@ -35,8 +35,8 @@ def here(_name):
     return CARD
 
 
-def offering(**traits):
-    return [name for name in INSTALLED if routed_checks.offered(name, CARD, **traits)]
+def offering(**spec):
+    return [name for name in INSTALLED if routed_checks.offered(name, CARD, **spec)]
 
 
 def need_gigabytes(count):

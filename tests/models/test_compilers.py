@@ -38,8 +38,8 @@ def test_one_graph_serves_every_prompt(name, blocks):
     expected = [output(model, prompt) for prompt in prompts]
     stock_graphs = 1
     if blocks:
-        twin, counter = compiled(build(name)[0], blocks)
-        output(twin, inputs)
+        second, counter = compiled(build(name)[0], blocks)
+        output(second, inputs)
         stock_graphs = counter.frame_count
         torch.compiler.reset()
     handle = attnswitch.patch(model, "cpu", strict=True)
@@ -141,15 +141,15 @@ def test_the_code_can_be_loaded_twice():
     script = """
 import importlib.util, sys, torch, attnswitch
 spec = importlib.util.spec_from_file_location("node-pack", attnswitch.__file__)
-sys.modules["node-pack"] = twin = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(twin)
+sys.modules["node-pack"] = second = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(second)
 class Packed(torch.nn.Module):
     def forward(self, x, offsets):
         first = attnswitch.varlen_attention(x, x, x, offsets, offsets, backend="cpu")
-        return first - twin.varlen_attention(x, x, x, offsets, offsets, backend="chunked")
+        return first - second.varlen_attention(x, x, x, offsets, offsets, backend="chunked")
 inputs = torch.randn(9, 2, 8), torch.tensor([0, 4, 9])
 assert torch.export.export(Packed(), inputs).module()(*inputs).abs().max() < 1e-5
-assert [[row.backend for row in copy.report().calls] for copy in (attnswitch, twin)] == [["cpu"], ["chunked"]]
+assert [[row.backend for row in copy.report().calls] for copy in (attnswitch, second)] == [["cpu"], ["chunked"]]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

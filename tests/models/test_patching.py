@@ -94,14 +94,14 @@ def test_a_copy_is_patched_on_its_own(duplicate):
     model, inputs = build("pixart")
     stock, before = output(model, inputs), attributes(model)
     handle = attnswitch.patch(model, "chunked")
-    patched, twin = output(model, inputs), duplicate(model)
+    patched, second = output(model, inputs), duplicate(model)
     handle.remove()
     model.transformer_blocks[0].attn1.to_q.weight.data.zero_()
-    assert torch.equal(output(twin, inputs), patched)
+    assert torch.equal(output(second, inputs), patched)
     assert total(handle) == 4
-    attnswitch.unpatch(twin)
-    assert torch.equal(output(twin, inputs), stock)
-    assert attributes(twin) == before
+    attnswitch.unpatch(second)
+    assert torch.equal(output(second, inputs), stock)
+    assert attributes(second) == before
 
 
 @pytest.mark.parametrize("patch_first", [True, False])

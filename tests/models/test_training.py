@@ -117,8 +117,8 @@ def test_training_routes_are_timed_with_their_backward_pass_and_leave_no_gradien
 
 
 def test_deterministic_mode_reaches_the_backends():
-    def limits(device, traits):
-        return ["its backward pass is not deterministic"] * traits.deterministic
+    def limits(device, spec):
+        return ["its backward pass is not deterministic"] * spec.deterministic
 
     attend = partial(attnswitch.attention, *tensors(1, 1, 8, 8, 8), backend="flash", strict=True)
     with backend_as("flash", REAL, limits=limits):

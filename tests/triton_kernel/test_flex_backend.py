@@ -8,14 +8,14 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.backends import flex
-from attnswitch.patcher.backends.base import Traits
+from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.device import EXAMPLES, describe
 from attnswitch.patcher.masks.layout import Block, Layout
 from exact import assert_exact, exact, tensors
 from triton_kernel.kernel_cases import check, draw_layout
 
 CPU = torch.device("cpu")
-REFUSALS = flex.BACKEND.refusals(describe(CPU), Traits()) or ([] if shutil.which("g++") else ["g++ is missing"])
+REFUSALS = flex.BACKEND.refusals(describe(CPU), CallSpec()) or ([] if shutil.which("g++") else ["g++ is missing"])
 compiles = pytest.mark.skipif(bool(REFUSALS), reason=f"FlexAttention cannot run here: {REFUSALS}")
 
 
@@ -51,8 +51,8 @@ def test_hidden_tiles_are_left_out_and_full_ones_skip_the_mask():
 
 def test_it_says_why_it_cannot_run():
     card = EXAMPLES["RTX 4090 (Ada), Windows"]
-    assert flex.BACKEND.refusals(card, Traits()) == ["triton is not installed"]
+    assert flex.BACKEND.refusals(card, CallSpec()) == ["triton is not installed"]
     card = replace(card, libraries=(("triton-windows", "3.7.1"),))
-    assert flex.BACKEND.refusals(card, Traits(bias=True)) == []
-    assert flex.BACKEND.refusals(card, Traits(grad=True)) == ["it has no backward pass"]
-    assert flex.BACKEND.refusals(replace(card, torch=(2, 5)), Traits()) == ["it needs torch 2.7 or newer"]
+    assert flex.BACKEND.refusals(card, CallSpec(bias=True)) == []
+    assert flex.BACKEND.refusals(card, CallSpec(grad=True)) == ["it has no backward pass"]
+    assert flex.BACKEND.refusals(replace(card, torch=(2, 5)), CallSpec()) == ["it needs torch 2.7 or newer"]

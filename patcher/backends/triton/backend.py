@@ -8,7 +8,7 @@ from torch import Tensor
 from ...call import Call
 from ...device import Device
 from ...masks.layout import Layout
-from ..base import HALF, Backend, Traits
+from ..base import HALF, Backend, CallSpec
 
 
 def load() -> ModuleType:
@@ -21,8 +21,8 @@ def fused(call: Call, layout: Layout, output: Tensor) -> None:
     load().attend(call, layout, output)
 
 
-def limits(device: Device, traits: Traits) -> Iterator[str]:
-    if traits.bias and traits.window:
+def limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    if spec.bias and spec.window:
         yield "it takes a mask or a sliding window, not both"
 
 
