@@ -3,16 +3,17 @@
 import importlib
 import os
 import sys
+import types
 
 
 def main() -> int:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("attnswitch needs Python 3.10 or newer. Run install.py with the Python that runs your models.")
-    if __package__:
-        return importlib.import_module(".installer.main", __package__).main()
-    # ComfyUI's portable Python does not put a script's folder on the path.
-    sys.path.insert(0, os.path.dirname(os.path.realpath(__file__)))
-    return importlib.import_module("installer.main").main()
+    package = __package__ or "attnswitch"
+    if not __package__:  # run as a script, from a folder that can have any name and is not on the path
+        sys.modules[package] = types.ModuleType(package)
+        sys.modules[package].__path__ = [os.path.dirname(os.path.realpath(__file__))]
+    return importlib.import_module(".installer.main", package).main()
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class Installer:
             reason = f"{build}, in place of {step.reason}, which does not work here"
             return self._install(dataclasses.replace(step, reason=reason))
         if verdict.status != "broken":
-            if not cure:  # a full card says nothing about the package
+            if not cure and verdict.status != "unknown":  # a full card or a timeout says nothing about the package
                 self.ledger.proven[step.name] = [self._state(step.name), verdict.detail]
                 self.ledger.save()
             return Outcome(step.name, "kept", f"{step.reason}: {verdict.detail}")
@@ -89,6 +89,8 @@ class Installer:
                 if conflicts := package_manager.conflicts() - known_conflicts:
                     raise Rejected(min(conflicts))
                 verdict = prove(backend, self.machine)
+                if verdict.status == "unknown":
+                    raise InstallError(verdict.detail)
                 if verdict.status in ("broken", "refused"):
                     raise Rejected(verdict.detail)
                 for other in dependants:

@@ -1,13 +1,11 @@
 """Runs a kernel against the reference in a child process, which a bad wheel is free to crash."""
 
-from pathlib import Path
 from typing import NamedTuple
 
-from . import builds, child
+from ..patcher.checks.child import run_proofs
+from . import builds
 from .machine import Machine
 
-ROOT = Path(__file__).resolve().parent.parent
-_START = "import sys; sys.path.insert(0, sys.argv.pop(1)); from patcher.checks.proof import main; main()"
 _TIMEOUT = 900  # Triton and flash-attn 4 compile at their first call
 
 
@@ -27,7 +25,7 @@ def prove(backend: str, machine: Machine) -> Verdict:
     verdicts = []
     for card in dict.fromkeys(cards):
         status, detail, speedup = _run(backend, f"cuda:{machine.gpus.index(card)}")
-        if status == "broken":
+        if status in ("broken", "unknown"):
             return Verdict(status, f"on the {card.name}, {detail}")
         if status == "working":
             detail = "matches the reference" + (f" at {speedup:.2f}x stock's speed" if speedup else "")
@@ -36,9 +34,6 @@ def prove(backend: str, machine: Machine) -> Verdict:
     return Verdict(status, "; ".join(verdict.detail for verdict in verdicts))
 
 
-def _run(backend: str, *device: str) -> tuple[str, str, float | None]:
-    done = child.run([*child.PYTHON, "-c", _START, str(ROOT), backend, *device], _TIMEOUT)
-    said = child.answer(done)
-    if said is None or said.get("status") not in ("working", "refused", "broken"):
-        return "broken", child.crash(done), None
-    return said["status"], " ".join(str(said.get("detail", "")).split()).rstrip("."), said.get("speedup")
+def _run(backend: str, device: str | None = None) -> tuple[str, str, float | None]:
+    (said,) = run_proofs([backend], device, seconds_each=_TIMEOUT)
+    return said["status"], " ".join(str(said["detail"]).split()).rstrip("."), said["speedup"]

@@ -33,12 +33,14 @@ PROOF = """
 import importlib, json, sys
 def main():
     assert sys.argv[2] == "cuda:0"
-    try:
-        library = importlib.import_module({"flash2": "flash_attn"}.get(sys.argv[1], sys.argv[1]))
-        status, detail = getattr(library, "status", "working"), "it said so"
-    except ImportError as error:
-        status, detail = "broken", str(error)
-    print(json.dumps({"backend": sys.argv[1], "status": status, "detail": detail, "speedup": 1.5}))
+    print("started")
+    for name in sys.argv[1].split(","):
+        try:
+            library = importlib.import_module({"flash2": "flash_attn", "flash3": "flash_attn_3"}.get(name, name))
+            status, detail = getattr(library, "status", "working"), "it said so"
+        except ImportError as error:
+            status, detail = "broken", str(error)
+        print(json.dumps({"backend": name, "status": status, "detail": detail, "speedup": 1.5}))
 """
 
 
@@ -112,7 +114,8 @@ class Scratch:
         (folder / "tools/pip").symlink_to(Path(PathFinder.find_spec("pip").origin).parent)
         (self.site / "tools.pth").write_text(str(folder / "tools"))
         shutil.copytree(ROOT / "installer", self.clone / "installer")
-        shutil.copy(ROOT / "install.py", self.clone)
+        for file in ("__init__.py", "install.py", "patcher/checks/child.py"):
+            shutil.copy(ROOT / file, self.clone / file)
         (self.clone / "patcher/checks/proof.py").write_text(PROOF)
         (folder / "tmp dir").mkdir()
         self.env = {

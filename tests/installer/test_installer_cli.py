@@ -95,12 +95,18 @@ def test_an_error_in_a_bug_report_names_no_home_folder():
 
 
 def test_the_installer_imports_only_the_standard_library():
-    for file in [ROOT / "install.py", *ROOT.glob("installer/*.py")]:
+    for file in [
+        ROOT / "install.py",
+        ROOT / "start.py",
+        ROOT / "patcher/checks/child.py",
+        *ROOT.glob("installer/*.py"),
+    ]:
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 assert {alias.name.partition(".")[0] for alias in node.names} <= sys.stdlib_module_names
             elif isinstance(node, ast.ImportFrom):
-                assert node.level == 1 or node.module.partition(".")[0] in sys.stdlib_module_names
+                ours = node.level == 1 or node.module == "patcher.checks.child"
+                assert ours or node.module.partition(".")[0] in sys.stdlib_module_names
 
 
 def test_importing_install_does_nothing():
