@@ -105,16 +105,43 @@ def prove(name: str, device: torch.device, fresh: bool = False) -> Proof:
             case {**known} if isinstance(known.get(name), str):
                 _proofs[path, name] = Proof(name, "broken", f"{known[name]} (`attnswitch doctor` tries it again)")
     if fresh or (path, name) not in _proofs:
-        result = _proofs[path, name] = run_in_child(name, device)
-        if result.status != "refused":  # a full card or a timeout says nothing about the kernel
-            entry, before = {name: result.detail or result.status}, cache.read(path)
-            if result.status == "working" and isinstance(before, dict) and before.get(name, "working") != "working":
-                plan.forget(devices.describe(device))  # its choices were made without this kernel
-            cache.update(path, lambda known: {**(known if isinstance(known, dict) else {}), **entry})
+        _proofs[path, name] = run_in_child(name, device)
+        _store(_proofs[path, name], device)
     return _proofs[path, name]
 
 
+def _store(result: Proof, device: torch.device) -> None:
+    if result.status == "refused":  # a full card or a timeout says nothing about the kernel
+        return
+    described, name = devices.describe(device), result.backend
+    path = cache.path_for("proofs", described)
+    before = cache.read(path)
+    if result.status == "working" and isinstance(before, dict) and before.get(name, "working") != "working":
+        plan.forget(described)  # its choices were made without this kernel
+    entry = {name: result.detail or result.status}
+    cache.update(path, lambda known: {**(known if isinstance(known, dict) else {}), **entry})
+
+
 def main() -> None:
-    name, *named_device = sys.argv[1:]
+    """The child: `NAME[,NAME...] [DEVICE]`. Prints `started` once the device works, then a JSON line for each name."""
+    names, *named_device = sys.argv[1:]
     device = torch.device(named_device[0]) if named_device else devices.local_devices()[0]
-    print("\n" + json.dumps(run_here(name, device)._asdict()))
+    _try_device(device)
+    print("\nstarted", flush=True)
+    for name in names.split(","):
+        try:
+            _try_device(device)
+        except RuntimeError:
+            result = Proof(name, "refused", "an earlier kernel's fault left the GPU unusable in that process")
+        else:
+            result = run_here(name, device)
+            _store(result, device)
+        print("\n" + json.dumps(result._asdict()), flush=True)
+
+
+def _try_device(device: torch.device) -> None:
+    """Runs what a proof needs besides the kernel, so that a fault there is never taken for the kernel's."""
+    devices.describe(device)
+    q = torch.ones(1, 1, 16, 64, device=device, dtype=torch.float32 if device.type == "cpu" else torch.float16)
+    call = Call(q, q, q, None, Options(1.0))
+    reference.judge(call, run_sdpa(call))
