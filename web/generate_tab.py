@@ -14,7 +14,7 @@ from ..patcher.routing.offers import STOCK
 from . import fields, pictures
 from .jobs import Controls, Job, Runner
 from .markup import render
-from .shelf import SMALL, Shelf
+from .model_loader import SMALL, ModelLoader
 
 _LIMITS = {"width": 4096, "height": 4096, "frames": 513}
 
@@ -37,7 +37,7 @@ def _card(result: Generation, stock: Generation) -> Card:
     )
 
 
-def _generate(shelf: Shelf, job: Job, form: dict[str, Any]) -> None:
+def _generate(loader: ModelLoader, job: Job, form: dict[str, Any]) -> None:
     backends, routing = form["backends"], fields.routing(form)
     if not backends:
         raise InputError("No backend is chosen. Pick one or more to compare with stock.")
@@ -50,7 +50,7 @@ def _generate(shelf: Shelf, job: Job, form: dict[str, Any]) -> None:
         fields.whole(form["seed"], "Seed", 0, 2**53 - 1),  # the largest that a browser holds exactly
         **{name: fields.whole(form[name], name.title(), 1, most) for name, most in _LIMITS.items() if form[name]},
     )
-    pipe = shelf.load(form["model"] or "", (form["config"] or "").strip(), job)
+    pipe = loader.load(form["model"] or "", (form["config"] or "").strip(), job)
     cards: list[Card] = []
 
     def progress(stage: str, done: int, total: int) -> None:
@@ -63,10 +63,10 @@ def _generate(shelf: Shelf, job: Job, form: dict[str, Any]) -> None:
         job.view = render("generate", cards=cards, **about)
 
 
-def build(runner: Runner, shelf: Shelf) -> None:
-    suggestions = shelf.suggestions()
+def build(runner: Runner, loader: ModelLoader) -> None:
+    suggestions = loader.suggestions()
     steps = 50 if suggestions[:1] == [SMALL] else 20  # with fewer, its pictures are mostly noise
-    places = "a name in the models folder" if shelf.root else "a hub id, a folder or a .safetensors file"
+    places = "a name in the models folder" if loader.root else "a hub id, a folder or a .safetensors file"
     with gr.Row():
         with gr.Column(scale=0, min_width=330, elem_classes="side"):
             controls = Controls(runner, "generate", "Generate and compare")
@@ -77,7 +77,7 @@ def build(runner: Runner, shelf: Shelf) -> None:
             with gr.Row():
                 form["steps"], form["seed"] = fields.number("Steps", steps), fields.number("Seed", 0)
             form["backends"] = gr.Dropdown(
-                fields.usable_backends(shelf.device), value=["auto"], multiselect=True, label="Compare stock with"
+                fields.usable_backends(loader.device), value=["auto"], multiselect=True, label="Compare stock with"
             )
             form |= fields.precision()
             with gr.Accordion("Size and checkpoint settings", open=False):
@@ -89,4 +89,4 @@ def build(runner: Runner, shelf: Shelf) -> None:
                 )
         with gr.Column(min_width=560):
             controls.results(render("welcome", tab="generate"))
-    controls.connect(partial(_generate, shelf), form)
+    controls.connect(partial(_generate, loader), form)

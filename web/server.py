@@ -19,7 +19,7 @@ from ..patcher.errors import InputError
 from . import benchmark_tab, generate_tab, machine_tab
 from .jobs import Runner
 from .markup import TEMPLATES, render
-from .shelf import Shelf
+from .model_loader import ModelLoader
 
 LOOPBACK = "127.0.0.1"
 USER = "attnswitch"
@@ -45,7 +45,7 @@ def _page(runner: Runner, device: torch.device, models: Path | None) -> Any:
         with gr.Tab("Benchmark"):
             benchmark_tab.build(runner, device)
         with gr.Tab("Generate"):
-            generate_tab.build(runner, Shelf(device, models))
+            generate_tab.build(runner, ModelLoader(device, models))
         with gr.Tab("This machine") as tab:
             machine_tab.build(runner, device, tab)
         page.unload(leave)

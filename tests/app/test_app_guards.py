@@ -12,7 +12,7 @@ from attnswitch.bench.measure import Cancelled
 from attnswitch.cli.main import main
 from attnswitch.web.confinement import confined, models_in
 from attnswitch.web.jobs import Job, Runner
-from attnswitch.web.shelf import SMALL, Shelf, download
+from attnswitch.web.model_loader import SMALL, ModelLoader, download
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from safetensors.torch import save_file
 
@@ -35,21 +35,21 @@ def root(tmp_path):
 
 def test_models_in_the_folder_are_listed_and_loaded_once(root):
     assert models_in(root) == ["checkpoint.safetensors", "family/tiny"]
-    shelf = Shelf(CPU, root)
-    pipe = shelf.load("family/tiny", "", Job())
-    assert isinstance(pipe, DDPMPipeline) and shelf.load(' "family/../family/tiny" ', "", Job()) is pipe
+    loader = ModelLoader(CPU, root)
+    pipe = loader.load("family/tiny", "", Job())
+    assert isinstance(pipe, DDPMPipeline) and loader.load(' "family/../family/tiny" ', "", Job()) is pipe
 
 
 @pytest.mark.parametrize("name", ["../models-private/tiny", "{}-private/tiny", SMALL, "~", "a\0b", "x" * 5000])
 def test_neither_a_model_nor_its_settings_may_be_elsewhere(root, name):
     for source, config in ((name.format(root), ""), ("checkpoint.safetensors", name.format(root))):
         with pytest.raises(InputError, match="in the models folder"):
-            Shelf(CPU, root).load(source, config, Job())
+            ModelLoader(CPU, root).load(source, config, Job())
 
 
 def test_a_confined_checkpoint_fetches_no_settings(root):
     with pytest.raises(InputError, match="cannot be fetched here"):
-        Shelf(CPU, root).load("checkpoint.safetensors", "", Job())
+        ModelLoader(CPU, root).load("checkpoint.safetensors", "", Job())
 
 
 @links
@@ -93,16 +93,16 @@ def test_settings_that_lead_out_of_the_folder_are_refused(root, file, settings):
 
 
 def test_no_pickle_is_read_and_no_code_of_a_model_is_run(root):
-    shelf = Shelf(CPU, root)
+    loader = ModelLoader(CPU, root)
     tiny().save_pretrained(root / "pickled", safe_serialization=False)
     with pytest.raises(InputError, match="Cannot load pickled") as refusal:
-        shelf.load("pickled", "", Job())
+        loader.load("pickled", "", Job())
     assert str(root) not in str(refusal.value)
     with pytest.raises(InputError, match="is a pickle"):
-        shelf.load("checkpoint.safetensors", "pickled", Job())
+        loader.load("checkpoint.safetensors", "pickled", Job())
     (root / "family/tiny/unet/diffusers.py").write_text("raise SystemExit")
     with pytest.raises(InputError, match="needs code"):
-        shelf.load("family/tiny", "", Job())
+        loader.load("family/tiny", "", Job())
 
 
 @pytest.mark.parametrize("password, folder", [("", False), ("", True), ("secret", False)])

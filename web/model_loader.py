@@ -54,7 +54,7 @@ def download(name: str, job: Job, cache: str = HF_HUB_CACHE) -> None:
             child.kill()
 
 
-class Shelf:
+class ModelLoader:
     """With a `root`, only models under it. Used by the job thread alone."""
 
     def __init__(self, device: torch.device, root: Path | None) -> None:
