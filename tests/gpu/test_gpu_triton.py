@@ -10,7 +10,7 @@ from attnswitch.patcher.backends.triton import backend as triton_spans
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
 from exact import tensors
-from triton_kernel import kernel_cases
+from triton_kernel import block_cases, kernel_cases
 
 GPU = torch.device("cuda")
 pytestmark = pytest.mark.skipif(
@@ -28,12 +28,23 @@ def regional_prompts(text=512, image=4096):
     return Layout("groups", tuple(blocks))
 
 
-@pytest.mark.parametrize("case", kernel_cases.CASES, ids=kernel_cases.case_name)
+@pytest.mark.parametrize("case", kernel_cases.CASES + block_cases.CASES, ids=kernel_cases.case_name)
 def test_kernel_agrees_with_fp64(case):
     check, *arguments = case
-    if check is kernel_cases.far_offsets and torch.cuda.mem_get_info()[0] < 6 * 2**30:
+    if check in (kernel_cases.far_offsets, block_cases.far_blocks) and torch.cuda.mem_get_info()[0] < 6 * 2**30:
         pytest.skip("needs 6 GiB of free GPU memory")
     check(GPU, *arguments)
+
+
+def test_long_block_lists_give_the_same_bits_without_a_host_sync():
+    call = block_cases.draw_call(1, GPU, 128, (128, 32), 300, query_blocks=32, key_blocks=256)
+    block_cases.check(*call)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first, second = (triton_spans.blocks(*call, 0.1) for _ in range(2))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(first, second)
 
 
 @pytest.mark.parametrize("layout", [NONE, Layout("padding", (Block(slice(0, 70000), slice(0, 8), slice(0, 5)),))])

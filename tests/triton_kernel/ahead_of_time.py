@@ -17,6 +17,7 @@ from attnswitch.patcher import device
 from attnswitch.patcher.backends.triton import launch as triton_launch
 from attnswitch.patcher.backends.triton import tiles as triton_tiles
 from attnswitch.patcher.call import Call, Options
+from attnswitch.patcher.masks.block_lists import BlockLists, ExtraKeys
 from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
 from exact import tensors
 from triton.backends.compiler import GPUTarget
@@ -72,6 +73,17 @@ def compiled(sm, size, variant, dtype=torch.float16, *, batch=2, heads=2, querie
     return kernels
 
 
+def compiled_blocks(sm, size, dtype=torch.float16, *, block=(128, 32), extra=77, heads=2, counts=(2, 3)):
+    """The block-list kernel. `block` and `counts` are the sizes and numbers of query and key blocks."""
+    q, k = (torch.empty(heads, n * tokens, size, dtype=dtype) for n, tokens in zip(counts, block, strict=True))
+    blocks = torch.zeros(heads, *counts, dtype=torch.int32)
+    pooled = k.new_empty(heads, extra, size)
+    lists = BlockLists(*block, blocks, blocks[..., 0], ExtraKeys(pooled, pooled, torch.empty(heads, counts[0], extra)))
+    with card(sm) as kernels:
+        triton_launch.attend_blocks(q, k, k, lists, size**-0.5)
+    return kernels[0]
+
+
 def usage(kernel):
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
@@ -84,7 +96,10 @@ def usage(kernel):
 if __name__ == "__main__":
     cards = map(int, sys.argv[1].split(","))
     sizes = map(int, sys.argv[2].split(","))
-    variants = sys.argv[3].split(",") if sys.argv[3:] else VARIANTS
+    variants = sys.argv[3].split(",") if sys.argv[3:] else (*VARIANTS, "lists")
     for sm, size, variant in itertools.product(cards, sizes, variants):
-        tiles = triton_tiles.choose(sm, size, variant in VARIANTS[-3:])
-        print(f"sm_{sm}", size, variant, tiles, usage(compiled(sm, size, variant)[-1]), flush=True)
+        if variant == "lists":
+            tiles, kernel = triton_tiles.for_blocks(sm, size, 128, 32), compiled_blocks(sm, size)
+        else:
+            tiles, kernel = triton_tiles.choose(sm, size, variant in VARIANTS[-3:]), compiled(sm, size, variant)[-1]
+        print(f"sm_{sm}", size, variant, tiles, usage(kernel), flush=True)

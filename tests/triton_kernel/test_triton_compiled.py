@@ -8,7 +8,7 @@ from attnswitch.patcher.backends.triton import tiles as triton_tiles
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from triton_kernel.ahead_of_time import compiled, usage
+from triton_kernel.ahead_of_time import compiled, compiled_blocks, usage
 
 # The most shared memory that one program may ask for.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -41,10 +41,30 @@ OTHERS = [
 @pytest.mark.parametrize(("sm", "size", "variant"), HEAVIEST + OTHERS)
 def test_configuration_fits_its_card_and_takes_the_fast_paths(sm, size, variant):
     *helpers, kernel = compiled(sm, size, variant, torch.bfloat16 if sm in (80, 89) else torch.float16)
+    assert_fits_and_is_fast(kernel, sm, MOST_SPILLED)
+    assert not any(usage(helper).spilled for helper in helpers)
+
+
+@pytest.mark.parametrize(("sm", "size"), [(sm, size) for sm in SHARED_KIB for size in triton_tiles.classes(sm)])
+def test_block_lists_fit_each_card_with_no_spill(sm, size):
+    assert_fits_and_is_fast(compiled_blocks(sm, size, torch.bfloat16 if sm in (80, 89) else torch.float16), sm, 0)
+
+
+@pytest.mark.parametrize(("sm", "size", "block"), [(86, 128, (64, 64)), (90, 72, (390, 390)), (120, 256, (32, 32))])
+def test_the_blocks_of_a_mask_fit_too(sm, size, block):
+    assert_fits_and_is_fast(compiled_blocks(sm, size, block=block), sm, MOST_SPILLED)
+
+
+def test_other_block_lists_cause_no_compile():
+    first = compiled_blocks(90, 128)
+    for changes in ({"heads": 1, "counts": (1, 1), "extra": 1}, {"block": (256, 32), "counts": (16, 16), "extra": 64}):
+        assert compiled_blocks(90, 128, **changes).hash == first.hash
+
+
+def assert_fits_and_is_fast(kernel, sm, most_spilled):
     used = usage(kernel)
     assert used.shared <= SHARED_KIB[sm] * 1024
-    assert used.spilled <= MOST_SPILLED
-    assert not any(usage(helper).spilled for helper in helpers)
+    assert used.spilled <= most_spilled
     ptx = kernel.asm["ptx"]
     assert ("wgmma.mma_async" if sm == 90 else "mma.sync") in ptx
     assert "cp.async.cg" in ptx

@@ -14,7 +14,7 @@ from exact import tensors
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from triton_kernel import interpreter, kernel_cases
+from triton_kernel import block_cases, interpreter, kernel_cases
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +26,11 @@ def interpret():
 @pytest.mark.parametrize("case", kernel_cases.CASES, ids=kernel_cases.case_name)
 def test_kernel_agrees_with_fp64(interpret, case):
     interpret(*case, sm=(80, 89, 90)[kernel_cases.CASES.index(case) % 3])  # one card for each table of tiles
+
+
+@pytest.mark.parametrize("case", block_cases.CASES, ids=kernel_cases.case_name)
+def test_block_lists_agree_with_fp64(interpret, case):
+    interpret(*case, sm=(80, 89, 90)[block_cases.CASES.index(case) % 3])
 
 
 def keys_past_the_end(device):

@@ -1,4 +1,4 @@
-"""Our own Triton kernel: padding, segments, groups or a bias in one launch, with no gathered copies."""
+"""Our own Triton kernels: a lowered mask, a bias or block lists in one launch, with no gathered copies."""
 
 from collections.abc import Iterator
 from types import ModuleType
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...call import Call
 from ...device import Device
+from ...masks.block_lists import BlockLists
 from ...masks.layout import Layout
 from ..base import HALF, Backend, CallSpec
 
@@ -21,6 +22,10 @@ def fused(call: Call, layout: Layout, output: Tensor) -> None:
     load().attend(call, layout, output)
 
 
+def blocks(q: Tensor, k: Tensor, v: Tensor, lists: BlockLists, scale: float) -> Tensor:
+    return load().attend_blocks(q, k, v, lists, scale)
+
+
 def limits(device: Device, spec: CallSpec) -> Iterator[str]:
     if spec.bias and spec.window:
         yield "it takes a mask or a sliding window, not both"
@@ -33,6 +38,7 @@ BACKEND = Backend(
     dtypes=HALF,
     features=frozenset({"bias", "any_bias", "dead_rows", "causal", "window", "gqa"}),
     fused=fused,
+    blocks=blocks,
     min_sm=80,
     max_head_dim=256,
     distributions=("triton", "triton-windows"),

@@ -23,7 +23,7 @@ def unspecialised(function: Callable[..., None]) -> Any:
 
 
 @triton.jit
-def _load_piece(
+def load_piece(
     rows: tl.tensor, real: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tensor:
     """WIDTH columns of some rows, with zeros past the head and in rows that are not `real`."""
@@ -42,22 +42,22 @@ def _load_piece(
 
 
 @triton.jit
-def _store_piece(rows: tl.tensor, real: tl.tensor, piece: tl.tensor, START: tl.constexpr, HEAD: tl.constexpr) -> None:
+def store_piece(rows: tl.tensor, real: tl.tensor, piece: tl.tensor, START: tl.constexpr, HEAD: tl.constexpr) -> None:
     columns = START + tl.arange(0, piece.shape[1])[None, :]
     tl.store(rows[:, None] + columns, piece.to(rows.dtype.element_ty), real[:, None] & (columns < HEAD))
 
 
 @triton.jit
-def _fold_tile(
+def fold_tile(
     peak: tl.tensor, total: tl.tensor, out_wide: tl.tensor, out_narrow: tl.tensor,
     q_wide: tl.tensor, q_narrow: tl.tensor, k_rows: tl.tensor, v_rows: tl.tensor,
     real: tl.tensor, seen: tl.tensor, bias: tl.tensor, scale: tl.tensor,
     HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, ADDED: tl.constexpr,
 ) -> Any:  # fmt: skip
     """One online softmax step. `real` marks keys that exist and `seen` scores that count; None is all."""
-    k_wide = _load_piece(k_rows, real, 0, WIDE, HEAD)
+    k_wide = load_piece(k_rows, real, 0, WIDE, HEAD)
     if NARROW:
-        k_narrow = _load_piece(k_rows, real, WIDE, NARROW, HEAD)
+        k_narrow = load_piece(k_rows, real, WIDE, NARROW, HEAD)
     scores = tl.dot(q_wide, tl.trans(k_wide))
     if NARROW:
         scores = tl.dot(q_narrow, tl.trans(k_narrow), scores)
@@ -83,10 +83,10 @@ def _fold_tile(
     total = total * decay + tl.sum(weights, 1)
     weights = weights.to(q_wide.dtype)
     out_wide *= decay[:, None]
-    v_wide = _load_piece(v_rows, real, 0, WIDE, HEAD)
+    v_wide = load_piece(v_rows, real, 0, WIDE, HEAD)
     if NARROW:
         out_narrow *= decay[:, None]
-        v_narrow = _load_piece(v_rows, real, WIDE, NARROW, HEAD)
+        v_narrow = load_piece(v_rows, real, WIDE, NARROW, HEAD)
     out_wide = tl.dot(weights, v_wide, out_wide)
     if NARROW:
         out_narrow = tl.dot(weights, v_narrow, out_narrow)
@@ -143,12 +143,12 @@ def attention(
     if query_index is not None:
         tokens = tl.load(query_index + tokens)
     q_rows = q + (item * q_item + head * q_head + tokens.to(tl.int64) * q_token) * 8
-    q_wide = _load_piece(q_rows, None, 0, WIDE, HEAD)
+    q_wide = load_piece(q_rows, None, 0, WIDE, HEAD)
     out_wide = tl.zeros((TILE_Q, WIDE), tl.float32)
     q_narrow = 0.0
     out_narrow = 0.0
     if NARROW:
-        q_narrow = _load_piece(q_rows, None, WIDE, NARROW, HEAD)
+        q_narrow = load_piece(q_rows, None, WIDE, NARROW, HEAD)
         out_narrow = tl.zeros((TILE_Q, NARROW), tl.float32)
     peak = tl.full((TILE_Q,), -float("inf"), tl.float32)
     total = tl.zeros((TILE_Q,), tl.float32)
@@ -187,7 +187,7 @@ def attention(
             terms = tl.load(bias_rows[:, None] + (start * bias_key + lanes)[None, :])
         if key_bias is not None:
             terms = tl.load(key_bias + key_entry + start + lanes)[None, :]
-        peak, total, out_wide, out_narrow = _fold_tile(
+        peak, total, out_wide, out_narrow = fold_tile(
             peak, total, out_wide, out_narrow, q_wide, q_narrow,
             k_tile + tl.cast(start, tl.int64) * k_token * 8, v_tile + tl.cast(start, tl.int64) * v_token * 8,
             None, None, terms, scale, HEAD, WIDE, NARROW, ADDED,
@@ -212,7 +212,7 @@ def attention(
             sources = tl.load(key_index + key_entry + columns).to(tl.int64)
         else:
             sources = (key_start + columns).to(tl.int64)
-        peak, total, out_wide, out_narrow = _fold_tile(
+        peak, total, out_wide, out_narrow = fold_tile(
             peak, total, out_wide, out_narrow, q_wide, q_narrow,
             k + sources * k_token * 8, v + sources * v_token * 8,
             real, seen, terms, scale, HEAD, WIDE, NARROW, ADDED,
@@ -220,6 +220,6 @@ def attention(
 
     share = 1.0 / tl.where(total == 0, 1.0, total)[:, None]  # a row that saw no key gives zeros
     out_rows = out + (item * out_item + head * out_head + tokens.to(tl.int64) * out_token) * 8
-    _store_piece(out_rows, places < queries, out_wide * share, 0, HEAD)
+    store_piece(out_rows, places < queries, out_wide * share, 0, HEAD)
     if NARROW:
-        _store_piece(out_rows, places < queries, out_narrow * share, WIDE, HEAD)
+        store_piece(out_rows, places < queries, out_narrow * share, WIDE, HEAD)

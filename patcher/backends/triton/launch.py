@@ -1,12 +1,15 @@
-"""Turns a call and its layout into a launch of the Triton kernel."""
+"""Launches the Triton kernels: one on a call and its layout, the other on block lists."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ... import device as devices
 from ...call import Call, Options
+from ...masks.block_lists import BlockLists
 from ...masks.layout import Layout
 from . import bias as triton_bias
+from . import block_kernel
 from . import kernel as triton_kernel
 from . import tables as triton_tables
 from . import tiles as triton_tiles
@@ -39,13 +42,18 @@ def _band(options: Options) -> tuple[int, int, int]:
     return before, after, 1
 
 
+def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The same scores from a scale above zero, which the kernels need."""
+    if scale > 0:
+        return q, scale
+    return (-q, -scale) if scale else (q * 0, 1.0)
+
+
 def attend(call: Call, layout: Layout, output: Tensor) -> None:
     if layout.dead and not layout.blocks:
         return
     options, device = call.options, output.device
-    q, scale = call.q, float(options.scale)
-    if scale <= 0:  # the kernel needs a positive one
-        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    q, scale = _with_positive_scale(call.q, float(options.scale))
     q, k, v, out = map(_in_vectors, (q, call.k, call.v, output))
     batch, heads, queries, size = q.shape
     keys = k.shape[2]
@@ -72,3 +80,32 @@ def attend(call: Call, layout: Layout, output: Tensor) -> None:
         )  # fmt: skip
     if out is not output:
         output.copy_(out[..., : output.shape[3]])
+
+
+def _contiguous_vectors(tensor: Tensor) -> Tensor:
+    """The tensor contiguous and aligned, with zeros to fill up the last vector of each row."""
+    if filler := -tensor.shape[-1] % VECTOR:
+        tensor = F.pad(tensor, (0, filler))
+    # A tensor that is not aligned would be read in scalars, by a kernel compiled for it alone.
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % 16 else tensor.contiguous()
+
+
+def attend_blocks(q: Tensor, k: Tensor, v: Tensor, lists: BlockLists, scale: float) -> Tensor:
+    """Attention over the listed blocks and the extra keys. A query block that sees no key gets zeros."""
+    head_size, extra = v.shape[2], lists.extra
+    q, scale = _with_positive_scale(q, float(scale))
+    q, k, v = map(_contiguous_vectors, (q, k, v))
+    out, size = torch.empty_like(q), q.shape[2]
+    tiles = triton_tiles.for_blocks(devices.describe(q.device).sm, size, lists.query_block, lists.key_block)
+    extras: tuple[Tensor | int | None, ...] = (None, None, None, 0)
+    if extra is not None and extra.k.shape[1]:
+        extras = (*map(_contiguous_vectors, (extra.k, extra.v)), extra.bias.contiguous(), extra.k.shape[1])
+    with torch.cuda.device_of(q):
+        block_kernel.attention[(lists.counts.numel() * -(-lists.query_block // tiles.queries),)](
+            q, k, v, out, lists.blocks.contiguous(), lists.counts.contiguous(), lists.blocks.shape[2], *extras,
+            lists.counts.shape[1], lists.query_block, k.shape[1], scale,
+            lists.key_block, size, *triton_tiles.pieces(size), tiles.queries, tiles.keys,
+            max(triton_tiles.SMALLEST_TILE, tiles.keys // 2),
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+    return out if size == head_size else out[..., :head_size].contiguous()

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+SMALLEST_TILE = 16  # that tensor cores multiply
+
 
 class Tiles(NamedTuple):
     queries: int
@@ -50,3 +52,15 @@ def classes(sm: int) -> dict[int, tuple[Tiles, Tiles]]:
 def choose(sm: int, head_size: int, full_bias: bool) -> Tiles:
     width = sum(pieces(head_size))
     return next(pair for widest, pair in classes(sm).items() if width <= widest)[full_bias]
+
+
+def for_blocks(sm: int, head_size: int, query_block: int, key_block: int) -> Tiles:
+    """The dense tiles, cut down until a query tile fits one block and a key tile touches at most two."""
+    if key_block < SMALLEST_TILE:
+        raise ValueError(f"A key block of {key_block} tokens is too small. Use {SMALLEST_TILE} or more.")
+    tiles = choose(sm, head_size, full_bias=False)
+    queries = min(tiles.queries, max(SMALLEST_TILE, 1 << (query_block - 1).bit_length()))
+    keys = 2 * key_block if key_block.bit_count() == 1 else 1 << (key_block.bit_length() - 1)
+    if sum(pieces(head_size)) > 128 and classes(sm) is not _HOPPER:
+        keys = SMALLEST_TILE  # more would spill registers
+    return Tiles(queries, min(tiles.keys, keys), tiles.warps if queries == tiles.queries else 4, tiles.stages)

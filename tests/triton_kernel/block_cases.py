@@ -1,0 +1,96 @@
+"""Checks of the block-list kernel against fp64, shared by Triton's interpreter and real GPUs."""
+
+import random
+
+import torch
+from attnswitch.patcher.backends.triton.backend import BACKEND
+from attnswitch.patcher.masks.block_lists import BlockLists, ExtraKeys
+from exact import assert_exact, exact
+
+from .kernel_cases import HALVES, HEAD_SIZES
+
+BLOCKS = ((128, 32), (256, 32), (64, 64), (16, 16), (128, 128), (48, 24), (130, 100), (5, 33))
+
+
+def draw_call(seed, device, size, block, extra, heads=2, query_blocks=3, key_blocks=7, dtype=None):
+    """q, k, v and lists in no order, in which the first query block sees no block and the second sees all."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape):
+        return torch.randn(heads, *shape, generator=generator).to(device)
+
+    lengths = (query_blocks * block[0], key_blocks * block[1], key_blocks * block[1], extra or 0, extra or 0)
+    q, k, v, extra_k, extra_v = (normal(length, size).to(dtype or HALVES[seed % 2]) for length in lengths)
+    counts = torch.randint(key_blocks + 1, (heads, query_blocks), generator=generator).to(device, torch.int32)
+    counts[0, 0], counts[0, 1] = 0, key_blocks
+    bias = normal(query_blocks, extra or 0) * 2
+    bias[bias < -1] = bias[-1, -1] = bias[0, 0, : (extra or 0) // (1 + seed % 2)] = -torch.inf
+    extras = None if extra is None else ExtraKeys(extra_k, extra_v, bias)
+    return q, k, v, BlockLists(*block, normal(query_blocks, key_blocks).argsort().int(), counts, extras)
+
+
+def expected(q, k, v, lists, scale):
+    bias = torch.full((*lists.counts.shape, k.shape[1] // lists.key_block), -torch.inf, device=q.device)
+    for head, counts in enumerate(lists.counts.tolist()):
+        for row, count in enumerate(counts):
+            bias[head, row, lists.blocks[head, row, :count]] = 0
+    bias = bias.repeat_interleave(lists.key_block, 2)
+    if lists.extra:
+        k, v = torch.cat([k, lists.extra.k], 1), torch.cat([v, lists.extra.v], 1)
+        bias = torch.cat([bias, lists.extra.bias], 2)
+    return exact(q, k, v, bias.repeat_interleave(lists.query_block, 1), scale=scale)
+
+
+def check(q, k, v, lists, scale=None):
+    scale = q.shape[2] ** -0.5 if scale is None else scale
+    out = BACKEND.blocks(q, k, v, lists, scale)
+    assert out.is_contiguous() and out.dtype == q.dtype
+    assert_exact(out, expected(q, k, v, lists, scale))
+
+
+def lists_at_head_size(device, size):
+    check(*draw_call(size // 8, device, size, (128, 32), 70, heads=1, key_blocks=5))
+
+
+def random_lists(device, seed):
+    draw = random.Random(seed)
+    extra = draw.choice([None, 0, 1, 31, 64, 150])
+    check(*draw_call(seed, device, draw.choice(HEAD_SIZES[:11]), BLOCKS[seed % len(BLOCKS)], extra))
+
+
+def lists_at_any_scale(device, scale):
+    check(*draw_call(0, device, 16, (16, 32), 9), scale)
+
+
+def unlisted_blocks_are_not_read(device, key_block):
+    """They hold NaN. An odd count leaves part of a tile over, and the entries past the count name them."""
+    q, k, v, lists = draw_call(0, device, 16, (16, key_block), None)
+    order = torch.tensor([5, 1, 3, 0, 2, 4, 6], dtype=torch.int32, device=device)
+    lists = lists._replace(blocks=order.expand_as(lists.blocks), counts=lists.counts.clamp(max=3))
+    want = expected(q, k, v, lists, 0.25)
+    for tensor in (k, v):
+        tensor.unflatten(1, (7, -1))[:, ::2] = torch.nan
+    assert_exact(BACKEND.blocks(q, k, v, lists, 0.25), want)
+
+
+def only_extra_keys(device):
+    check(*draw_call(1, device, 16, (16, 32), 20, key_blocks=0))
+
+
+def far_blocks(device):
+    """Blocks past 2**31 elements. The storage before them is never touched."""
+    q, k, _, lists = draw_call(0, device, 16, (16, 32), None, heads=1, key_blocks=3)
+    far = torch.empty(1, 2**27 + 96, 16, dtype=k.dtype, device=device)
+    far[:, 2**27 :] = k
+    out = BACKEND.blocks(q, far, far, lists._replace(blocks=lists.blocks + 2**22), 0.25)
+    assert_exact(out, expected(q, k, k, lists, 0.25))
+
+
+CASES = [
+    *((lists_at_head_size, size) for size in HEAD_SIZES),
+    *((random_lists, seed) for seed in range(24)),
+    *((lists_at_any_scale, scale) for scale in (0.0, -0.3, 2.0)),
+    *((unlisted_blocks_are_not_read, key_block) for key_block in (32, 40, 64)),
+    (only_extra_keys,),
+    (far_blocks,),
+]
