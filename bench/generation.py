@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patcher import device as devices
-from ..patcher import settings
+from ..patcher import settings, timing
 from ..patcher.call import Call
 from ..patcher.errors import InputError
 from ..patcher.hosts import discovery
-from ..patcher.hosts.stock import Host
 from ..patcher.patching import Handle, patch
 from ..patcher.report import Report
+from ..patcher.routing.context import Context
 from ..patcher.routing.offers import STOCK
 from ..patcher.routing.plan import Plan
 from ..patcher.routing.router import Router
@@ -90,20 +89,18 @@ class Generation:
         return path
 
 
-class Observed(Router):
-    """Also times each call, and shows it to a capture."""
+@dataclass
+class _Stopwatch:
+    """Times each attention call, and shows it to a capture."""
 
     capture: Capture | None = None
-    seconds = 0.0
+    seconds: float = 0.0
 
-    def attend(self, call: Call, host: Host, layer: str = "", seen: Any = None) -> Tensor:
-        if seen is not None:
-            seen.append(None)  # no call may be counted from memory
+    def __call__(self, call: Call, context: Context, run: Callable[[], Tensor]) -> Tensor:
         if self.capture:
-            self.capture.add(call, layer)
+            self.capture.add(call, context.layer)
         outputs: list[Tensor] = []
-        attend = super().attend
-        self.seconds += devices.seconds(lambda: outputs.append(attend(call, host, layer)), call.q.device)
+        self.seconds += timing.seconds(lambda: outputs.append(run()), call.q.device)
         return outputs[0]
 
 
@@ -151,14 +148,14 @@ def _run(
     pipe: Any, job: Job, backend: str, options: dict[str, Any], capture: Capture | None, progress: Progress
 ) -> Generation:
     device = pipe._execution_device
-    observer = Observed(settings.parse(backend, **options))
-    observer.capture = capture
+    stopwatch = _Stopwatch(capture)
+    observed = Router(settings.parse(backend, **options), stopwatch)
     # The warm-up tunes, and bears the cost of watching. A CPU's memory cannot be watched without slowing it.
-    with _showing(pipe, partial(progress, f"{backend}, warming up")), Handle(observer, discovery.models(pipe)):
+    with _showing(pipe, partial(progress, f"{backend}, warming up")), Handle(observed, discovery.models(pipe)):
         warm_up = partial(_generate, pipe, job, _WARM_UP_STEPS)
         (_, warm_up_seconds), peak = with_peak_memory(warm_up, device)
-    tuning = observer.chooser.tuning_seconds
-    share = (observer.seconds - tuning) / (warm_up_seconds - tuning)
+    tuning = observed.report().tuning_seconds
+    share = (stopwatch.seconds - tuning) / (warm_up_seconds - tuning)
     with (
         _showing(pipe, partial(progress, backend)),
         contextlib.nullcontext() if backend == STOCK else patch(pipe, backend, **options) as handle,
@@ -167,7 +164,7 @@ def _run(
         (frames, seconds), peak = (run(), peak) if device.type == "cpu" else with_peak_memory(run, device)
     result = Generation(backend, frames, seconds, job.steps / seconds, peak, share)
     if handle:
-        result.report, result.plan = handle.report(), handle.router.chooser.plan
+        result.report, result.plan = handle.report(), handle.plan
         result.report.tuning_seconds += tuning
     return result
 

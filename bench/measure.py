@@ -1,21 +1,20 @@
 """Time, memory and difference: the measures that every front end shares."""
 
-import contextlib
 import math
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..patcher import device as devices
+from ..patcher import timing, torch_private
+from ..patcher.timing import Prepared
 
 T = TypeVar("T")
 Tick = Callable[[], None]  # called between pieces of work; it may raise Cancelled
-Prepared = Callable[[], Callable[[], object]]  # does what must not be timed, and returns what must
 
 
 class Cancelled(Exception):
@@ -48,39 +47,14 @@ def paired(
     works: Mapping[str, Prepared], device: torch.device, seconds: float, tick: Tick = no_tick
 ) -> dict[str, Times]:
     """Times the works in turns for about `seconds`, and at least three rounds. Warm them up first."""
-    times = {name: Times([]) for name in works}
-    names, deadline = list(works), time.perf_counter() + seconds
-    for finished in range(1, 201):
-        for name in names:
-            tick()
-            times[name].samples.append(devices.seconds(works[name](), device))
-        names.reverse()  # whoever goes second finds warmer caches
-        if finished >= 3 and time.perf_counter() > deadline:
-            break
-    return times
 
+    def after_tick(prepare: Prepared) -> Callable[[], object]:
+        tick()
+        return prepare()
 
-@contextlib.contextmanager
-def _allocations() -> Iterator[list[int]]:
-    """Bytes allocated and freed on the CPU, in order. The older profiler, as the newer one prints."""
-    sizes: list[int] = []
-    autograd: Any = torch.autograd
-    autograd._enable_profiler_legacy(
-        autograd.ProfilerConfig(
-            autograd.ProfilerState.CPU,
-            False,
-            True,
-            False,
-            False,
-            False,
-            torch._C._profiler._ExperimentalConfig(),
-        )
-    )
-    try:
-        yield sizes
-    finally:
-        threads = autograd._disable_profiler_legacy()
-    sizes += [event.cpu_memory_usage() for event in max(threads, key=len) if event.kind() == "memory_alloc"]
+    ticking = {name: partial(after_tick, work) for name, work in works.items()}
+    *_, samples = timing.in_turns(ticking, device, 3, 200, seconds)
+    return {name: Times(times) for name, times in samples.items()}
 
 
 def with_peak_memory(work: Callable[[], T], device: torch.device) -> tuple[T, float | None]:
@@ -93,7 +67,7 @@ def with_peak_memory(work: Callable[[], T], device: torch.device) -> tuple[T, fl
         return result, (module.max_memory_allocated(device) - before) / 2**20
     if device.type != "cpu":
         return work(), None
-    with _allocations() as sizes:
+    with torch_private.cpu_allocations() as sizes:
         result = work()
     return result, max(accumulate(sizes, initial=0)) / 2**20
 

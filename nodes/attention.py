@@ -7,34 +7,16 @@ import torch
 from comfy.ldm.modules.attention import get_attn_precision
 from torch import Tensor
 
+from ..patcher import ops, torch_private
 from ..patcher.call import Call, Options, from_sdpa
 from ..patcher.errors import InputError
 from ..patcher.hosts import sdpa
-from ..patcher.hosts.stock import Host, sdpa_kernel
-from ..patcher.report import Row
+from ..patcher.hosts.stock import sdpa_kernel
+from ..patcher.routing.context import Context, Host
 from ..patcher.routing.router import Router
-from ..patcher.settings import Settings
 
 Attention = Callable[..., Tensor]
 HOOK = "optimized_attention_override"
-# Compiled graphs all hold this token, and each forward pass points it at its own router. ComfyUI's compile
-# node drops every guard on transformer_options, so a router's own token would go stale there.
-COMPILED_TOKEN = "comfyui"
-
-
-class ComfyRouter(Router):
-    """Remembers, for one run, the calls that can only go to stock, so that they are not taken apart again."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self.always_stock: dict[tuple[Any, ...], Row] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ComfyRouter, (self.settings,)
-
-    def reset(self) -> None:
-        super().reset()
-        self.always_stock.clear()
 
 
 def _only_math(call: Call) -> str | None:
@@ -53,9 +35,14 @@ def _host(run: Callable[[Call], Tensor], stock: Attention, q: Tensor) -> Host:
     return Host(run, _only_math, "ComfyUI attention_pytorch") if q.is_cuda else Host(run, sdpa_kernel)
 
 
-def _heads_first(q: Tensor, k: Tensor, v: Tensor, heads: int, gqa: bool) -> list[Tensor]:
-    batch, size = q.shape[0], q.shape[-1] // heads
-    return [x.reshape(batch, -1, x.shape[-1] // size if gqa else heads, size).transpose(1, 2) for x in (q, k, v)]
+def _as_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: int, has_heads: bool, gqa: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    if not has_heads:
+        batch, size = q.shape[0], q.shape[-1] // heads
+        q, k, v = (x.reshape(batch, -1, x.shape[-1] // size if gqa else heads, size).transpose(1, 2) for x in (q, k, v))
+    # A mask's first axis is the batch in ComfyUI, where torch would read heads.
+    return q, k, v, mask[:, None] if mask is not None and mask.ndim == 3 else mask
 
 
 def _arguments(
@@ -65,59 +52,44 @@ def _arguments(
     return q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape, extra
 
 
-def attend(router: ComfyRouter | None, layer: str, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
+def attend(router: Router | None, context: Context | None, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
     """What `stock(*args, **kwargs)` means, by the router's choice of route. A compiled call needs no router."""
     q, k, v, heads, mask, upcast, has_heads, keeps_heads, extra = _arguments(*args, **kwargs)
     gqa, scale = bool(extra.get("enable_gqa")), extra.get("scale")
     exact_only = not extra.get("low_precision_attention", True) or get_attn_precision(upcast, q.dtype) == torch.float32
-    router, outline = None if torch.compiler.is_compiling() else router, None
-    if router is not None:
-        if reason := sdpa.unreadable(q, k, v, mask):
-            router.note(f"Some calls stayed on stock, uncounted: {reason}.")
-            return stock(*args, **kwargs)
-        outline = (
-            stock, heads, q.shape, k.shape, v.shape, q.dtype, q.device, scale, gqa, exact_only,
-            None if mask is None else (mask.shape, mask.dtype),
-            torch.is_grad_enabled(), torch._C._is_any_autocast_enabled(),
-        )  # fmt: skip
-        if (row := router.always_stock.get(outline)) is not None:
-            out = stock(*args, **kwargs)
-            row.count += 1
-            return out
-    if not has_heads:
-        q, k, v = _heads_first(q, k, v, heads, gqa)
-    if mask is not None and mask.ndim == 3:
-        mask = mask[:, None]  # ComfyUI's first axis is the batch, where torch would read heads
-    if router is None or outline is None:
+    if router is None or context is None or torch.compiler.is_compiling():
         if exact_only:  # the compiled op has no way to say so
             return stock(*args, **kwargs)
-        out = sdpa.in_graph(COMPILED_TOKEN, q, k, v, mask, scale=scale, enable_gqa=gqa)
+        out = sdpa.in_graph(ops.CURRENT, *_as_sdpa(q, k, v, mask, heads, has_heads, gqa), scale=scale, enable_gqa=gqa)
         return out if keeps_heads else out.transpose(1, 2).flatten(2)
-
+    if reason := sdpa.unreadable(q, k, v, mask):
+        router.note(f"Some calls stayed on stock, uncounted: {reason}.")
+        return stock(*args, **kwargs)
+    key = (
+        stock, context.component, heads, q.shape, k.shape, v.shape, q.dtype, q.device, scale, gqa, exact_only,
+        None if mask is None else (mask.shape, mask.dtype),
+        torch.is_grad_enabled(), torch_private.is_any_autocast_enabled(),
+    )  # fmt: skip
+    if (settled := router.shortcuts.take(key, stock, *args, **kwargs)) is not None:
+        return settled
     try:
-        options = Options(q.shape[-1] ** -0.5 if scale is None else float(scale))
-        q, k, v, mask = sdpa.autocast(q, k, v, mask)
-        call, _ = from_sdpa(q, k, v, mask, options, gqa)
+        q, k, v, mask = sdpa.autocast(*_as_sdpa(q, k, v, mask, heads, has_heads, gqa))
+        call, _ = from_sdpa(q, k, v, mask, Options(q.shape[-1] ** -0.5 if scale is None else float(scale)), gqa)
     except InputError as error:  # the model gets ComfyUI's own answer, or its own error
         router.note(f"Some calls stayed on stock, uncounted. {error}")
         return stock(*args, **kwargs)
     call.exact_only = exact_only
-    as_given = None
 
-    def run_stock(part: Call) -> Tensor:
-        nonlocal as_given
-        if part is not call:
-            return stock(
-                part.q, part.k, part.v, part.q.shape[1], mask=part.mask, attn_precision=upcast,
-                skip_reshape=True, skip_output_reshape=True, **extra,
-            )  # fmt: skip
-        as_given = stock(*args, **kwargs)
-        return as_given if as_given.ndim == 4 else as_given.unflatten(2, (q.shape[1], -1)).transpose(1, 2)
+    def run(part: Call) -> Tensor:
+        return stock(
+            part.q, part.k, part.v, part.q.shape[1], mask=part.mask, attn_precision=upcast,
+            skip_reshape=True, skip_output_reshape=True, **extra,
+        )  # fmt: skip
 
-    seen: list[Row | None] = []
-    out = router.attend(call, _host(run_stock, stock, q), layer, seen)
-    if seen and seen[0] is not None:
-        router.always_stock[outline] = seen[0]
-    if as_given is not None:
-        return as_given
+    def original() -> Tensor:
+        out = stock(*args, **kwargs)
+        return out if out.ndim == 4 else out.unflatten(2, (q.shape[1], -1)).transpose(1, 2)
+
+    with router.shortcuts.learn(key):
+        out = router.attend(call, _host(run, stock, q)._replace(original=original), context)
     return out if keeps_heads else out.transpose(1, 2).flatten(2)

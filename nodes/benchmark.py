@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..bench import measure
 from ..patcher import device as devices
-from ..patcher import settings
+from ..patcher import settings, timing
 from ..patcher.backends import BACKENDS
 from ..patcher.errors import is_out_of_memory
 from ..patcher.report import table
@@ -131,7 +131,7 @@ class _Race:
 
     def _take_turn(self, entrant: _Entrant, turn: int, work: Any, device: torch.device) -> None:
         if turn >= _UNTIMED_STEPS:
-            entrant.times.samples.append(devices.seconds(work, device))
+            entrant.times.samples.append(timing.seconds(work, device))
         elif turn:
             _, entrant.peak_mb = measure.with_peak_memory(work, device)
         else:

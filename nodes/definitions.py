@@ -153,7 +153,7 @@ class AttnSwitchReport:
         else:
             text = patch.report_on(latent["samples"])
             if save_plan:
-                text += f"\n\nThe plan is saved in the output folder as {plans.save(patch.router.chooser.plan)}"
+                text += f"\n\nThe plan is saved in the output folder as {plans.save(patch.router.plan)}"
         return {"ui": {"text": [text]}, "result": (latent, text)}
 
 

@@ -10,11 +10,12 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
+from ..patcher import ops
 from ..patcher.report import Report
-from ..patcher.routing.router import ROUTERS
+from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from . import rebinding, runs
-from .attention import COMPILED_TOKEN, HOOK, Attention, ComfyRouter, attend
+from .attention import HOOK, Attention, attend
 
 _KEY = "attnswitch"
 _REMEMBERED_RUNS = 64
@@ -24,8 +25,9 @@ _BLOCK_KEYS = ("block_type", "block", "block_index")
 class _Pass:
     """One forward pass. Another node's override keeps its say, and what that passes on is routed."""
 
-    def __init__(self, router: ComfyRouter, other: Attention | None) -> None:
-        self.router, self.other = router, other
+    def __init__(self, router: Router, options: dict[str, Any]) -> None:
+        self.router, self.other = router, options.get(HOOK)
+        self.branch = tuple(options.get("cond_or_uncond", ()))
         self.calls = 0
         self.places: dict[tuple[Any, ...], int] = {}
 
@@ -45,12 +47,12 @@ class _Pass:
         return out
 
     def route(self, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-        layer = ""
-        if not torch.compiler.is_compiling():
-            self.calls += 1
-            if self.router.settings.fast:  # only the error budget tells layers apart
-                layer = self._layer(kwargs.get("transformer_options") or {})
-        return attend(self.router, layer, stock, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return attend(None, None, stock, *args, **kwargs)
+        self.calls += 1
+        # Only the error budget tells layers apart.
+        layer = self._layer(kwargs.get("transformer_options") or {}) if self.router.settings.fast else ""
+        return attend(self.router, self.router.context("model", layer, self.branch), stock, *args, **kwargs)
 
     def _layer(self, options: dict[str, Any]) -> str:
         """The block, where the model tells it, and the call's place there: the same at every step."""
@@ -84,7 +86,7 @@ class ModelPatch:
     """Holds no model between runs, so it keeps no weights alive."""
 
     def __init__(self, settings: Settings) -> None:
-        self.router = ComfyRouter(settings)
+        self.router = Router(settings)
         self._swaps: dict[nn.Module, list[rebinding.Swap]] = {}  # several GPUs have a copy of the model each
         self._compiled = False
         self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
@@ -112,15 +114,14 @@ class ModelPatch:
         """Around one forward pass. The hook is set this late so that the order of nodes does not matter."""
         options, router, model = transformer_options or {}, self.router, executor.class_obj
         if router.settings.fast and (step := _step(options)) is not None:
-            router.guard.set_step(step)
+            router.set_step(step, len(options["sample_sigmas"]) - 1)
         if any(map(options.get("patches_replace", {}).get, ("attn1", "attn2"))):
             router.note("Another node has replaced the attention of some blocks. Those are not counted.")
         if model not in self._swaps:
             self._swaps[model] = rebinding.swaps(model.diffusion_model, every=self._compiled)
-        ROUTERS[COMPILED_TOKEN] = router
-        this = _Pass(router, options.get(HOOK))
+        this = _Pass(router, options)
         # Gradient checkpointing would recompute after the swaps are undone, and so on another route.
-        with rebinding.swapped([] if torch.is_grad_enabled() else self._swaps[model], this.route):
+        with ops.current(router), rebinding.swapped([] if torch.is_grad_enabled() else self._swaps[model], this.route):
             return executor(x, t, c_concat, c_crossattn, control, {**options, HOOK: this.override}, **kwargs)
 
     def _text(self, report: Report) -> str:

@@ -51,7 +51,7 @@ def _routed(stock: Attention) -> Attention:
         if HOOK in (kwargs.get("transformer_options") or ()):
             return stock(*args, **kwargs)
         if torch.compiler.is_compiling():
-            return attend(None, "", stock, *args, **kwargs)
+            return attend(None, None, stock, *args, **kwargs)
         return stock(*args, **kwargs) if _thread.route is None else _thread.route(stock, *args, **kwargs)
 
     return routed

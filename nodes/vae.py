@@ -9,13 +9,14 @@ import torch
 from comfy.ldm.modules.diffusionmodules import model as blocks
 from torch import Tensor
 
+from ..patcher import ops
 from ..patcher.call import Call, Options
 from ..patcher.hosts import sdpa
-from ..patcher.hosts.stock import Host
-from ..patcher.routing.router import ROUTERS, Router
+from ..patcher.routing.context import Host
+from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from . import rebinding, runs
-from .attention import COMPILED_TOKEN, Attention, ComfyRouter, attend, unknown_kernel
+from .attention import Attention, attend, unknown_kernel
 
 _STOCK = (blocks.pytorch_attention, blocks.xformers_attention, blocks.normal_attention)
 _SLOTS = ("optimized_attention", "optimized_vae_attention")
@@ -29,19 +30,18 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
     """A VAE block's call: channels first, and one head as wide as the channels."""
     if torch.compiler.is_compiling():
         query, key, value = (_tokens_first(x).contiguous() for x in (q, k, v))
-        return sdpa.in_graph(COMPILED_TOKEN, query, key, value).mT.reshape(q.shape)
+        return sdpa.in_graph(ops.CURRENT, query, key, value).mT.reshape(q.shape)
     query, key, value = sdpa.autocast(*map(_tokens_first, (q, k, v)))
     call = Call(query, key, value, None, Options(q.shape[1] ** -0.5))
 
     def run_stock(part: Call) -> Tensor:
-        if part is call:
-            return _tokens_first(stock(q, k, v))
         queries, keys, values = (x[:, 0].mT for x in (part.q, part.k, part.v))
         if stock is blocks.normal_attention:  # it takes only as many queries as keys, and a slice has fewer
             return _tokens_first(blocks.slice_attention(queries.mT, keys, values))[:, :, : part.q.shape[2]]
         return _tokens_first(stock(queries, keys, values))
 
-    out = router.attend(call, Host(run_stock, unknown_kernel, f"ComfyUI VAE {stock.__name__}"), layer)
+    host = Host(run_stock, unknown_kernel, f"ComfyUI VAE {stock.__name__}", lambda: _tokens_first(stock(q, k, v)))
+    out = router.attend(call, host, router.context("vae", layer))
     return out.mT.reshape(q.shape)
 
 
@@ -57,10 +57,10 @@ def _routed(action: str) -> Callable[..., Any]:
             for slot in _SLOTS
             if (stock := vars(module).get(slot)) in _STOCK
         ]
-        route = functools.partial(attend, router, "the VAE")
-        ROUTERS[COMPILED_TOKEN] = router
-        with runs.counted(router, f"attnswitch, VAE {action.replace('_', ' ')}"), rebinding.swapped(found, route):
-            return run(*args, **kwargs)
+        with runs.counted(router, f"attnswitch, VAE {action.replace('_', ' ')}"), ops.current(router):
+            route = functools.partial(attend, router, router.context("vae", "the VAE"))
+            with rebinding.swapped(found, route):
+                return run(*args, **kwargs)
 
     return method
 
@@ -78,5 +78,5 @@ def _routed_class(kind: type) -> type:
 def patch_vae(vae: Any, settings: Settings) -> Any:
     patched = copy.copy(vae)
     patched.__class__ = _routed_class(vae.__class__)  # so the patch survives another node's copy of it
-    patched.attnswitch_router = ComfyRouter(settings)
+    patched.attnswitch_router = Router(settings)
     return patched

@@ -3,13 +3,11 @@
 import functools
 import importlib.metadata
 import platform
-import re
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from .errors import InputError
 
@@ -43,8 +41,8 @@ class Device:
 
 
 def version_pair(text: str) -> tuple[int, int]:
-    major, minor = re.findall(r"\d+", text + ".0")[:2]
-    return int(major), int(minor)
+    version = Version(text)
+    return version.major, version.minor
 
 
 @functools.cache
@@ -97,21 +95,6 @@ def choose_device(name: str | None) -> torch.device:
         if name is None or name.lower() in (str(device), device.type):
             return device
     raise InputError(f"There is no device {name!r} here. Choose from {', '.join(map(str, here))}.")
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "mps":
-        torch.mps.synchronize()
-    elif device.type != "cpu":
-        torch.get_device_module(device).synchronize(device)
-
-
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    synchronize(device)
-    start = time.perf_counter()
-    work()
-    synchronize(device)
-    return max(time.perf_counter() - start, 1e-9)
 
 
 def _card(name: str, sm: int, system: str = "Linux") -> Device:

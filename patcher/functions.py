@@ -5,7 +5,7 @@ import os
 import torch
 from torch import Tensor
 
-from . import ops, settings
+from . import ops, settings, torch_private
 from .call import check_tensors
 from .errors import InputError
 from .hosts import sdpa
@@ -22,11 +22,13 @@ def _situation() -> tuple[str | None, str | None]:
     return os.environ.get("ATTNSWITCH_BACKEND"), os.environ.get("ATTNSWITCH_CACHE")
 
 
-@ops.at_trace_time
-def router_token(backend: BackendArg = "auto", precision: str = "exact", strict: bool = False) -> str:
-    key = (_situation(), repr(backend), precision, strict)
+@torch_private.at_trace_time
+def router_token(
+    backend: BackendArg = "auto", precision: str = "exact", strict: bool = False, error_budget: float | None = None
+) -> str:
+    key = (_situation(), repr(backend), precision, strict, error_budget)
     if key not in _routers:
-        _routers[key] = Router(settings.parse(backend, precision, strict=strict))
+        _routers[key] = Router(settings.parse(backend, precision, strict=strict, error_budget=error_budget))
     return _routers[key].token
 
 
@@ -53,9 +55,10 @@ def attention(
     backend: BackendArg = "auto",
     precision: str = "exact",
     strict: bool = False,
+    error_budget: float | None = None,
 ) -> Tensor:
     """torch's scaled_dot_product_attention on [batch, heads, tokens, head size], by the fastest route."""
-    token = router_token(backend, precision, strict)
+    token = router_token(backend, precision, strict, error_budget)
     if torch.compiler.is_compiling():
         return sdpa.in_graph(token, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not all(isinstance(tensor, Tensor) for tensor in (q, k, v)):
@@ -65,10 +68,11 @@ def attention(
     if not isinstance(dropout_p, (int, float)) or isinstance(scale, str):
         raise InputError(f"dropout_p is {dropout_p!r} and scale is {scale!r}. Pass numbers; scale may be None.")
     arguments = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    router = ROUTERS[token]
     if sdpa.unreadable(q, k, v, attn_mask):
-        return sdpa.route(ROUTERS[token], "", None, *arguments)
-    with torch._C.DisableTorchFunction():  # a patched module around this call must not route it again
-        return sdpa.route(ROUTERS[token], "", None, *arguments)
+        return sdpa.route(router, router.context(), *arguments)
+    with torch_private.without_torch_function():  # a patched module around this call must not route it again
+        return sdpa.route(router, router.context(), *arguments)
 
 
 def _window(window: tuple[int | None, int | None] | None, causal: bool) -> list[int]:
@@ -98,6 +102,7 @@ def varlen_attention(
     backend: BackendArg = "auto",
     precision: str = "exact",
     strict: bool = False,
+    error_budget: float | None = None,
 ) -> Tensor:
     """Attention within each sequence of packed [tokens, heads, head size] tensors.
 
@@ -111,18 +116,19 @@ def varlen_attention(
     if isinstance(q, Tensor):
         q, k, v = sdpa.autocast(q, k, v)
     check_packed(q, k, v)
-    token = router_token(backend, precision, strict)
+    token = router_token(backend, precision, strict, error_budget)
     longest = [-1 if length is None else int(length) for length in (max_seqlen_q, max_seqlen_k)]
     band, cap = _window(window, causal), float(softcap or 0)
     if torch.compiler.is_compiling() or sdpa.unreadable(q, k, v):
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
-        if not dropout_p and (torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()):
+        if not dropout_p and (torch.compiler.is_compiling() or not torch_private.is_functorch_active()):
             return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         ROUTERS[token].note("Packed calls in a CUDA graph ran as masked stock calls, uncounted.")
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
-    with torch._C.DisableTorchFunction():
+    with torch_private.without_torch_function():
         call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, longest, scale, band, cap, dropout_p, deterministic)
-        return ROUTERS[token].attend(call, PACKED)[0].transpose(0, 1)
+        router = ROUTERS[token]
+        return router.attend(call, PACKED, router.context())[0].transpose(0, 1)

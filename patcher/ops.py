@@ -1,21 +1,24 @@
 """Routing as custom ops, which compilers treat as opaque: no graph break, and no mask baked in."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import settings
+from . import settings, torch_private
 from .call import Options, from_sdpa
-from .checks.guard import COMPILED
 from .execution.launch import new_output, token_major
 from .hosts.stock import PACKED, TORCH
 from .masks.offsets import masked_attention, packed_call
+from .routing.context import COMPILED
 from .routing.router import ROUTERS, Router
 
-F = TypeVar("F", bound=Callable[..., Any])
+# A token for hosts whose compiled graphs outlive a patch: ComfyUI's compile node drops the guards on its options.
+CURRENT = "current"
 
 # The code can be loaded twice, as a node pack and as a package, and each copy has its own routers.
 _SPACE = next(
@@ -30,15 +33,30 @@ _TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
-def at_trace_time(function: F) -> F:
-    """torch.compiler.assume_constant_result, without the second that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+class _Thread(threading.local):
+    router: Router | None = None
 
 
-@at_trace_time
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def current(router: Router) -> Iterator[None]:
+    """Makes graphs that hold the CURRENT token use this router, in this thread."""
+    outer, _thread.router = _thread.router, router
+    try:
+        yield
+    finally:
+        _thread.router = outer
+
+
+def _router(token: str) -> Router:
+    return (_thread.router if token == CURRENT else ROUTERS.get(token)) or _SPARE
+
+
+@torch_private.at_trace_time
 def stays_in_graph(token: str, training: bool, unusual: bool) -> bool:
-    router = ROUTERS.get(token, _SPARE)
+    router = _router(token)
     router.compiled = True
     if unusual:
         router.note("Compiled calls with dropout, a learned bias or unusual tensors stay on stock, uncounted.")
@@ -60,7 +78,8 @@ def _dense(
     token: str,
 ) -> Tensor:
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
-    return ROUTERS.get(token, _SPARE).attend(from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, COMPILED)
+    router = _router(token)
+    return router.attend(from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, router.context(layer=COMPILED))
 
 
 def _varlen(
@@ -71,7 +90,8 @@ def _varlen(
         return masked_attention(q, k, v, cu_q, cu_k, scale, window, softcap, 0.0)
     # Read each time: a compiler reuses a buffer without torch noting the change.
     call = packed_call(q, k, v, cu_q.tolist(), cu_k.tolist(), longest, scale, window, softcap, 0.0, deterministic)
-    return ROUTERS.get(token, _SPARE).attend(call, PACKED, COMPILED)[0].transpose(0, 1)
+    router = _router(token)
+    return router.attend(call, PACKED, router.context(layer=COMPILED))[0].transpose(0, 1)
 
 
 def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
@@ -86,15 +106,7 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Cal
         return out if dense and fresh else allocate(*inputs).copy_(out)
 
     def backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
-        # An op's body runs below autograd, which has to be switched back on.
-        keys = torch._C.DispatchKey
-        off = torch._C._dispatch_tls_local_exclude_set()
-        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
-            off = off.remove(key)
-        with (
-            torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), off),
-            torch.enable_grad(),
-        ):
+        with torch_private.with_autograd(), torch.enable_grad():
             leaves = [tensor.detach().requires_grad_() for tensor in inputs[:3]]
             found = torch.autograd.grad(run(*leaves, *inputs[3:-1]), leaves, grad)
         return tuple(gradient.clone(memory_format=torch.contiguous_format) for gradient in found)

@@ -9,8 +9,9 @@ from . import settings
 from .hosts import discovery, steps
 from .hosts.layer import Layer, layer_of
 from .report import Report
+from .routing.plan import Plan
 from .routing.router import Router
-from .settings import DEFAULT_ERROR_BUDGET, BackendArg, PlanArg
+from .settings import BackendArg, PlanArg
 
 
 class Handle:
@@ -27,7 +28,7 @@ class Handle:
                 found = [("", model)]
             for path, module in found:
                 if layer_of(module) is None:  # a shared module is found once for each owner
-                    self._layers.append((Layer(path or type(module).__name__, module, router), module))
+                    self._layers.append((Layer(path or type(module).__name__, module, router, name), module))
 
     def report(self) -> Report:
         report = self.router.report()
@@ -42,13 +43,18 @@ class Handle:
         """Count from zero again."""
         self.router.reset()
 
-    def set_step(self, step: int) -> None:
-        """Tell `fast_steps` where a sampling loop of your own is. Pipelines do so themselves."""
-        self.router.guard.set_step(step)
+    def set_step(self, step: int, steps: int | None = None) -> None:
+        """Say where a sampling loop of your own is: at `step`, from 0, of `steps`. Pipelines do so themselves."""
+        self.router.set_step(step, steps)
+
+    @property
+    def plan(self) -> Plan:
+        """The choices made so far."""
+        return self.router.plan
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Write the choices made so far, to pin with `patch(..., plan=path)`."""
-        self.router.chooser.plan.save(path)
+        self.plan.save(path)
 
     def remove(self) -> None:
         for layer, module in self._layers:
@@ -78,14 +84,15 @@ def patch(
     plan: PlanArg = None,
     strict: bool = False,
     *,
-    error_budget: float = DEFAULT_ERROR_BUDGET,
-    fast_steps: tuple[int, int | None] = (0, None),
+    error_budget: float | None = None,
+    fast_steps: tuple[int, int | None] | None = None,
 ) -> Handle:
     """Route the attention of a diffusers pipeline or any torch.nn.Module. An earlier patch is replaced.
 
     `backend` is "auto", a name, or names in order of preference; one that refuses a call falls down the
     chain unless `strict`. `plan` is a saved plan to pin. `precision="fast"` allows approximate kernels, in
     layers whose relative error is within `error_budget` and in the steps `range(*fast_steps)`.
+    `precision="sparse"` also skips the scores that matter least, by default after the first 20% of the steps.
     """
     router = Router(settings.parse(backend, precision, plan, strict, error_budget, fast_steps))
     models = discovery.models(target)

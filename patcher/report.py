@@ -22,6 +22,15 @@ class Row:
     gain: float | None = None  # stock's time over this route's, when it was tuned
     reason: str = ""
     refused: dict[str, str] = field(default_factory=dict)
+    component: str = ""  # the pipeline's model, such as "transformer" or "vae"
+    density: float | None = None  # of a sparse route: the mean share of live scores that it computed
+    error: float | None = None  # of an approximate route: the largest measured in any head
+
+    def add_measurement(self, error: float, density: float | None) -> None:
+        """Of the call that was just counted."""
+        self.error = max(error, self.error or 0.0)
+        if density is not None:
+            self.density = density if self.density is None else self.density + (density - self.density) / self.count
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -11,8 +11,10 @@ from .errors import InputError
 from .routing.offers import DOWNCAST, NAMES
 from .routing.plan import Plan
 
-PRECISIONS = ("exact", "fast")
+PRECISIONS = ("exact", "fast", "sparse")
 DEFAULT_ERROR_BUDGET = 0.05  # int8 kernels give 1 to 4% on healthy layers, and far more on the others
+DEFAULT_SPARSE_BUDGET = 0.10
+DEFAULT_SPARSE_SHARE = (0.2, 1.0)  # the first steps set the composition
 
 BackendArg = str | Sequence[str] | None
 PlanArg = Plan | str | os.PathLike[str] | None
@@ -26,6 +28,12 @@ class Settings:
     strict: bool = False
     error_budget: float = DEFAULT_ERROR_BUDGET
     fast_steps: tuple[int, int | None] = (0, None)
+    sparse: bool = False  # implies `fast`
+    sparse_share: tuple[float, float] = DEFAULT_SPARSE_SHARE  # from and to what share of the steps it is sparse
+
+    @property
+    def precision(self) -> str:
+        return "sparse" if self.sparse else "fast" if self.fast else "exact"
 
 
 def backend_names(backend: BackendArg) -> tuple[str, ...]:
@@ -66,11 +74,16 @@ def parse(
     precision: str = "exact",
     plan: PlanArg = None,
     strict: bool = False,
-    error_budget: float = DEFAULT_ERROR_BUDGET,
-    fast_steps: tuple[int, int | None] = (0, None),
+    error_budget: float | None = None,
+    fast_steps: tuple[int, int | None] | None = None,
 ) -> Settings:
+    """Checks `patch`'s arguments. None stands for the precision's default."""
     if precision not in PRECISIONS:
-        raise InputError(f"Unknown precision {precision!r}. Choose 'exact' or 'fast'.")
+        raise InputError(f"Unknown precision {precision!r}. Choose 'exact', 'fast' or 'sparse'.")
+    sparse, share = precision == "sparse", DEFAULT_SPARSE_SHARE if fast_steps is None else (0.0, 1.0)
+    if error_budget is None:
+        error_budget = DEFAULT_SPARSE_BUDGET if sparse else DEFAULT_ERROR_BUDGET
+    fast_steps = (0, None) if fast_steps is None else fast_steps
     if not (isinstance(error_budget, (int, float)) and 0 < error_budget <= 1):
         raise InputError(f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05.")
     match fast_steps:
@@ -82,4 +95,5 @@ def parse(
             raise InputError(
                 f"fast_steps is {fast_steps!r}. Pass (first step, step to stop at or None), like (2, None)."
             )
-    return Settings(backend_names(backend), precision == "fast", _pinned(plan), strict, error_budget, fast_steps)
+    fast = precision != "exact"
+    return Settings(backend_names(backend), fast, _pinned(plan), strict, error_budget, fast_steps, sparse, share)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..patcher import settings
-from ..patcher.device import synchronize
 from ..patcher.errors import InputError
 from ..patcher.hosts import discovery
 from ..patcher.patching import Handle, patch, unpatch
 from ..patcher.routing.offers import STOCK
+from ..patcher.timing import synchronize
 
 _RECENT_PASSES = 50
 

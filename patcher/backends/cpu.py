@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..call import Options, stored
+from ..torch_private import cpu_flash_attention
 from .base import FLOATS, Backend
 
 
@@ -14,9 +15,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
             bias = torch.full_like(bias, -torch.inf, dtype=q.dtype).masked_fill_(bias, 0)
         bias = (bias.double() if q.dtype == torch.float64 else bias).expand(-1, -1, -1, k.shape[2])
         bias = bias if bias.stride(3) == 1 else bias.contiguous()
-    return torch._scaled_dot_product_flash_attention_for_cpu(
-        q, k, v, 0.0, options.causal, attn_mask=bias, scale=options.scale
-    )[0]
+    return cpu_flash_attention(q, k, v, 0.0, options.causal, attn_mask=bias, scale=options.scale)[0]
 
 
 BACKEND = Backend(

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from ..call import Call
 from ..device import Device
 from ..masks.layout import Layout
@@ -35,7 +36,7 @@ def compiled(device_type: str) -> Callable[..., Tensor]:
     # Past that limit, fullgraph raises. Without it torch would quietly store every score.
     # On a CPU each shape is compiled apart: with dynamic sizes torch writes C++ that does not build.
     function = torch.compile(attend, fullgraph=True, dynamic=False if device_type == "cpu" else None)
-    return torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS)(function)
+    return torch_private.with_recompile_limit(function, MOST_VARIANTS)
 
 
 def _at(table: Tensor, *index: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
 """xformers, which picks among flash-attn 3, flash-attn 2 and torch's memory-efficient kernel."""
 
-import re
 from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from ..call import Options
@@ -41,8 +41,10 @@ def _varlen(q: Tensor, k: Tensor, v: Tensor, packing: Packing, options: Options)
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
-    release = [int(number) for number in re.findall(r"\d+", device.version_of("xformers") or "")[:3]]
-    if release >= [0, 0, 36] and device.version_of("mslk") in (None, "0.0.0"):
+    if Version(device.version_of("xformers") or "0").release >= (0, 0, 36) and device.version_of("mslk") in (
+        None,
+        "0.0.0",
+    ):
         yield "from 0.0.36 it has no attention without mslk; install that from torch's package index"
     if device.kind == "rocm" and (spec.dtype not in HALF or max(spec.head_dim, spec.value_dim) > 256):
         yield "on ROCm it takes float16 and bfloat16, with head sizes up to 256"

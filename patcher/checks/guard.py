@@ -1,63 +1,126 @@
-"""Watches approximate kernels, layer by layer, so that precision="fast" cannot give a black image."""
+"""Runs approximate routes under the error budget, layer by layer, so that they cannot give a black image."""
 
-from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from ..call import Call
-from ..execution.launch import token_major
+from ..execution import strategies
+from ..execution.launch import additive, token_major
+from ..masks.layout import Layout
+from ..routing.context import COMPILED, Context
+from ..routing.offers import Route
 from ..settings import Settings
 from . import reference
 
 _LARGE_FLOPS = 2e12  # beside such a call, a check is cheap enough to make often
 _MOST_LAYERS = 128
-_GOLDEN_RATIO = (5**0.5 - 1) / 2
-COMPILED = "a compiled layer"
+_ROWS = 32
+_GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples never fall into step with a period
+_DEMOTED = "this layer was demoted to exact"
 
 
-class Guard:
-    def __init__(self, settings: Settings) -> None:
-        self._budget, self._steps = settings.error_budget, settings.fast_steps
-        self._step: int | None = None
-        self._calls: Counter[tuple[str, str]] = Counter()
-        self._demoted: set[tuple[str, str]] = set()
+class Declined(Exception):
+    """The call goes to the next route of its chain. `note` is for the log and the report."""
 
-    def set_step(self, step: int) -> None:
-        if self._step is not None and step < self._step:
-            self.forget()  # a new run starts clean, so that it repeats
-        self._step = step
+    def __init__(self, reason: str, note: str = "") -> None:
+        self.reason, self.note = reason, note
 
-    def forget(self) -> None:
-        self._calls.clear()
-        self._demoted.clear()
 
-    def objection(self, layer: str, kind: str) -> str:
-        """Why this call must be exact, if it must."""
-        first, stop = self._steps
-        if self._step is not None and (self._step < first or (stop is not None and self._step >= stop)):
-            return "outside the fast steps"
-        return "this layer was demoted to exact" if (layer, kind) in self._demoted else ""
+class Measurement(NamedTuple):
+    error: float  # of the worst head
+    density: float | None = None
 
-    def fault(self, call: Call, out: Tensor, layer: str, kind: str) -> str:
-        """What is wrong with an approximate result, if anything. A fault demotes the layer."""
-        turn = self._calls[layer, kind]
-        self._calls[layer, kind] += 1
+
+@dataclass
+class _History:
+    """Of one layer's calls of one kind, in one run."""
+
+    calls: int = 0
+    checks: int = 0
+    largest: int = 0
+    demoted: bool = False
+
+    def is_due(self, call: Call, named: bool) -> bool:
         interval = 8 if call.flops >= _LARGE_FLOPS else 32
-        if layer in ("", COMPILED):
-            # Many layers share this count, and a fixed interval would keep landing on the same ones.
-            due = turn < _MOST_LAYERS or turn * _GOLDEN_RATIO % 1 < 1 / interval
-        else:
-            due = turn % interval == 0
-        fault = ""
-        if not _finite(out):
-            if all(_finite(tensor) for tensor in (call.q, call.k, call.v)):
-                fault = "gave NaN or infinity for finite input"
-        elif due and (error := reference.spot_error(call, out, turn)) > self._budget:
-            fault = f"had an error of {error:.2%}, over the budget of {self._budget:.2%}"
-        if fault:
-            self._demoted.add((layer, kind))
-        return fault + (f" at step {self._step}" if fault and self._step is not None else "")
+        if call.flops > self.largest:
+            return True
+        if named:
+            return self.calls % interval == 0
+        # Many layers share this count, and a fixed interval would keep landing on the same ones.
+        return self.calls < _MOST_LAYERS or self.calls * _GOLDEN_RATIO % 1 < 1 / interval
+
+
+def run(
+    route: Route, call: Call, layout: Layout, context: Context, kind: str, settings: Settings
+) -> tuple[Tensor, Measurement | None]:
+    """The route's result and, if it was checked, its error. Raises Declined where the call must be exact."""
+    first, stop = settings.fast_steps
+    if context.step is not None and (context.step < first or (stop is not None and context.step >= stop)):
+        raise Declined("outside the fast steps")
+    history = context.run.state(_History, context.layer, kind, route.name)
+    if history.demoted:
+        raise Declined(_DEMOTED)
+    out, measured, fault = strategies.run(route, call, layout), None, ""
+    if not _finite(out):
+        fault = "gave NaN or infinity for finite input" if _has_finite_input(call, layout) else ""
+    elif history.is_due(call, context.layer not in ("", COMPILED)):
+        measured = Measurement(worst_head_error(call, out, history.checks))
+        history.checks, history.largest = history.checks + 1, max(history.largest, call.flops)
+        if measured.error > settings.error_budget:
+            fault = f"had an error of {measured.error:.2%}, over the budget of {settings.error_budget:.2%}"
+    history.calls += 1
+    if fault:
+        history.demoted = True
+        when = "" if context.step is None else f" at step {context.step + 1}"
+        where = context.layer or "a layer"
+        raise Declined(_DEMOTED, f"{route.name} {fault}{when} in {where}. That call was redone exactly.")
+    return out, measured
+
+
+def worst_head_error(call: Call, out: Tensor, check: int) -> float:
+    """The largest relative error of any item's head against stock, on rows that move with each check."""
+    batch, heads, queries, size = call.q.shape
+    key_heads, keys = call.k.shape[1:3]
+    # Each row has its own place in its stretch of the queries, so that no period is missed.
+    spread = (int((row + (check * _ROWS + row + check) * _GOLDEN_RATIO % 1) * queries / _ROWS) for row in range(_ROWS))
+    rows = sorted({*spread, queries - 1})
+    with torch.no_grad(), torch_private.unrecorded():
+        visible = reference.visible_keys(call, rows)
+        bias = None if visible is None else additive(visible, call.q.dtype)[None, None]
+        if call.mask is not None:
+            mask = additive(call.mask.expand(-1, -1, queries, keys)[:, :, rows], call.q.dtype)
+            bias = mask if bias is None else mask + bias
+        if bias is not None and key_heads != heads:
+            bias = bias.expand(-1, heads, -1, -1).reshape(len(bias), key_heads, -1, keys)
+        q = call.q[:, :, rows].reshape(batch, key_heads, -1, size)  # a GQA group's heads become more rows
+        actual = out[:, :, rows].float().flatten(2)
+
+        def against(k: Tensor, v: Tensor) -> float:
+            expected = F.scaled_dot_product_attention(q, k, v, bias, scale=call.options.scale).float()
+            expected = expected.reshape(actual.shape)
+            return float(((actual - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=1e-30)).max())
+
+        error = against(call.k, call.v)
+        # The output is finite, so a NaN here comes from hidden keys, which stock reads and the route did not.
+        error = error if error == error else against(call.k.nan_to_num(0, 0, 0), call.v.nan_to_num(0, 0, 0))
+        return error if error == error else torch.inf
+
+
+def _has_finite_input(call: Call, layout: Layout) -> bool:
+    """Whether all that the route had to read is finite. Padding may hold anything."""
+    if not layout.blocks:
+        return all(map(_finite, (call.q, call.k, call.v)))
+    parts = ((x, block.items, getattr(block, side)) for block in layout.blocks for x, side in _sides(call))
+    return all(_finite(x[items][:, :, tokens]) for x, items, tokens in parts)
+
+
+def _sides(call: Call) -> tuple[tuple[Tensor, str], ...]:
+    return (call.q, "queries"), (call.k, "keys"), (call.v, "keys")
 
 
 def _finite(tensor: Tensor) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from .. import device as devices
+from .. import timing
 from ..backends import BACKENDS
 from ..call import Call, Options
 from ..errors import first_line, is_out_of_memory
@@ -69,9 +70,9 @@ def run_here(name: str, device: torch.device) -> Proof:
                     return Proof(name, "broken", f"{route.name} failed its check: {verdict}")
                 ran += 1
             if routes and call.mask is None:
-                works = partial(strategies.run, routes[0], call, layout), partial(run_sdpa, call)
-                own, stock = (min(devices.seconds(work, device) for _ in range(5)) for work in works)
-                speedup = round(stock / own, 3)
+                works = {"own": partial(partial, strategies.run, routes[0], call, layout)}
+                *_, times = timing.in_turns({**works, "stock": partial(partial, run_sdpa, call)}, device, 5, 5)
+                speedup = round(min(times["stock"]) / min(times["own"]), 3)
     except Exception as error:
         return Proof(name, "refused" if is_out_of_memory(error) else "broken", first_line(error))
     return Proof(name, "working", speedup=speedup) if ran else Proof(name, "refused", refusals[0])

@@ -2,16 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..call import Call, Options
 from ..execution.launch import additive
+from ..torch_private import unrecorded
 
 _ROWS = 16
 _KEYS_AT_ONCE = 4096  # bounds the float64 copy of k and v
@@ -36,11 +35,6 @@ class Verdict(NamedTuple):
         return f"its error is {self.error:.1e}, and {self.allowed:.1e} is allowed"
 
 
-def unrecorded() -> AbstractContextManager[object]:
-    """Selective checkpointing replays the ops that it saw, and must not see those that run only once."""
-    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
-
-
 def _places(call: Call) -> tuple[list[tuple[int, int]], list[int]]:
     """(item, head) pairs and query rows, the last of each among them: overflows strike there first."""
     batch, heads, queries, _ = call.q.shape
@@ -48,7 +42,7 @@ def _places(call: Call) -> tuple[list[tuple[int, int]], list[int]]:
     return planes, sorted({(queries - 1) * step // (_ROWS - 1) for step in range(_ROWS)})
 
 
-def _visible(call: Call, rows: list[int]) -> Tensor | None:
+def visible_keys(call: Call, rows: list[int]) -> Tensor | None:
     """Which keys the offsets, the window and the causal flag let each of these rows see."""
     options, keys = call.options, call.k.shape[2]
     if call.offsets is None and options.window is None and not options.causal:
@@ -68,7 +62,7 @@ def _visible(call: Call, rows: list[int]) -> Tensor | None:
 
 def _sampled(call: Call, attend: Attend, options: Options) -> Tensor:
     planes, rows = _places(call)
-    visible = _visible(call, rows)
+    visible = visible_keys(call, rows)
     group = call.q.shape[1] // call.k.shape[1]
     results = []
     for item, head in planes:
@@ -129,24 +123,6 @@ def judge(call: Call, out: Tensor) -> Verdict:
         raise RuntimeError(f"the kernel returned a tensor of shape {list(out.shape)}")
     with torch.no_grad(), unrecorded():
         return _verdict(call, _rows_of(call, out), lambda rows: rows, _FLOOR[call.q.dtype])
-
-
-def spot_error(call: Call, out: Tensor, turn: int) -> float:
-    """For approximate kernels: every item and head against stock, in one launch, on rows that move each turn."""
-    batch, heads, queries, size = call.q.shape
-    key_heads, keys = call.k.shape[1:3]
-    rows = sorted({(queries * step // _ROWS + 37 * turn) % queries for step in range(_ROWS - 1)} | {queries - 1})
-    with torch.no_grad(), unrecorded():
-        visible = _visible(call, rows)
-        bias = None if visible is None else additive(visible, call.q.dtype)[None, None]
-        if call.mask is not None:
-            mask = additive(call.mask.expand(-1, -1, queries, keys)[:, :, rows], call.q.dtype)
-            bias = mask if bias is None else mask + bias
-        if bias is not None and key_heads != heads:
-            bias = bias.expand(-1, heads, -1, -1).reshape(len(bias), key_heads, -1, keys)
-        q = call.q[:, :, rows].reshape(batch, key_heads, -1, size)  # a GQA group's heads become more rows
-        expected = F.scaled_dot_product_attention(q, call.k, call.v, bias, scale=call.options.scale)
-        return _distance(out[:, :, rows].reshape(expected.shape), expected.float())
 
 
 def judge_gradients(call: Call, out: Tensor) -> Verdict:

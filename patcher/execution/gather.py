@@ -34,7 +34,11 @@ def attend(backend: Backend, q: Tensor, k: Tensor, v: Tensor, lists: BlockLists,
         if extra:
             some_k, some_v = torch.cat([some_k, extra.k[head]], 1), torch.cat([some_v, extra.v[head]], 1)
             bias = torch.cat([bias, extra.bias.flatten(0, 1)[chosen].to(q.dtype)], 1)
-        fitted = (launch.fit(backend, x, q.dtype, 1) for x in (queries[chosen], some_k[:, None], some_v[:, None]))
-        out[chosen] = launch.dense(backend, *fitted, bias[:, None, None], Options(scale))[..., : v.shape[2]]
+        some_q, some_k, some_v = (
+            launch.fit(backend, x, q.dtype, 1) for x in (queries[chosen], some_k[:, None], some_v[:, None])
+        )
+        out[chosen] = launch.dense(backend, some_q, some_k, some_v, bias[:, None, None], Options(scale))[
+            ..., : v.shape[2]
+        ]
         start = stop
     return out.view(heads, -1, v.shape[2])

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ..call import Options, from_sdpa
 from ..errors import InputError
 from ..masks.lowering import HIDDEN
-from .stock import MATERIALISING, TORCH
+from ..torch_private import make_wrapper_subclass, tree_map_only
+from .stock import MATERIALISING
 
 _PRODUCTS = (torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul__)
 
@@ -26,7 +26,7 @@ class PendingWeights(Tensor):
 
     @staticmethod
     def __new__(cls, q: Tensor, keys: int, compute: Any, attend: Any) -> "PendingWeights":
-        self = Tensor._make_wrapper_subclass(cls, (*q.shape[:2], keys), dtype=q.dtype, device=q.device)
+        self = make_wrapper_subclass(cls, (*q.shape[:2], keys), dtype=q.dtype, device=q.device)
         self.compute, self.attend, self.computed = compute, attend, None
         return self
 
@@ -68,9 +68,7 @@ def pending_weights(
         except InputError:
             return torch.bmm(compute(), v)
 
-        def as_ever(part: Any) -> Tensor:
-            return torch.bmm(compute(), v).unsqueeze(axis) if part is call else TORCH.run(part)
-
-        return route(call, MATERIALISING._replace(run=as_ever, name="classic")).squeeze(axis)
+        host = MATERIALISING._replace(name="classic", original=lambda: torch.bmm(compute(), v).unsqueeze(axis))
+        return route(call, host).squeeze(axis)
 
     return PendingWeights(q, k.shape[1], compute, attend)

@@ -11,38 +11,34 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention as SDPA
 from torch.overrides import TorchFunctionMode
 
+from .. import torch_private
 from ..errors import InputError
-from ..report import Row
 from ..routing.router import Router
 from . import classic, sdpa
 
 _ATTRIBUTE = "_attnswitch_layer"
 _REPLICATE = "_replicate_for_data_parallel"
-_MOST_SIGNATURES = 64
 _PYTHON_METHODS = frozenset(name for name, member in vars(Tensor).items() if inspect.isfunction(member))
-_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
 class _Watch(TorchFunctionMode):
     def __init__(self, layer: "Layer") -> None:
         self.layer = layer
-        self.seen: list[Row | None] = []
-        self.hooks = _saved_tensor_hooks(True)
+        self.hooks = torch_private.saved_tensor_hooks(True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not SDPA:
             return func(*args, **kwargs) if kwargs else func(*args)
         layer, kwargs = self.layer, kwargs or {}
         layer.reached = True
-        if layer.router is not None and self.hooks == _saved_tensor_hooks(True):
+        if layer.router is not None and self.hooks == torch_private.saved_tensor_hooks(True):
             try:
-                return sdpa.route(layer.router, layer.name, self.seen, *args, **kwargs)
+                return sdpa.route(layer.router, layer.router.context(layer.component, layer.name), *args, **kwargs)
             except InputError:
-                pass  # the model gets torch's own answer, or torch's own error
+                layer.router.shortcuts.saw(None)  # the model gets torch's own answer, or torch's own error
         elif layer.router is not None:
             # Its recomputation will run outside this mode, and has to save the same tensors.
             layer.router.note(f"{layer.name} checkpoints its attention call itself, so that stays on stock.")
-        self.seen.append(None)
         return func(*args, **kwargs)
 
 
@@ -67,23 +63,25 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _outline(value: Any) -> Any:
+def _describe(value: Any) -> Any:
     """What of an argument can change the attention calls that a diffusers processor makes."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device, type(value)
-    if isinstance(value, (tuple, list)):
-        return tuple(map(_outline, value))
-    return value if value is None or isinstance(value, (int, str)) else object()  # the latter never recurs
+    if value is None or isinstance(value, (int, str)):
+        return value
+    return tuple(map(_describe, value)) if isinstance(value, (tuple, list)) else object()  # which never recurs
 
 
 class Layer:
-    def __init__(self, name: str, module: nn.Module, router: Router) -> None:
-        self.name = name
+    """The patch on one module."""
+
+    component = ""  # a model pickled by release 0.1.0 has none
+
+    def __init__(self, name: str, module: nn.Module, router: Router, component: str = "") -> None:
+        self.name, self.component = name, component
         self.router: Router | None = router
         self.token = router.token
         self.ran = self.reached = False
-        # Input outlines for which every call is too small to route, with the rows that count those calls.
-        self.small: dict[Any, list[Row]] = {}
         self.class_forward = type(module).forward  # the compiler cannot look it up on diffusers' classes
         holder, slot = next(_slots(module))
         self.inner: Callable[..., Any] | None = vars(holder).get(slot)
@@ -99,7 +97,7 @@ class Layer:
         vars(module)[_ATTRIBUTE] = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "small": {}, "ran": False, "reached": False}
+        return {**vars(self), "ran": False, "reached": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, token=state["router"].token if state["router"] else "")
@@ -159,34 +157,26 @@ def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> A
     layer.ran = True
     if (outer := _thread.watch) is not None:
         around, outer.layer = outer.layer, layer
-        outer.seen.append(None)
+        if around.router is not None:
+            around.router.shortcuts.saw(None)
         try:
             return _inner(layer, module, args, kwargs)
         finally:
             outer.layer = around
-    # The mode slows every torch call under it. diffusers' own processors make the same calls for the same
-    # outline, so once those are known to be small, the module runs bare and they are counted from memory.
-    processor, outline = vars(module).get("processor"), None
+    # The mode slows every torch call under it. diffusers' own processors make the same calls for arguments of
+    # the same shapes, so the module can run without it once those have settled on stock.
+    processor, key = vars(module).get("processor"), None
     if type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
-        backend = getattr(processor, "_attention_backend", None)
-        casts = torch._C._is_any_autocast_enabled()
-        outline = (type(processor), backend, casts, _outline(args), *kwargs, *map(_outline, kwargs.values()))
-        if rows := layer.small.get(outline):
-            out = _inner(layer, module, args, kwargs)
-            for row in rows:
-                row.count += 1
+        backend, casts = vars(processor).get("_attention_backend"), torch_private.is_any_autocast_enabled()
+        key = (layer, type(processor), backend, casts, *map(_describe, args), *kwargs, *map(_describe, kwargs.values()))
+        if (out := layer.router.shortcuts.take(key, _inner, layer, module, args, kwargs)) is not None:
             return out
     watch = _thread.watch = _Watch(layer)
     try:
-        with watch:
-            out = _inner(layer, module, args, kwargs)
+        with layer.router.shortcuts.learn(key), watch:
+            return _inner(layer, module, args, kwargs)
     finally:
         _thread.watch = None
-    if outline is not None and all(watch.seen):
-        if len(layer.small) >= _MOST_SIGNATURES:
-            layer.small.clear()
-        layer.small[outline] = [row for row in watch.seen if row]
-    return out
 
 
 def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mask: Tensor | None = None) -> Tensor:
@@ -196,12 +186,13 @@ def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mas
 
     def route(call: Any, host: Any) -> Tensor:
         layer.reached = True
-        with torch._C.DisableTorchFunction():
+        context = router.context(layer.component, layer.name)
+        with torch_private.without_torch_function():
             if call.needs_grad and classic.has_dead_rows(call.mask):
-                router.count_stock(call, "fused kernels give wrong gradients for rows with no live key")
-                return host.run(call)
+                router.count_stock(call, context, "fused kernels give wrong gradients for rows with no live key")
+                return host.stock(call)
             call.exact_only = bool(module.upcast_attention or module.upcast_softmax)
-            return router.attend(call, host, layer.name)
+            return router.attend(call, host, context)
 
     compute = functools.partial(type(module).get_attention_scores, module, query, key, attention_mask)
     q, k, mask = sdpa.autocast(query, key, attention_mask)

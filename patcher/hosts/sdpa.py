@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ops
+from .. import ops, torch_private
 from ..call import Options, from_sdpa
-from ..report import Row
+from ..routing.context import Context
 from ..routing.router import Router
 from .stock import MATERIALISING, TORCH
 
@@ -17,6 +17,8 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def autocast(*tensors: Any) -> tuple[Any, ...]:
     """What autocast does to the arguments of torch's own call."""
+    if not torch.compiler.is_compiling() and not torch_private.is_any_autocast_enabled():
+        return tensors
     kind = tensors[0].device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
@@ -29,9 +31,9 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 
 def unreadable(*tensors: Tensor | None) -> str:
     """Why these tensors' values must not steer the code, if they must not."""
-    if torch._C._get_tracing_state() is not None or ops.is_exporting():
+    if torch_private.tracing_state() is not None or ops.is_exporting():
         return "the model is being traced or exported"
-    if torch._C._are_functorch_transforms_active():
+    if torch_private.is_functorch_active():
         return "a torch.func transform is active"
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_nested):
@@ -65,8 +67,7 @@ def in_graph(
 
 def route(
     router: Router,
-    layer: str,
-    seen: list[Row | None] | None,
+    context: Context,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -76,10 +77,9 @@ def route(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    """Eagerly: SDPA's arguments go to the router, unless their values cannot be read."""
     if reason := unreadable(query, key, value, attn_mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
-        if seen is not None:
-            seen.append(None)
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -88,12 +88,10 @@ def route(
     options = Options(max(size, 1) ** -0.5 if scale is None else float(scale), bool(is_causal), dropout=dropout_p)
     call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
     if call.q is q and call.k is k and (mask is None or mask.ndim != 3):
-        return router.attend(call, TORCH, layer, seen)
+        return router.attend(call, TORCH, context)
 
-    def as_given(part: Any) -> Tensor:  # stock's own bits, which reshaped arguments need not give
-        if part is not call:
-            return TORCH.run(part)
+    def original() -> Tensor:
         out = F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         return out.reshape(*call.q.shape[:3], shape[-1])
 
-    return router.attend(call, MATERIALISING._replace(run=as_given), layer, seen).reshape(shape)
+    return router.attend(call, MATERIALISING._replace(original=original), context).reshape(shape)

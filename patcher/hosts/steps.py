@@ -1,4 +1,4 @@
-"""Tells the fast mode's guard which denoising step a diffusers pipeline is on.
+"""Tells the router which denoising step a diffusers pipeline is on.
 
 Every pipeline counts its steps on its progress bar, whatever its scheduler, and outside any compiled graph.
 """
@@ -11,21 +11,20 @@ from ..routing.router import Router
 
 class _CountingBar:
     def __init__(self, bar: Any, router: Router) -> None:
-        self._bar, self._guard, self._done = bar, router.guard, 0
-        self._guard.forget()
-        self._guard.set_step(0)
+        self._bar, self._done = bar, 0
+        self._run = router.start_run(getattr(bar, "total", None) or None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._bar, name)
 
     def update(self, steps: int = 1) -> None:
         self._done += steps
-        self._guard.set_step(self._done)
+        self._run.step = self._done
         self._bar.update(steps)
 
     def __iter__(self) -> Iterator[Any]:
         for step, item in enumerate(self._bar):
-            self._guard.set_step(step)
+            self._run.step = step
             yield item
 
     def __enter__(self) -> "_CountingBar":

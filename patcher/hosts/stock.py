@@ -1,24 +1,15 @@
-"""What the router needs to know of whoever made a call."""
+"""torch's own attention as a Host."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from ..backends import BACKENDS
 from ..call import Call
 from ..execution import strategies
 from ..masks.lowering import lower
+from ..routing.context import Host
 from ..routing.offers import Route
-
-
-class Host(NamedTuple):
-    run: Callable[[Call], Tensor]  # its own attention, which is the route named "stock"
-    # The backend whose kernel `run` would use, "math" if it would build all scores, or None if unknown.
-    kernel: Callable[[Call], str | None]
-    name: str = ""  # set where `run` is not torch's, since timings against it then hold for it alone
 
 
 def run_sdpa(call: Call) -> Tensor:
@@ -34,7 +25,7 @@ def sdpa_kernel(call: Call) -> str | None:
     if q.device.type not in ("cpu", "cuda"):
         return None
     try:
-        choice = torch._fused_sdp_choice(
+        choice = torch_private.fused_sdp_choice(
             q, k, call.v, call.mask, options.dropout, options.causal,
             scale=options.scale, enable_gqa=q.shape[1] != k.shape[1],
         )  # fmt: skip

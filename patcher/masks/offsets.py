@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from ..call import Call, Options, check_tensors
 from ..errors import InputError
 
@@ -27,11 +28,11 @@ def _values(offsets: Offsets, name: str, trusted: bool) -> tuple[int, ...]:
     if not trusted or offsets.is_cpu or offsets.is_inference():
         return tuple(offsets.tolist())
     known = _read.get(key := id(offsets))
-    if known is None or known[0]() is not offsets or known[1] != offsets._version:
+    if known is None or known[0]() is not offsets or known[1] != torch_private.version_of(offsets):
         alive = weakref.ref(offsets, lambda _: _read.pop(key, None))
-        known = _read[key] = alive, offsets._version, tuple(offsets.tolist()), offsets.clone()
+        known = _read[key] = alive, torch_private.version_of(offsets), tuple(offsets.tolist()), offsets.clone()
     else:  # a collective call writes to a tensor unseen, which must not pass in silence
-        torch._assert_async((offsets == known[3]).all(), "cu_seqlens changed unseen: pass a new tensor")
+        torch_private.assert_async((offsets == known[3]).all(), "cu_seqlens changed unseen: pass a new tensor")
     return known[2]
 
 

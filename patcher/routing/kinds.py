@@ -4,17 +4,27 @@ import math
 
 import torch
 
+from .. import torch_private
 from ..backends.base import CallSpec, dtype_name
 from ..call import Call
 from ..device import Device
 from ..masks.layout import Layout
-from .tuner import slowness
+
+
+def slowness(device: Device, dtype: torch.dtype) -> int:
+    """Roughly how many times longer the same call takes than on recent tensor cores."""
+    if device.kind == "cpu":
+        return 1000
+    return 1 if dtype.itemsize == 2 and (device.sm >= 80 or device.kind == "rocm") else 10
 
 
 def is_training(call: Call) -> bool:
-    """Reentrant checkpointing runs its first pass without gradients, inside an autograd.Function. That pass
-    counts as training too, so that the recomputed one takes the same route."""
-    return call.needs_grad or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    """Whether gradients will be asked of this call.
+
+    Reentrant checkpointing runs its first pass without gradients, inside an autograd.Function. That pass counts
+    too, so that the recomputed one takes the same route.
+    """
+    return call.needs_grad or not (torch_private.is_forward_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_small(call: Call, device: Device) -> bool:
@@ -67,7 +77,7 @@ def option_words(call: Call, spec: CallSpec) -> str:
 
 
 def key_of(call: Call, layout: Layout, spec: CallSpec) -> str:
-    """Plans store this text, so a change here needs a new plan version and a migration."""
+    """Names the kind. Plans store this text, so a change here needs a new plan version and a migration."""
     batch, heads, queries, size = call.q.shape
     form, whole, blocks = shape_class(layout)
     source = "offsets" if call.offsets else "unmasked" if call.mask is None else "masked"

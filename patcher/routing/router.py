@@ -1,9 +1,10 @@
-"""The hot path: recognise a call, lower its mask, run its lane and count it."""
+"""The door for hosts, and the hot path: recognise a call, lower its mask, run its fallback chain and count it."""
 
-import copy
+import hashlib
 import itertools
-import logging
+import threading
 import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,37 +12,44 @@ import torch
 from torch import Tensor
 
 from .. import device as devices
-from ..backends.base import dtype_name
+from .. import torch_private
 from ..call import Call
-from ..checks import reference
-from ..checks.guard import Guard
+from ..checks import guard, reference
 from ..device import Device
 from ..errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
 from ..execution import strategies
-from ..hosts.stock import Host
 from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
 from ..report import Report, Row
 from ..settings import Settings
-from . import kinds, tuner
-from .chains import Chooser, Lane, Pick
+from . import kinds, policy, tuner
+from .context import Context, Host, Run
 from .offers import STOCK, Route
+from .plan import Plan
+from .planner import FallbackChain, Planner, facts_of
+from .policy import Candidate
+from .shortcuts import Shortcuts
+from .tally import Tally
 
-_log = logging.getLogger("attnswitch")
-_MOST_SITES = 1024
-_MOST_ROWS = 200
-_tokens = itertools.count(1)
-# Compiled graphs hold a router's token, as they cannot hold the router. A number could turn symbolic.
-ROUTERS: "weakref.WeakValueDictionary[str, Router]" = weakref.WeakValueDictionary()
+# Wraps each call, to time or capture it: (call, context, a function that runs the call) -> output.
+Observer = Callable[[Call, Context, Callable[[], Tensor]], Tensor]
+
+_MOST_SIGNATURES = 1024
+_serials = itertools.count(1)
+ROUTERS: "weakref.WeakValueDictionary[str, Router]" = weakref.WeakValueDictionary()  # by token
 
 
 @dataclass
-class _Site:
-    """Calls of exactly one shape, dtype and set of options."""
+class _Signature:
+    """What is known of the calls of exactly one shape, dtype and set of options."""
 
     device: Device
     stock_row: Row | None = None  # set where every such call goes straight to stock
-    lanes: dict[tuple[str, bool, int], Lane] = field(default_factory=dict)
+    chains: dict[tuple[str, bool, int], FallbackChain] = field(default_factory=dict)
+
+
+class _Thread(threading.local):
+    run: Run | None = None
 
 
 class _Fault(Exception):
@@ -49,165 +57,184 @@ class _Fault(Exception):
 
 
 class Router:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.chooser = Chooser(settings)
-        self.guard = Guard(settings)
-        self.token = str(next(_tokens))
+    """Routes the calls of one patch."""
+
+    def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
+        self.settings, self.observer = settings, observer
+        self.shortcuts = Shortcuts()
+        # A compiled graph holds this in place of the router. With the settings in it, a graph that was saved
+        # cannot bind to another process's router that computes something else. A number could turn symbolic.
+        self.token = f"{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}-{next(_serials)}"
         ROUTERS[self.token] = self
-        self.compiled = False  # compiled graphs do not say which module a call is from
-        self._sites: dict[tuple[Any, ...], _Site] = {}
-        self._rows: dict[tuple[str, ...], Row] = {}
+        self.compiled = False
+        self._tally = Tally()
+        self._planner = Planner(settings, self._tally)
+        self._signatures: dict[tuple[Any, ...], _Signature] = {}
         self._checked: dict[tuple[str, str], int] = {}  # the largest call on which a route has proved right
+        self._thread, self._latest_run = _Thread(), Run()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Router, (self.settings,)  # a copied model gets a router and a report of its own
 
-    def attend(self, call: Call, host: Host, layer: str = "", seen: list[Row | None] | None = None) -> Tensor:
-        """`seen` gets the call's row if it was never a candidate for anything but stock, else None."""
+    @property
+    def plan(self) -> Plan:
+        """The choices that were used."""
+        return self._planner.plan
+
+    def report(self) -> Report:
+        return self._tally.report()
+
+    def reset(self) -> None:
+        """Starts the report, and what is known of each layer, afresh. Choices stay."""
+        self._tally.reset()
+        self._thread, self._latest_run = _Thread(), Run(self._latest_run.step, self._latest_run.steps)
+
+    def start_run(self, steps: int | None = None) -> Run:
+        """Begins a generation in this thread. Threads that begin none, such as a model's workers, follow it."""
+        run = self._thread.run = self._latest_run = Run(0, steps)
+        return run
+
+    def set_step(self, step: int, steps: int | None = None) -> None:
+        """Moves this thread's run to a step. An earlier step than the last begins a new run."""
+        run = self._thread.run
+        if run is None or step < (run.step or 0):
+            run = self.start_run()
+        run.step, run.steps = step, steps or run.steps
+
+    def context(self, component: str = "", layer: str = "", branch: Hashable = None) -> Context:
+        run = self._thread.run or self._latest_run
+        return Context(run, component, layer, run.step, run.steps, branch)
+
+    def note(self, text: str, warn: bool = False) -> None:
+        """Adds a line to the report, such as why a call was not routed."""
+        self.shortcuts.saw(None)
+        self._tally.note(text, warn)
+
+    def count_stock(self, call: Call, context: Context, reason: str) -> None:
+        """Counts a call that stays with its host, and whose mask must not be read."""
+        self.shortcuts.saw(None)
+        layout = NONE if call.mask is None else BIAS
+        self._tally.row(call, layout, context.component, Candidate(None, reason), {}).count += 1
+
+    def attend(self, call: Call, host: Host, context: Context) -> Tensor:
+        """The call's result, by the first route of its fallback chain that works."""
+        if self.observer is None:
+            return self._attend(call, host, context)
+        self.shortcuts.saw(None)
+        return self.observer(call, context, lambda: self._attend(call, host, context))
+
+    def _attend(self, call: Call, host: Host, context: Context) -> Tensor:
         q, k, mask = call.q, call.k, call.mask
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
-            self.count_stock(call, "a CUDA graph is being captured")
-            return host.run(call)
-        signature = (
+            self.count_stock(call, context, "a CUDA graph is being captured")
+            return host.stock(call)
+        key = (
             q.shape, k.shape, call.v.shape[3], q.dtype, q.device, q.stride(3), k.stride(3), call.v.stride(3),
             None if mask is None else (mask.shape, mask.dtype, mask.requires_grad),
-            call.options, call.offsets is None, call.exact_only, host.name, host.kernel,
+            call.options, call.offsets is None, call.exact_only, host.name, host.kernel, context.component,
             kinds.is_training(call), torch.are_deterministic_algorithms_enabled(),
         )  # fmt: skip
-        site = self._sites.get(signature) or self._open(signature, call, host)
-        if seen is not None:
-            seen.append(site.stock_row)
-        if site.stock_row is not None:
-            out = host.run(call)
-            site.stock_row.count += 1
-            return out
+        signature = self._signatures.get(key) or self._add_signature(key, call, host, context)
+        self.shortcuts.saw(signature.stock_row)
+        if signature.stock_row is not None:
+            try:
+                out = host.stock(call)
+                signature.stock_row.count += 1
+                return out
+            except Exception as error:
+                if not (signature.chains and is_out_of_memory(error)):  # else the chain has something smaller
+                    raise
         layout = NONE
         if mask is not None or call.offsets is not None:
-            with reference.unrecorded():
+            with torch_private.unrecorded():
                 layout = lower(call)
-        if torch.is_autocast_enabled(q.device.type):  # hosts have cast already; float32 steps must stay so
-            as_called = torch.autocast(q.device.type, torch.get_autocast_dtype(q.device.type))
-            host = host._replace(run=as_called(host.run))
-            with torch.autocast(q.device.type, enabled=False):
-                return self._route(site, call, layout, host, layer)
-        return self._route(site, call, layout, host, layer)
+        if torch_private.is_any_autocast_enabled() and torch.is_autocast_enabled(kind := q.device.type):
+            # Hosts have cast already, and a route's float32 steps must stay so.
+            as_called = torch.autocast(kind, torch.get_autocast_dtype(kind))
+            host = host._replace(run=as_called(host.run), original=host.original and as_called(host.original))
+            with torch.autocast(kind, enabled=False):
+                return self._run_chain(signature, call, layout, host, context)
+        return self._run_chain(signature, call, layout, host, context)
 
-    def _open(self, signature: tuple[Any, ...], call: Call, host: Host) -> _Site:
-        if len(self._sites) >= _MOST_SITES:
-            self._sites.clear()
-        site = _Site(devices.describe(call.q.device))
+    def _add_signature(self, key: tuple[Any, ...], call: Call, host: Host, context: Context) -> _Signature:
+        if len(self._signatures) >= _MOST_SIGNATURES:
+            self._signatures.clear()
+        signature = _Signature(devices.describe(call.q.device))
         if 0 in (call.q.numel(), call.k.numel(), call.v.numel()):
-            site.stock_row = self._stock_row(call, NONE, "the call is empty")
-        elif reason := self.chooser.stays_stock(call, host, site.device):
-            site.stock_row = self._stock_row(call, lower(call), reason)
-        self._sites[signature] = site
-        return site
+            signature.stock_row = self._tally.row(
+                call, NONE, context.component, Candidate(None, "the call is empty"), {}
+            )
+        elif reason := policy.stays_on_stock(self.settings, facts_of(call, host, signature.device)):
+            with torch_private.unrecorded():
+                layout = lower(call)
+            signature.stock_row = self._tally.row(call, layout, context.component, Candidate(None, reason), {})
+        self._signatures[key] = signature
+        return signature
 
-    def _route(self, site: _Site, call: Call, layout: Layout, host: Host, layer: str) -> Tensor:
+    def _run_chain(self, signature: _Signature, call: Call, layout: Layout, host: Host, context: Context) -> Tensor:
         shape = kinds.shape_class(layout)
-        lane = site.lanes.get(shape)
-        if lane is None:
-            lane = site.lanes[shape] = self.chooser.lane(call, layout, host, site.device)
-        detour, shortage = "", None
-        for index, pick in enumerate(lane.picks):
-            route = pick.route
-            if layout.live > pick.up_to:
-                detour = "too little is hidden to gain"
-                continue
-            if route and not route.exact and (objection := self.guard.objection(layer, lane.kind)):
-                detour = objection
+        chain = signature.chains.get(shape)
+        if chain is None:
+            chain = signature.chains[shape] = self._planner.chain(call, layout, host, signature.device)
+        skipped, shortage = "", None  # why an earlier candidate did not serve
+        for index, candidate in enumerate(chain.candidates):
+            route, measured = candidate.route, None
+            if layout.live > candidate.up_to:
+                skipped = "too little is hidden to gain"
                 continue
             try:
-                out = host.run(call) if route is None else self._run(route, call, layout, lane, site)
+                if route is None:
+                    out = host.stock(call)
+                elif route.exact:
+                    out = self._run_exact(route, call, layout, chain.kind, signature.device)
+                else:
+                    out, measured = guard.run(route, call, layout, context, chain.kind, self.settings)
+            except guard.Declined as declined:
+                skipped = declined.reason
+                self._tally.note(declined.note, warn=True)
+                continue
             except Exception as error:
                 if is_out_of_memory(error) and not must_propagate(error):
                     # Memory comes and goes, so this is not held against the route. The traceback holds tensors.
                     shortage = shortage or error.with_traceback(None)
-                    detour = f"{route.name if route else STOCK} ran out of memory"
+                    skipped = f"{route.name if route else STOCK} ran out of memory"
                     continue
                 if route is None or must_propagate(error):
                     raise
-                self._demote(lane, route, str(error) if isinstance(error, _Fault) else f"it raised {first_line(error)}")
-                del site.lanes[shape]
+                reason = str(error) if isinstance(error, _Fault) else f"it raised {first_line(error)}"
+                self._planner.rule_out(route, chain.kind, reason)
+                signature.chains.pop(shape, None)  # another thread may have met the same fault
                 break
-            if route and not route.exact and (fault := self.guard.fault(call, out, layer, lane.kind)):
-                self.note(f"{route.name} {fault} in {layer or 'a layer'}. That call was redone exactly.", warn=True)
-                detour = "this layer was demoted to exact"
-                del out
-                continue
-            row = lane.rows.get((index, detour)) or self._lane_row(lane, index, detour, call, layout)
+            if (row := chain.rows.get((index, skipped))) is None:
+                shown = candidate._replace(reason=skipped or candidate.reason)
+                row = chain.rows[index, skipped] = self._tally.row(
+                    call, layout, context.component, shown, chain.refused
+                )
             row.count += 1
             row.live = layout.live
+            if route is None and index == 0 and call.mask is None and call.offsets is None:
+                signature.stock_row = row  # with no mask to read, every such call will go the same way
+            if measured:
+                row.add_measurement(*measured)
             return out
         else:
-            if shortage:
-                raise shortage
-            reasons = "; ".join(f"{name}: {why}" for name, why in lane.refused.items())
-            raise BackendUnavailable(f"No backend can run this call ({lane.kind}). {reasons}. Run `attnswitch doctor`.")
-        return self._route(site, call, layout, host, layer)
+            raise shortage or BackendUnavailable(
+                f"No backend can run this call ({chain.kind}). {chain.reasons()}. Run `attnswitch doctor`."
+            )
+        return self._run_chain(signature, call, layout, host, context)
 
-    def _run(self, route: Route, call: Call, layout: Layout, lane: Lane, site: _Site) -> Tensor:
-        """Some faults show only at full length, so each new largest call is checked, in every process."""
-        size = call.flops
-        if not route.exact or size <= self._checked.get((lane.kind, route.name), 0):
+    def _run_exact(self, route: Route, call: Call, layout: Layout, kind: str, device: Device) -> Tensor:
+        """Runs a route, and checks each new largest call: some faults show only at full length."""
+        size, checked = call.flops, self._checked.get((kind, route.name), 0)
+        if size <= checked:
             return strategies.run(route, call, layout)
-        first = (lane.kind, route.name) not in self._checked
-        needs_trial = first and (call.needs_grad or call.options.dropout)
-        if needs_trial and (fault := tuner.trial(route, call, layout, site.device)):
+        needs_trial = not checked and (call.needs_grad or call.options.dropout)
+        if needs_trial and (fault := tuner.trial(route, call, layout, device)):
             raise _Fault(fault)
         out = strategies.run(route, call, layout)
         verdict = None if call.options.dropout else reference.judge(call, out)
         if verdict and not verdict.exact:
             raise _Fault(f"it failed its check: {verdict}")
         if verdict is None or verdict.conclusive:
-            self._checked[lane.kind, route.name] = size
+            self._checked[kind, route.name] = size
         return out
-
-    def _demote(self, lane: Lane, route: Route, reason: str) -> None:
-        failed = self.chooser.failed.setdefault(lane.kind, {})
-        if not any(route.name in earlier for earlier in self.chooser.failed.values()):
-            _log.warning("attnswitch: not using %s for %s: %s", route.name, lane.kind, reason)
-        failed[route.name] = reason
-
-    def note(self, text: str, warn: bool = False) -> None:
-        if warn and text not in self.chooser.notes:
-            _log.warning("attnswitch: %s", text)
-        self.chooser.notes[text] = None
-
-    def count_stock(self, call: Call, reason: str) -> None:
-        """For a call that stays with its host, and whose mask must not be read."""
-        self._stock_row(call, NONE if call.mask is None else BIAS, reason).count += 1
-
-    def _stock_row(self, call: Call, layout: Layout, reason: str) -> Row:
-        spec = kinds.spec_of(call, layout) if call.k.shape[1] else None
-        kind = kinds.key_of(call, layout, spec) if spec else ""
-        lane = Lane(kind, kinds.option_words(call, spec) if spec else "", [Pick(None, reason)])
-        return self._lane_row(lane, 0, "", call, layout)
-
-    def _lane_row(self, lane: Lane, index: int, detour: str, call: Call, layout: Layout) -> Row:
-        pick, q = lane.picks[index], call.q
-        route, reason = pick.route.name if pick.route else STOCK, detour or pick.reason
-        shape = [*q.shape[:3], call.k.shape[2], q.shape[3]]
-        # Each size gets a row, but not each length of padded text or packed batch, and not without end.
-        merged = call.offsets or len(self._rows) >= _MOST_ROWS
-        size = "" if merged else str(shape[: 4 if call.mask is None else 3])
-        backend = pick.route.family if pick.route else STOCK
-        fresh = Row(backend, layout.form, 0, route, shape, dtype_name(q.dtype), str(q.device), lane.options)
-        row = self._rows.setdefault((lane.kind, size, str(q.device), route, reason), fresh)
-        row.shape, row.live, row.gain, row.reason = shape, layout.live, pick.gain, reason
-        row.refused.update({name: why for name, why in lane.refused.items() if name != route})
-        lane.rows[index, detour] = row
-        return row
-
-    def report(self) -> Report:
-        rows = [copy.deepcopy(row) for row in list(self._rows.values()) if row.count]
-        return Report(rows, list(self.chooser.notes), tuning_seconds=self.chooser.tuning_seconds)
-
-    def reset(self) -> None:
-        """Start the report, and the guard's view of each layer, afresh. Choices stay."""
-        for row in list(self._rows.values()):
-            row.count = 0
-        self.chooser.notes.clear()
-        self.chooser.tuning_seconds = 0.0
-        self.guard.forget()

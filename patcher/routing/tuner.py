@@ -1,7 +1,6 @@
 """Checks and times routes on a slice of a live call."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import device as devices
+from .. import timing, torch_private
 from ..call import Call
 from ..checks import reference
 from ..device import Device
@@ -18,6 +17,8 @@ from ..execution import strategies
 from ..execution.launch import additive
 from ..masks.layout import Layout
 from ..masks.lowering import lower
+from . import policy
+from .kinds import slowness
 from .offers import STOCK, Route
 from .plan import Choice
 
@@ -26,13 +27,6 @@ _ROUNDS = 5
 _SECONDS = 0.2  # for one kind of call; two rounds always run
 _CALLS_PER_LENGTH = 500  # about one image's worth: what a kernel that plans for each length can spread that over
 _NONSENSE = 0.25  # an approximate kernel's error above this is a fault; below it, each layer is judged alone
-
-
-def slowness(device: Device, dtype: torch.dtype) -> int:
-    """Roughly how many times longer the same call takes than on recent tensor cores."""
-    if device.kind == "cpu":
-        return 1000
-    return 1 if dtype.itemsize == 2 and (device.sm >= 80 or device.kind == "rocm") else 10
 
 
 def _work(call: Call, layout: Layout) -> float:
@@ -88,7 +82,7 @@ def _own_leaves(call: Call) -> Call:
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
     """Gradient checkpointing counts what a forward pass saves, and must not count a trial's tensors."""
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), reference.unrecorded():
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor), torch_private.unrecorded():
         yield
 
 
@@ -122,7 +116,7 @@ class _Race:
     def enter(self, name: str, run: Callable[[], Tensor], route: Route | None) -> None:
         try:
             outputs: list[Tensor] = []
-            self.first[name] = devices.seconds(lambda: outputs.append(run()), self.probe.q.device)
+            self.first[name] = timing.seconds(lambda: outputs.append(run()), self.probe.q.device)
             fault = _fault(route, self.probe, outputs[0]) if route else ""
         except Exception as error:
             fault = self._excuse(name, error)
@@ -138,28 +132,23 @@ class _Race:
         return f"it raised {first_line(error)}"
 
     def _step(self, name: str) -> None:
-        out = self.entrants[name]()
-        if self.probe.needs_grad:
-            torch.autograd.grad(out, (self.probe.q, self.probe.k, self.probe.v), out.detach())
+        try:
+            out = self.entrants[name]()
+            if self.probe.needs_grad:
+                torch.autograd.grad(out, (self.probe.q, self.probe.k, self.probe.v), out.detach())
+        except Exception as error:
+            self.rejected[name] = self._excuse(name, error)
 
     def run(self) -> None:
-        deadline = time.perf_counter() + _SECONDS
-        names = list(self.entrants)
-        for finished in range(_ROUNDS):
-            for name in names:  # interleaved, so that a busy moment hits all alike
-                try:
-                    seconds = devices.seconds(partial(self._step, name), self.probe.q.device)
-                except Exception as error:
-                    self.rejected[name] = self._excuse(name, error)
-                    self.best.pop(name, None)
-                    continue
-                before = self.best.get(name, seconds)
-                self.unsteady |= max(seconds, before) > 1.25 * min(seconds, before)
-                self.best[name] = min(seconds, before)
-            names = [name for name in names if name in self.best]
-            if finished:
-                names = [name for name in names if self.best[name] < 1.5 * min(self.best.values())]
-            if finished and (len(names) < 2 or time.perf_counter() > deadline):
+        works = {name: partial(partial, self._step, name) for name in self.entrants}
+        for finished, samples in enumerate(timing.in_turns(works, self.probe.q.device, 2, _ROUNDS, _SECONDS)):
+            samples = {name: times for name, times in samples.items() if name not in self.rejected}
+            self.best = {name: min(times) for name, times in samples.items()}
+            self.unsteady = any(max(times) > 1.25 * min(times) for times in samples.values())
+            for name in list(works):
+                if name in self.rejected or (finished and self.best[name] >= 1.5 * min(self.best.values())):
+                    del works[name]
+            if finished and len(works) < 2:
                 return
 
 
@@ -204,30 +193,9 @@ def _time(
             race.enter(route.name, partial(strategies.run, route, probe, probe_layout), route)
         race.run()
     scale = _work(call, layout) / _work(probe, probe_layout)
-    lowering = devices.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0
+    lowering = timing.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0
     seconds = {name: best * scale + (name != STOCK) * lowering for name, best in race.best.items()}
     for route in routes:
         if route.backend.replans and route.name in seconds:
             seconds[route.name] += max(0.0, race.first[route.name] - race.best[route.name]) / _CALLS_PER_LENGTH
-    return _decide(routes, seconds, race.rejected, probe_layout, device), race
-
-
-def _decide(
-    routes: Sequence[Route],
-    seconds: dict[str, float],
-    rejected: dict[str, str],
-    layout: Layout,
-    device: Device,
-) -> Choice:
-    clear_gain = 0.95 if device.kind == "cpu" else 0.98  # a CPU's timings are noisier
-    # Giving up exactness takes more than a hair's gain.
-    cost = {r.name: seconds[r.name] * (1 if r.exact else 1.1) for r in routes if r.name in seconds}
-    best, up_to = min(cost, key=cost.__getitem__, default=STOCK), 1.0
-    if best != STOCK and STOCK in seconds:
-        ratio = cost[best] / seconds[STOCK]
-        if layout.whole or layout.live == 0:
-            best = best if ratio < clear_gain else STOCK
-        else:
-            # Stock pays for every score and the route for live ones, at no more than stock's price each.
-            up_to = min(1.0, layout.live + (clear_gain - ratio) / min(1.0, ratio / layout.live))
-    return Choice(best, up_to, layout.live, seconds, rejected)
+    return policy.decide(routes, seconds, race.rejected, probe_layout, device.kind == "cpu"), race

@@ -91,7 +91,8 @@ def test_a_run_on_stock_reads_no_code_again_and_takes_each_kind_of_call_apart_on
         done = run(comfy, workflow("flux", ("TinyWork", {}), switch(), steps=5))
     work = done.state["work"]
     assert calls(done.text, "stock") == work["attention.attend"] == 10
-    assert work["router.attend"] == work["router.report"] == 1
+    assert "router.attend" not in work
+    assert work["router.report"] == 1
     assert not {"rebinding._words", "model._layer", "report.table"} & set(work)
 
 

@@ -11,7 +11,7 @@ import torch
 from attnswitch.bench.measure import with_peak_memory
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.masks.layout import NONE, Layout
-from attnswitch.patcher.routing import tuner
+from attnswitch.patcher.routing import policy, tuner
 from attnswitch.patcher.routing.offers import stock_hazard
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, Attend, backend_as, keep, rows
@@ -86,10 +86,10 @@ def test_tuning_does_not_raise_the_peak():
     assert first <= second + 600 / 2**20  # the first call also keeps a copy of the 600-byte mask
 
 
-def decide(seconds, layout, device="CPU"):
+def decide(seconds, layout):
     route = mock.Mock(exact=True)
     route.name = "x"
-    return tuner._decide([route], {"stock": 1.0, "x": seconds}, {}, layout, EXAMPLES[device])
+    return policy.decide([route], {"stock": 1.0, "x": seconds}, {}, layout, on_cpu=True)
 
 
 def test_stock_is_left_only_for_a_clear_gain():
@@ -118,10 +118,7 @@ def test_a_kernel_that_plans_for_each_length_pays_for_that():
         model = Attend()
         handle = attnswitch.patch(model)
         model(*tensors(*SHAPE))
-    assert (
-        handle.router.chooser.plan.to_dict()["hardware"].popitem()[1]["calls"].popitem()[1]["seconds"]["cudnn/dense"]
-        > 2
-    )
+    assert handle.plan.to_dict()["hardware"].popitem()[1]["calls"].popitem()[1]["seconds"]["cudnn/dense"] > 2
     assert rows(handle.report()) == [("stock", "none", 1)]
 
 

@@ -128,7 +128,7 @@ def test_a_kernel_that_turns_bad_at_step_10_leaves_a_trained_models_image_right(
         assert psnr(generate(), stock) > 55
     assert sum(row.count for row in handle.report().calls if row.backend == "sage") == 6 * 10
     assert len(handle.report().notes) == 6
-    assert all("at step 10" in note for note in handle.report().notes)
+    assert all("at step 11" in note for note in handle.report().notes)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,58 @@
+"""Counts calls into the rows of a report."""
+
+import copy
+import logging
+from collections.abc import Mapping
+
+from ..backends.base import dtype_name
+from ..call import Call
+from ..masks.layout import Layout
+from ..report import Report, Row
+from . import kinds
+from .offers import STOCK
+from .policy import Candidate
+
+_log = logging.getLogger("attnswitch")
+_MOST_ROWS = 200
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.tuning_seconds = 0.0
+        self._rows: dict[tuple[str, ...], Row] = {}
+        self._notes: dict[str, None] = {}
+
+    def note(self, text: str, warn: bool = False) -> None:
+        """Adds a line to the report, once. With `warn` it goes to the log too."""
+        if text and text not in self._notes:
+            self._notes[text] = None
+            if warn:
+                _log.warning("attnswitch: %s", text)
+
+    def row(self, call: Call, layout: Layout, component: str, candidate: Candidate, refused: Mapping[str, str]) -> Row:
+        """The row that counts such calls on this candidate."""
+        q, route = call.q, candidate.route.name if candidate.route else STOCK
+        shape, kind, options = [*q.shape[:3], call.k.shape[2], q.shape[3]], "", ""
+        if call.k.shape[1]:
+            spec = kinds.spec_of(call, layout)
+            kind, options = kinds.key_of(call, layout, spec), kinds.option_words(call, spec)
+        # Each size gets a row, but not each length of padded text or packed batch, and not without end.
+        merged = call.offsets or len(self._rows) >= _MOST_ROWS
+        size = "" if merged else str(shape[: 4 if call.mask is None else 3])
+        backend = candidate.route.family if candidate.route else STOCK
+        fresh = Row(backend, layout.form, 0, route, shape, dtype_name(q.dtype), str(q.device), options)
+        row = self._rows.setdefault((component, kind, size, str(q.device), route, candidate.reason), fresh)
+        row.shape, row.live, row.gain, row.reason = shape, layout.live, candidate.gain, candidate.reason
+        row.component = component
+        row.refused.update({name: why for name, why in refused.items() if name != route})
+        return row
+
+    def report(self) -> Report:
+        rows = [copy.deepcopy(row) for row in list(self._rows.values()) if row.count]
+        return Report(rows, list(self._notes), tuning_seconds=self.tuning_seconds)
+
+    def reset(self) -> None:
+        for row in list(self._rows.values()):
+            row.count, row.density, row.error = 0, None, None
+        self._notes.clear()
+        self.tuning_seconds = 0.0

@@ -1,0 +1,86 @@
+"""Every private torch API that attnswitch uses, apart from the kernels that backends name.
+
+A name that a release of torch drops becomes its fallback, or a function that says what has gone.
+"""
+
+import contextlib
+import pkgutil
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+MISSING: list[str] = []
+
+
+def _find(path: str, fallback: Callable[..., Any] | None = None) -> Any:
+    def gone(*args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(f"torch {torch.__version__} has no {path}. Update attnswitch.")
+
+    try:
+        return pkgutil.resolve_name(path)
+    except (AttributeError, ImportError):
+        MISSING.append(path)
+        return fallback or gone
+
+
+is_forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled", lambda: True)
+is_any_autocast_enabled = _find("torch:_C._is_any_autocast_enabled", lambda: True)
+is_functorch_active = _find("torch:_C._are_functorch_transforms_active", lambda: False)
+tracing_state = _find("torch:_C._get_tracing_state", lambda: torch.jit.is_tracing() or None)
+saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+without_torch_function = _find("torch:_C.DisableTorchFunction")
+fused_sdp_choice = _find("torch:_fused_sdp_choice")
+cpu_flash_attention = _find("torch:_scaled_dot_product_flash_attention_for_cpu")
+make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
+assert_async = _find("torch:_assert_async", lambda *_: None)
+version_of = _find("torch:Tensor._version.__get__")
+_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)
+_disable_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+_dispatch_key = _find("torch:_C.DispatchKey")
+_excluded_keys = _find("torch:_C._dispatch_tls_local_exclude_set")
+_included_keys = _find("torch:_C._dispatch_tls_local_include_set")
+_force_keys = _find("torch:_C._ForceDispatchKeyGuard")
+_profiler_config = _find("torch:_C._profiler._ExperimentalConfig")
+_enable_profiler = _find("torch:autograd._enable_profiler_legacy")
+_disable_profiler = _find("torch:autograd._disable_profiler_legacy")
+
+
+def unrecorded() -> contextlib.AbstractContextManager[object]:
+    """Hides ops from dispatch modes. Selective checkpointing replays what it saw, and tuning runs only once."""
+    return _disable_dispatch_modes() if _dispatch_modes() else contextlib.nullcontext()
+
+
+def with_autograd() -> contextlib.AbstractContextManager[object]:
+    """Switches autograd back on inside a custom op, whose body runs below it."""
+    excluded = _excluded_keys()
+    for key in (_dispatch_key.AutogradFunctionality, _dispatch_key.AutogradOther, _dispatch_key.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    return _force_keys(_included_keys(), excluded)
+
+
+def at_trace_time(function: F) -> F:
+    """torch.compiler.assume_constant_result, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def with_recompile_limit(function: F, limit: int) -> F:
+    """Lets a compiled function have this many variants."""
+    return torch._dynamo.config.patch(recompile_limit=limit)(function)
+
+
+@contextlib.contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """Collects the bytes allocated and freed on the CPU, in order. The older profiler, as the newer one prints."""
+    sizes: list[int] = []
+    autograd: Any = torch.autograd
+    flags = (False, True, False, False, False)  # only memory is recorded
+    _enable_profiler(autograd.ProfilerConfig(autograd.ProfilerState.CPU, *flags, _profiler_config()))
+    try:
+        yield sizes
+    finally:
+        threads = _disable_profiler()
+    sizes += [event.cpu_memory_usage() for event in max(threads, key=len) if event.kind() == "memory_alloc"]
