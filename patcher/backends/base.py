@@ -37,6 +37,7 @@ class CallSpec(NamedTuple):
     bias_grad: bool = False
     deterministic: bool = False
     exact_only: bool = False
+    block_sparse: bool = False  # the mask can also run as block lists, by the strategies "gather" and "blocks"
 
 
 class Packing(NamedTuple):

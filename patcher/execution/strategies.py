@@ -13,7 +13,7 @@ from ..backends.base import Backend, Packing
 from ..call import Call
 from ..masks.layout import Block, Layout, Tokens, count, positions
 from ..routing.offers import Route
-from . import launch
+from . import block_sparse, launch
 
 WORKSPACE_BYTES = 2**28  # gathers, casts and padding are made for as many heads at a time as fit in this
 _TILE_QUERIES = 1024
@@ -21,6 +21,10 @@ _MOST_KEY_COPIES = 4  # of k and v, in one varlen launch
 
 
 def run(route: Route, call: Call, layout: Layout) -> Tensor:
+    if route.strategy in ("gather", "blocks"):
+        if layout.pattern is not None:
+            return block_sparse.run(route, call, layout.pattern)
+        route = route._replace(strategy="fused" if route.backend.fused else "dense")  # a slice that hides nothing
     if layout.form == "none" and call.mask is not None:
         call = replace(call, mask=None)
     q, size = call.q, call.v.shape[3]

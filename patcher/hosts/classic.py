@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..call import Options, from_sdpa
 from ..errors import InputError
-from ..masks.lowering import HIDDEN
+from ..masks.rows import HIDDEN
 from ..torch_private import make_wrapper_subclass, tree_map_only
 from .stock import MATERIALISING
 

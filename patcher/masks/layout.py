@@ -22,6 +22,16 @@ class Block(NamedTuple):
     bias: Tensor | None = None  # [1, 1, 1, its keys], added to the scores of each of its queries
 
 
+class BlockPattern(NamedTuple):
+    """A block-sparse mask. Its tables start with [items or 1, heads or 1, query blocks]."""
+
+    query_block: int  # tokens in a block
+    key_block: int
+    blocks: Tensor  # int32 [..., the largest count]: the whole key blocks that are seen, then others
+    counts: Tensor  # int32: how many are seen
+    sees_rest: Tensor  # bool: whether the keys after the last whole block are seen
+
+
 def count(tokens: Tokens) -> int:
     return tokens.stop - tokens.start if isinstance(tokens, slice) else len(tokens)
 
@@ -32,9 +42,10 @@ def positions(tokens: Tokens, device: torch.device) -> Tensor:
 
 @dataclass(eq=False)
 class Layout:
-    """Every query of every batch item is in exactly one of `blocks` and `dead`, unless both are empty.
+    """A lowered mask. Every query of every item is in exactly one of `blocks` and `dead`, unless both are empty.
 
-    With neither, the call runs whole: without its mask for `none`, and with it for `bias`.
+    With neither, the call can run whole: without its mask for `none`, and otherwise with it. A block-sparse mask
+    is such a layout, of the form `groups`, with a `pattern` for the routes that can skip its hidden blocks.
     """
 
     form: str
@@ -42,6 +53,7 @@ class Layout:
     # Queries with no live key. They get zeros, or with a bias (all finite, all huge) what torch gives.
     dead: tuple[Block, ...] = ()
     live: float = 1.0  # the share of the scores that is left to compute
+    pattern: BlockPattern | None = None
     _derived: dict[Any, Any] = field(default_factory=dict)
 
     @property
@@ -49,7 +61,7 @@ class Layout:
         return not self.blocks and not self.dead
 
     def derived(self, name: Any, build: Callable[[], T]) -> T:
-        """Index tables are built once: a layout is reused for as long as masks keep the same contents."""
+        """What `build` returns, built only once: a layout is reused while masks keep the same contents."""
         if name not in self._derived:
             with torch.inference_mode(False):  # so that a later call that trains can save them
                 self._derived[name] = build()

@@ -1,6 +1,7 @@
 """Sorts calls into kinds: those that are alike enough to share one timing."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -41,7 +42,8 @@ def spec_of(call: Call, layout: Layout) -> CallSpec:
         queries=call.q.shape[2],
         keys=call.k.shape[2],
         form=layout.form,
-        bias=layout.form == "bias",
+        bias=layout.form == "bias" or layout.pattern is not None,
+        block_sparse=layout.pattern is not None,
         causal=options.causal,
         window=options.window is not None,
         softcap=bool(options.softcap),
@@ -58,8 +60,11 @@ def _bucket(size: float, smallest: int = 1) -> int:
     return 2 ** round(math.log2(max(size, smallest)))
 
 
-def shape_class(layout: Layout) -> tuple[str, bool, int]:
+def shape_class(layout: Layout) -> tuple[str, bool, Any]:
     """What of a layout can change the best route. A padded batch has more or fewer blocks by chance."""
+    if pattern := layout.pattern:  # the share of live scores counts here, in steps of about 1.4
+        share = math.sqrt(_bucket(max(layout.live, 2**-8) ** -2))
+        return layout.form, True, f"{_bucket(pattern.query_block)}x{_bucket(pattern.key_block)} live={1 / share:.2g}"
     blocks = 0 if layout.whole or layout.form == "padding" else 8 ** (len(layout.blocks).bit_length() // 4)
     return layout.form, layout.whole, blocks
 
@@ -79,13 +84,13 @@ def option_words(call: Call, spec: CallSpec) -> str:
 def key_of(call: Call, layout: Layout, spec: CallSpec) -> str:
     """Names the kind. Plans store this text, so a change here needs a new plan version and a migration."""
     batch, heads, queries, size = call.q.shape
-    form, whole, blocks = shape_class(layout)
+    form, _, blocks = shape_class(layout)
     source = "offsets" if call.offsets else "unmasked" if call.mask is None else "masked"
     words = [
         dtype_name(spec.dtype),
         f"{_bucket(batch)}x{_bucket(heads)}x{_bucket(queries, 256)}x{_bucket(spec.keys, 512)}x{size}",
         source,
-        form if whole or form == "padding" else f"{form}~{blocks}",
+        f"{form}~{blocks}" if blocks else form,
         option_words(call, spec),
     ]
     return " ".join(filter(None, words))

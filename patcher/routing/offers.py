@@ -38,6 +38,11 @@ class Route(NamedTuple):
 
 
 def _strategies(backend: Backend, device: Device, spec: CallSpec, whole: bool) -> Iterator[CallSpec]:
+    if spec.block_sparse and backend.exact and not (spec.grad or spec.dropout or spec.softcap or spec.window):
+        if backend.blocks:
+            yield spec._replace(strategy="blocks", bias=False)
+        if backend.dense:
+            yield spec._replace(strategy="gather")
     if backend.fused:
         yield spec._replace(strategy="fused")
     if backend.varlen and not whole and not spec.bias:

@@ -42,7 +42,8 @@ MASKS = {
     "-5000, a strength of one half": (hiding(keep(64, 48, 16), -5000.0), "bias", 1),
     "hidden keys and a bias": (hiding(HOLES) + torch.linspace(0, 2, 64), "bias", 0.5),
     "token-causal": (torch.ones(64, 64, dtype=torch.bool).tril(), "bias", 1),
-    "heads that differ": (keep(64, 48, 16).transpose(0, 1), "bias", 1),
+    "heads that differ": (keep(64, 47, 16).transpose(0, 1), "bias", 1),
+    "heads that differ by whole blocks": (keep(64, 48, 16).transpose(0, 1), "groups", 0.5),
     "-10000 with no key near zero": (hiding(keep(64, 48, 16), -20.0) - 9970, "bias", 1),
 }
 

@@ -1,11 +1,13 @@
 """Checks of the block-list kernel against fp64, shared by Triton's interpreter and real GPUs."""
 
 import random
+from unittest import mock
 
+import attnswitch
 import torch
 from attnswitch.patcher.backends.triton.backend import BACKEND
 from attnswitch.patcher.masks.block_lists import BlockLists, ExtraKeys
-from exact import assert_exact, exact
+from exact import assert_exact, exact, tensors
 
 from .kernel_cases import HALVES, HEAD_SIZES
 
@@ -86,7 +88,42 @@ def far_blocks(device):
     assert_exact(out, expected(q, k, k, lists, 0.25))
 
 
+def block_mask(seed, shape, block, share):
+    """A bool mask of this shape that keeps about `share` of its blocks."""
+    counts = [-(-tokens // size) for tokens, size in zip(shape[2:], block, strict=True)]
+    kept = torch.rand(*shape[:2], *counts, generator=torch.Generator().manual_seed(seed)) < share
+    return kept.repeat_interleave(block[0], 2).repeat_interleave(block[1], 3)[..., : shape[2], : shape[3]].contiguous()
+
+
+def draw_masked_call(seed, dtype, device):
+    """q, k, v and a mask with a pattern for each head, ragged last blocks and, where it can have them, dead rows."""
+    draw = random.Random(seed)
+    block = draw.choice([(16, 16), (32, 16), (17, 40), (64, 32)])
+    queries, keys = (size * draw.randint(3, 4) + draw.choice([0, 1, size - 1]) for size in block)
+    batch, (heads, key_heads) = draw.randint(1, 2), draw.choice([(2, 2), (2, 1), (4, 2)])
+    mask = block_mask(seed, (draw.choice([1, batch]), heads, queries, keys), block, 0.4)
+    hidden = draw.choice([None, None, -torch.inf, -10000.0, torch.finfo(dtype).min])
+    mask[:, 0, : block[0]] = False
+    if hidden not in (None, -torch.inf):
+        mask[..., : block[1]] |= ~mask.any(-1, keepdim=True)
+    if hidden is not None:
+        mask = torch.zeros_like(mask, dtype=dtype).masked_fill(~mask, hidden)
+    inputs = tensors(batch, heads, queries, keys, draw.choice([8, 20]), dtype, key_heads=key_heads, device=device)
+    return *inputs, mask.to(device)
+
+
+def block_sparse_mask(device, seed):
+    """From the public function, through real lowering."""
+    q, k, v, mask = draw_masked_call(seed, HALVES[seed % 2], device)
+    launcher = BACKEND.load()
+    with mock.patch.object(launcher, "attend_blocks", wraps=launcher.attend_blocks) as attend:
+        out = attnswitch.attention(q, k, v, mask, enable_gqa=True, backend="triton", strict=True)
+    assert_exact(out, exact(q, k, v, mask))
+    assert attend.called
+
+
 CASES = [
+    *((block_sparse_mask, seed) for seed in range(6)),
     *((lists_at_head_size, size) for size in HEAD_SIZES),
     *((random_lists, seed) for seed in range(24)),
     *((lists_at_any_scale, scale) for scale in (0.0, -0.3, 2.0)),

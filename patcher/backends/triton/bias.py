@@ -11,12 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ...call import stored
+from ...masks import rows
 from .kernel import unspecialised
 from .tiles import Tiles
 
-# As in lowering: a value at or under HIDDEN hides its key if the row also has one above NEAR_ZERO.
-HIDDEN = tl.constexpr(-9984.0)
-NEAR_ZERO = tl.constexpr(-100.0)
+# A value at or under HIDDEN hides its key if the row also has one at or above NEAR_ZERO.
+HIDDEN = tl.constexpr(rows.HIDDEN)
+NEAR_ZERO = tl.constexpr(rows.NEAR_ZERO)
 VECTOR = 16
 
 
@@ -62,6 +63,7 @@ def list_tiles(
     peaks: tl.tensor, live: tl.tensor, key_tiles: tl.int32, whole_tiles: tl.int32, key_step: tl.int32,
     stored_tiles: tl.int32, TILE_Q: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Fills one query tile's row of `Bias.live` from its peaks."""
     strip = tl.program_id(0).to(tl.int64)
     peaks += strip * stored_tiles * TILE_Q
     live += strip * (key_tiles + 2)
@@ -70,7 +72,7 @@ def list_tiles(
     for start in range(0, stored_tiles, CHUNK):
         tiles = tl.minimum(start + tl.arange(0, CHUNK), stored_tiles - 1)
         row_peaks = tl.maximum(row_peaks, tl.max(tl.load(peaks + tiles[:, None] * TILE_Q + places), 0))
-    floor = tl.where(row_peaks > NEAR_ZERO, HIDDEN, -float("inf"))[None, :]
+    floor = tl.where(row_peaks >= NEAR_ZERO, HIDDEN, -float("inf"))[None, :]
     listed = 0
     partial = 0
     for start in range(0, key_tiles, CHUNK):
@@ -101,6 +103,7 @@ def _in_vectors(mask: Tensor) -> Tensor:
 
 
 def prepare(mask: Tensor, keys: int, tiles: Tiles) -> Bias:
+    """The kernel's arguments for a bool or additive mask."""
     mask = stored(mask.detach())
     key_step = int(mask.shape[3] == keys)
     mask = _in_vectors(mask if key_step else mask.expand(-1, -1, -1, tiles.keys))
