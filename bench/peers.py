@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ..patcher import torch_private
 from ..patcher.call import Call
 from ..patcher.device import describe
 from ..patcher.execution.launch import additive
@@ -65,7 +65,7 @@ def floor_calls(call: Call, layout: Layout) -> list[Call]:
 def bare_floor(calls: list[Call]) -> list[Tensor]:
     if calls[0].options.causal or calls[0].q.shape[1] != calls[0].k.shape[1]:
         return [run_sdpa(call) for call in calls]
-    return [F.scaled_dot_product_attention(call.q, call.k, call.v) for call in calls]
+    return [torch_private.sdpa(call.q, call.k, call.v) for call in calls]
 
 
 def _torch_varlen(q: Tensor, k: Tensor, v: Tensor, *rest: Any, window: tuple[int, int] | None) -> Any:
@@ -110,7 +110,7 @@ def _loop(call: Call) -> Tensor:
     """SDPA on each packed sequence, joined again."""
     assert call.offsets is not None
     lengths = [stop - start for start, stop in pairwise(call.offsets[0])]
-    pieces = map(F.scaled_dot_product_attention, *(x.split(lengths, 2) for x in (call.q, call.k, call.v)))
+    pieces = map(torch_private.sdpa, *(x.split(lengths, 2) for x in (call.q, call.k, call.v)))
     return torch.cat([piece.transpose(1, 2) for piece in pieces], 1).transpose(1, 2)
 
 

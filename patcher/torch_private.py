@@ -25,6 +25,8 @@ def _find(path: str, fallback: Callable[..., Any] | None = None) -> Any:
         return fallback or gone
 
 
+# torch's own, even where another package has put its function in place of F.scaled_dot_product_attention.
+sdpa = _find("torch:_C._nn.scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 is_forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled", lambda: True)
 is_any_autocast_enabled = _find("torch:_C._is_any_autocast_enabled", lambda: True)
 is_functorch_active = _find("torch:_C._are_functorch_transforms_active", lambda: False)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from torch import Tensor
-from torch.nn import functional
 
+from .. import torch_private
 from ..call import Options
 from .base import CallSpec
 
@@ -18,4 +18,4 @@ def few_keys(spec: CallSpec) -> Iterator[str]:
 
 def exactly(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     """For a block that the kernel would get wrong. A mask can cut one out of a call that it takes."""
-    return functional.scaled_dot_product_attention(q, k, v, bias, is_causal=options.causal, scale=options.scale)
+    return torch_private.sdpa(q, k, v, bias, is_causal=options.causal, scale=options.scale)

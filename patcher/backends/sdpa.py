@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from ..call import Options, stored
 from .base import CUDA_GRID, FLOATS, Backend
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     bias = None if bias is None else stored(bias)
-    return F.scaled_dot_product_attention(q, k, v, bias, options.dropout, options.causal, scale=options.scale)
+    return torch_private.sdpa(q, k, v, bias, options.dropout, options.causal, scale=options.scale)
 
 
 BACKEND = Backend(

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
@@ -101,7 +100,7 @@ def worst_head_error(call: Call, out: Tensor, check: int) -> float:
         actual = out[:, :, rows].float().flatten(2)
 
         def against(k: Tensor, v: Tensor) -> float:
-            expected = F.scaled_dot_product_attention(q, k, v, bias, scale=call.options.scale).float()
+            expected = torch_private.sdpa(q, k, v, bias, scale=call.options.scale).float()
             expected = expected.reshape(actual.shape)
             return float(((actual - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=1e-30)).max())
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .. import torch_private
 from ..call import Call, Options
 from ..execution.launch import additive
 from ..torch_private import unrecorded
@@ -90,7 +90,7 @@ def _exact(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
 def _stock(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     bias = None if bias is None else additive(bias, q.dtype)
     q, k, v = (tensor.contiguous()[None, None] for tensor in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, bias, scale=options.scale)[0, 0]
+    return torch_private.sdpa(q, k, v, bias, scale=options.scale)[0, 0]
 
 
 def _rows_of(call: Call, out: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import ops, torch_private
@@ -58,7 +57,7 @@ def in_graph(
     odd = query.ndim != 4 or dropout_p > 0 or any(type(tensor) not in _PLAIN for tensor in tensors)
     learned_bias = training and attn_mask is not None and attn_mask.requires_grad
     if ops.is_exporting() or ops.stays_in_graph(token, training, odd or learned_bias):
-        return F.scaled_dot_product_attention(
+        return torch_private.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
@@ -80,7 +79,7 @@ def route(
     """Eagerly: SDPA's arguments go to the router, unless their values cannot be read."""
     if reason := unreadable(query, key, value, attn_mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
-        return F.scaled_dot_product_attention(
+        return torch_private.sdpa(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     q, k, v, mask = autocast(query, key, value, attn_mask)
@@ -91,7 +90,7 @@ def route(
         return router.attend(call, TORCH, context)
 
     def original() -> Tensor:
-        out = F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        out = torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
         return out.reshape(*call.q.shape[:3], shape[-1])
 
     return router.attend(call, MATERIALISING._replace(original=original), context).reshape(shape)

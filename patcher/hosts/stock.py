@@ -1,6 +1,5 @@
 """torch's own attention as a Host."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import torch_private
@@ -14,7 +13,7 @@ from ..routing.offers import Route
 
 def run_sdpa(call: Call) -> Tensor:
     q, k, options = call.q, call.k, call.options
-    return F.scaled_dot_product_attention(
+    return torch_private.sdpa(
         q, k, call.v, call.mask, options.dropout, options.causal,
         scale=options.scale, enable_gqa=q.shape[1] != k.shape[1],
     )  # fmt: skip

@@ -105,7 +105,7 @@ def masked_attention(
         scores = q.to(wide) @ k.to(wide).mT * (q.shape[3] ** -0.5 if scale is None else scale)
         weights = (softcap * (scores / softcap).tanh()).masked_fill(~seen, -1e30).softmax(-1) * seen
         return (F.dropout(weights, dropout).to(v.dtype) @ v)[0].transpose(0, 1)
-    return F.scaled_dot_product_attention(q, k, v, seen, dropout, scale=scale)[0].transpose(0, 1)
+    return torch_private.sdpa(q, k, v, seen, dropout, scale=scale)[0].transpose(0, 1)
 
 
 def unpad(batch: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
