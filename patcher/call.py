@@ -30,6 +30,7 @@ class Call:
     # Packed sequences in a batch of one: cumulative query offsets, then key offsets.
     offsets: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     exact_only: bool = False  # the host asked for full precision
+    math_gradients: bool = False  # it needs gradients, and stock would take them through a plain softmax
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

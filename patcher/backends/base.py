@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from ..call import Call, Options
@@ -86,6 +87,15 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
+def narrowed(tensor: Tensor, *spans: slice) -> Tensor:
+    """`tensor[spans]` for a backward pass: a batch of gradients cannot be indexed by slices that cover all of it."""
+    for axis, (span, length) in enumerate(zip(spans, tensor.shape, strict=False)):
+        start, stop, _ = span.indices(length)
+        if stop - start < length:
+            tensor = tensor.narrow(axis, start, stop - start)
+    return tensor
+
+
 @dataclass(frozen=True)
 class Backend:
     name: str
@@ -111,10 +121,13 @@ class Backend:
     # A third-party kernel: the distributions that can provide it, and a function that imports it.
     # It runs only after a proof in a child process.
     distributions: tuple[str, ...] = ()
+    min_version: tuple[int, ...] = ()  # of the first of them
     load: Callable[[], object] | None = None
     exact: bool = True
     automatic: bool = True  # False: only when asked for by name
     replans: bool = False  # pays a start-up cost for each new length
+    # (device, queries, keys, options): whether `dense` launches the kernel for such a block, and doesn't call torch.
+    suits: Callable[[Device, int, int, Options], bool] | None = None
     limits: Callable[[Device, CallSpec], Iterable[str]] | None = None  # reasons that the data above cannot give
 
     def device_refusals(self, device: Device) -> Iterator[str]:
@@ -126,6 +139,15 @@ class Backend:
             yield f"it has no code for GPUs after sm_{self.max_sm}, and this one is sm_{device.sm}"
         elif self.distributions and not any(map(device.version_of, self.distributions)):
             yield f"{self.distributions[0]} is not installed"
+        elif too_old := self.too_old(device):
+            yield too_old
+
+    def too_old(self, device: Device) -> str:
+        """Says so if the installed library lacks what this backend calls. That is no fault of the install."""
+        version = device.version_of(self.distributions[0]) if self.min_version else None
+        if version is None or Version(version).release >= self.min_version:
+            return ""
+        return f"{self.distributions[0]} {version} is too old; it needs {'.'.join(map(str, self.min_version))} or newer"
 
     def refusals(self, device: Device, spec: CallSpec) -> list[str]:
         """Every reason why this backend cannot run such a call. A pure function of the two descriptions."""

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ..call import Options, stored
 from ..errors import is_out_of_memory
-from .base import FLOATS, Backend
+from .base import FLOATS, Backend, narrowed, needs_grad
 
 T = TypeVar("T")
 _MOST_SCORES = {"cpu": 2**21}  # in a tile; a GPU needs more to stay busy
@@ -25,11 +24,11 @@ class _Tile(NamedTuple):
     band: tuple[int, int] | None  # the lowest and highest diagonal of the tile that is seen
 
     def cut(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> list[Tensor]:
-        parts = [q[self.items, self.heads, self.queries]]
-        parts += [tensor[self.items, self.heads, self.keys] for tensor in (k, v)]
+        parts = [narrowed(q, self.items, self.heads, self.queries)]
+        parts += [narrowed(tensor, self.items, self.heads, self.keys) for tensor in (k, v)]
         if bias is not None:
             axes = zip(self[:4], bias.shape, strict=True)
-            parts.append(bias[tuple(part if size > 1 else slice(None) for part, size in axes)])
+            parts.append(narrowed(bias, *(part if size > 1 else slice(None) for part, size in axes)))
         return parts
 
 
@@ -99,8 +98,14 @@ def _noise(seed: int | None, device: torch.device) -> torch.Generator | None:
     return None if seed is None else torch.Generator(device).manual_seed(seed)
 
 
+def _zeros(tensor: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """Laid out like `tensor`. Made from `grad`, so that batched gradients get a batch of them."""
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return grad.new_empty_strided(tensor.shape, strides, dtype=dtype).zero_()
+
+
 class _Chunked(torch.autograd.Function):
-    """Keeps no scores for the backward pass, which computes each tile again."""
+    """Keeps no scores for the backward pass, which computes each tile again and can itself be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -109,7 +114,10 @@ class _Chunked(torch.autograd.Function):
         ctx.options = options
         ctx.save_for_backward(q, k, v, bias)
         batch, heads, queries, _ = q.shape
-        out = q.new_zeros(batch, queries, heads, v.shape[3]).transpose(1, 2)
+        # Not a transposed view, which autograd would not let the caller change in place.
+        size = v.shape[3]
+        strides = (queries * heads * size, size, heads * size, 1)
+        out = q.new_empty_strided((batch, heads, queries, size), strides).zero_()
 
         def fill(scores: int) -> None:
             noise = _noise(ctx.seed, q.device)
@@ -120,22 +128,23 @@ class _Chunked(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = q, k, v, bias = ctx.saved_tensors
-        wide = _wide(q)
+        wide, twice = _wide(q), torch.is_grad_enabled()
         learned = 4 if ctx.needs_input_grad[3] else 3
 
         def accumulate(scores: int) -> list[Any]:
-            totals: list[Any] = [torch.zeros_like(tensor, dtype=wide) for tensor in inputs[:learned]]
+            totals: list[Any] = [_zeros(tensor, grad, wide) for tensor in inputs[:learned]]
             totals += [None] * (4 - learned)
             noise = _noise(ctx.seed, q.device)
             for tile in _tiles(q, k.shape[2], ctx.options, scores):
-                parts = [part.detach() for part in tile.cut(q, k, v, bias)]
+                # Always new tensors: q, k and v may be one, and each must get only its own share.
+                parts = [part.view_as(part) if twice else part.detach() for part in tile.cut(q, k, v, bias)]
                 parts[:learned] = [part.to(wide).requires_grad_() for part in parts[:learned]]
                 with torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
                     out = _attend(parts, tile, ctx.options, noise)
-                shares = torch.autograd.grad(out, parts[:learned], grad[tile[:3]].to(wide))
+                upstream = narrowed(grad, *tile[:3]).to(wide)
+                shares = torch.autograd.grad(out, parts[:learned], upstream, create_graph=twice)
                 for total, share in zip(tile.cut(*totals), shares, strict=True):
                     total += share
             return totals
@@ -146,7 +155,10 @@ class _Chunked(torch.autograd.Function):
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    return _Chunked.apply(q, k, v, None if bias is None else stored(bias), options)
+    bias = None if bias is None else stored(bias)
+    if bias is not None and bias.dtype == torch.bool and needs_grad(q, k, v):
+        bias = bias.clone()  # torch saves a converted copy, so callers go on to change theirs
+    return _Chunked.apply(q, k, v, bias, options)
 
 
 BACKEND = Backend(

@@ -77,8 +77,17 @@ def _sampled(call: Call, attend: Attend, options: Options) -> Tensor:
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    wide = torch.float64 if q.device.type in ("cpu", "cuda") else torch.float32
-    scores = torch.cat([q.to(wide) @ part.to(wide).T for part in k.split(_KEYS_AT_ONCE)], 1) * options.scale
+    return _plain(q, k, v, bias, options, torch.float64 if q.device.type in ("cpu", "cuda") else torch.float32)
+
+
+def _math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    """As torch's math kernel rounds. SDPA would give these few rows to a fused kernel, and share its faults."""
+    return _plain(q, k, v, bias, options, torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options, wide: torch.dtype) -> Tensor:
+    q = q.to(wide) * options.scale
+    scores = torch.cat([q @ part.to(wide).T for part in k.split(_KEYS_AT_ONCE)], 1)
     if options.softcap:
         scores = options.softcap * (scores / options.softcap).tanh()
     scores = scores if bias is None else scores + bias
@@ -106,15 +115,15 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
     return float(error.nan_to_num(torch.inf, torch.inf))
 
 
-def _verdict(call: Call, result: Tensor, measure: Callable[[Tensor], Tensor], floor: float) -> Verdict:
+def _verdict(call: Call, result: Tensor, measure: Callable[[Tensor], Tensor], floor: float, stock: Attend) -> Verdict:
     expected = measure(_sampled(call, _exact, call.options))
     error = _distance(measure(result), expected)
     if error <= floor:
         return Verdict(error, floor, bool(expected.nan_to_num(0, 0, 0).any()))
     if call.options.softcap:  # stock has none, so it is judged without
         expected = measure(_sampled(call, _exact, call.options._replace(softcap=0.0)))
-    stock = _distance(measure(_sampled(call, _stock, call.options)), expected)
-    return Verdict(error, floor + (2 * stock if stock < torch.inf else 0))
+    stocks = _distance(measure(_sampled(call, stock, call.options)), expected)
+    return Verdict(error, floor + (2 * stocks if stocks < torch.inf else 0))
 
 
 def judge(call: Call, out: Tensor) -> Verdict:
@@ -122,7 +131,7 @@ def judge(call: Call, out: Tensor) -> Verdict:
     if out.shape != (*call.q.shape[:3], call.v.shape[3]):
         raise RuntimeError(f"the kernel returned a tensor of shape {list(out.shape)}")
     with torch.no_grad(), unrecorded():
-        return _verdict(call, _rows_of(call, out), lambda rows: rows, _FLOOR[call.q.dtype])
+        return _verdict(call, _rows_of(call, out), lambda rows: rows, _FLOOR[call.q.dtype], _stock)
 
 
 def judge_gradients(call: Call, out: Tensor) -> Verdict:
@@ -133,5 +142,6 @@ def judge_gradients(call: Call, out: Tensor) -> Verdict:
         found = torch.autograd.grad(rows, (call.q, call.k, call.v), weights.to(rows.dtype))
         return torch.cat([gradient.flatten() for gradient in found]).to(torch.promote_types(out.dtype, torch.float32))
 
+    stock = _math if call.math_gradients else _stock
     # The backward pass rounds twice more: the stored output, and the gradient of the scores.
-    return _verdict(call, _rows_of(call, out), gradients, 3 * _FLOOR[call.q.dtype])
+    return _verdict(call, _rows_of(call, out), gradients, 3 * _FLOOR[call.q.dtype], stock)

@@ -1,6 +1,7 @@
 """Meets a kernel's preconditions (see DenseKernel), so that no backend has to."""
 
 import functools
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,20 +9,11 @@ from torch import Tensor
 
 from ..backends.base import Backend, needs_grad
 from ..call import Options, stored
+from .pieces import Place, join, take
+from .pieces import new_output as new_output
+from .pieces import token_major as token_major
 
 _ALIGN_BYTES = 16
-
-
-def token_major(q: Tensor) -> bool:
-    return q.stride(1) < q.stride(2)
-
-
-def new_output(q: Tensor, size: int, by_token: bool | None = None) -> Tensor:
-    """Laid out like q, as torch's is: callers go on to `.view` it."""
-    batch, heads, queries, _ = q.shape
-    if token_major(q) if by_token is None else by_token:
-        return q.new_empty(batch, queries, heads, size).transpose(1, 2)
-    return q.new_empty(batch, heads, queries, size)
 
 
 def largest_offset(tensor: Tensor) -> int:
@@ -77,9 +69,10 @@ def dense(backend: Backend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
     too_many_scores = batch * heads * queries * keys > backend.max_scores
     too_far = batch * heads * max(queries, keys) * size > backend.max_offset
     if batch > 1 and (batch > backend.max_grid or too_many_scores or too_far):
-        masks = mask.tensor_split(2) if mask is not None and len(mask) > 1 else (mask, mask)
-        halves = zip(q.tensor_split(2), k.tensor_split(2), v.tensor_split(2), masks, strict=True)
-        return torch.cat([dense(backend, *half, options) for half in halves])
+        places = [Place(items=half) for half in _halves(batch)]
+        masks = take(mask, places) if mask is not None and len(mask) > 1 else (mask, mask)
+        halves = zip(take(q, places), take(k, places), take(v, places), masks, strict=True)
+        return join(q, v.shape[3], places, (dense(backend, *half, options) for half in halves))
     if options.window is not None and ("window" not in backend.features or too_many_scores):
         if options.window != (-1, 0) or queries != keys or "causal" not in backend.features:
             return _band(backend, q, k, v, options, options.window, keys - queries)
@@ -87,18 +80,28 @@ def dense(backend: Backend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
     if too_many_scores and queries > 1:
         if options.causal:
             return _band(backend, q, k, v, options, (-1, 0), 0)
-        masks = mask.tensor_split(2, 2) if mask is not None and mask.shape[2] > 1 else (mask, mask)
-        rows = zip(q.tensor_split(2, 2), masks, strict=True)
-        return torch.cat([dense(backend, part, k, v, bias, options) for part, bias in rows], 2)
+        places = [Place(tokens=half) for half in _halves(queries)]
+        masks = take(mask, places) if mask is not None and mask.shape[2] > 1 else (mask, mask)
+        rows = zip(take(q, places), masks, strict=True)
+        return join(q, v.shape[3], places, (dense(backend, part, k, v, bias, options) for part, bias in rows))
     if mask is None:
         return backend.dense(q, k, v, None, options)
+    training = needs_grad(q, k, v, mask)
+    if training and mask.is_inference():  # autograd cannot save one
+        mask = stored(mask).clone()
     if "dead_rows" in backend.features:
         return backend.dense(q, k, v, _bias(backend, mask, q, keys), options)
     mask = stored(mask)
     dead = ~mask.any(-1, keepdim=True) if mask.dtype == torch.bool else mask.amax(-1, keepdim=True).isneginf()
+    if not training:
+        return backend.dense(q, k, v, _bias(backend, mask, q, keys), options).masked_fill_(dead, 0)
     # In a backward pass such a row's NaN would reach the other rows' gradients, so there it is opened first.
-    opened = mask.masked_fill(dead, mask.dtype == torch.bool) if needs_grad(q, k, v, mask) else mask
+    opened = mask.masked_fill(dead, mask.dtype == torch.bool)
     return backend.dense(q, k, v, _bias(backend, opened, q, keys), options).masked_fill(dead, 0)
+
+
+def _halves(length: int) -> tuple[slice, slice]:
+    return slice(0, length // 2), slice(length // 2, length)
 
 
 def _band(
@@ -109,7 +112,6 @@ def _band(
     left, right = (queries + keys if side < 0 else side for side in window)
     options = options._replace(window=None, causal=False)
     blind = min(queries, max(0, -shift - right))  # leading queries whose window ends before the first key
-    pieces = [q.new_zeros(*q.shape[:2], blind, v.shape[3])]
     rows = min(max(64, (left + right) // 4), 256) if q.is_cpu else 1024
 
     @functools.lru_cache(maxsize=1)  # tiles away from the edges share one
@@ -117,11 +119,15 @@ def _band(
         seen = torch.ones(1, 1, height, width, dtype=torch.bool, device=q.device)
         return additive(seen.triu(first - left).tril(first + right), q.dtype)
 
-    start = blind
-    for tile in q[:, :, blind:].split(rows, 2) if blind < queries else ():
-        stop = start + tile.shape[2]
-        visible = slice(max(0, start + shift - left), min(keys, stop + shift + right))
-        bias = band(stop - start, visible.stop - visible.start, start + shift - visible.start)
-        pieces.append(dense(backend, tile, k[:, :, visible], v[:, :, visible], bias, options))
-        start = stop
-    return torch.cat([piece.transpose(1, 2) for piece in pieces], 1).transpose(1, 2)
+    tiles = [slice(start, min(queries, start + rows)) for start in range(blind, queries, rows)]
+    reaches = [slice(max(0, tile.start + shift - left), min(keys, tile.stop + shift + right)) for tile in tiles]
+    of_queries, of_keys = ([Place(tokens=span) for span in spans] for spans in (tiles, reaches))
+
+    def results() -> Iterator[Tensor]:
+        yield q.new_zeros(())
+        parts = zip(tiles, reaches, take(q, of_queries), take(k, of_keys), take(v, of_keys), strict=True)
+        for tile, reach, some_q, some_k, some_v in parts:
+            bias = band(some_q.shape[2], some_k.shape[2], tile.start + shift - reach.start)
+            yield dense(backend, some_q, some_k, some_v, bias, options)
+
+    return join(q, v.shape[3], [Place(tokens=slice(0, blind)), *of_queries], results())

@@ -1,44 +1,77 @@
 """The strategies that run a Layout on a backend: dense, split, trim, varlen and fused."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+from functools import partial
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
 
 from ..backends import chunked
-from ..backends.base import Backend, Packing
-from ..call import Call
-from ..masks.layout import Block, Layout, Tokens, count, positions
+from ..backends.base import Backend
+from ..call import Call, stored
+from ..device import Device
+from ..masks.layout import Block, Layout, count, positions
 from ..routing.offers import Route
-from . import block_sparse, launch
+from . import block_sparse, gradients, launch
+from .packing import packs
+from .pieces import Place, fill, join, new_output, take, token_major
 
 WORKSPACE_BYTES = 2**28  # gathers, casts and padding are made for as many heads at a time as fit in this
 _TILE_QUERIES = 1024
-_MOST_KEY_COPIES = 4  # of k and v, in one varlen launch
 
 
 def run(route: Route, call: Call, layout: Layout) -> Tensor:
+    """The call's output by this route, in q's dtype and layout."""
     if route.strategy in ("gather", "blocks"):
         if layout.pattern is not None:
             return block_sparse.run(route, call, layout.pattern)
         route = route._replace(strategy="fused" if route.backend.fused else "dense")  # a slice that hides nothing
     if layout.form == "none" and call.mask is not None:
         call = replace(call, mask=None)
+    if not call.math_gradients:
+        return _run_heads(route, call, layout)
+    if call.mask is not None and not call.mask.requires_grad and (layout.whole or route.strategy == "trim"):
+        call = replace(call, mask=stored(call.mask).clone())  # the math kernel saves no mask, so callers may reuse it
+    own = partial(_run_heads, route, layout=layout)
+    if route.backend is chunked.BACKEND or call.options.dropout:  # no other kernel could draw the same dropout
+        return own(call)
+    plain = Route(chunked.BACKEND, "dense" if layout.whole else "split")
+    return gradients.like_math(call, layout, own, partial(_run_heads, plain, layout=layout))
+
+
+def launches_kernel(route: Route, call: Call, layout: Layout, device: Device) -> bool:
+    """Whether `run` would launch the backend's own kernel at all, and not hand every block to torch."""
+    suits, queries = route.backend.suits, call.q.shape[2]
+    if suits is None:
+        return True
+    if layout.whole:
+        return suits(device, queries, call.k.shape[2], call.options)
+    if route.strategy == "trim":
+        return suits(device, queries, count(_kept_range(call, layout)), call.options)
+    sizes = layout.derived("sizes", lambda: {(count(block.queries), count(block.keys)) for block in layout.blocks})
+    return any(suits(device, *size, call.options) for size in sizes)
+
+
+def _run_heads(route: Route, call: Call, layout: Layout) -> Tensor:
     q, size = call.q, call.v.shape[3]
     heads = q.shape[1]
     step = _heads_at_once(route, call, layout)
     if step < heads:
-        out = launch.new_output(q, size)
-        for start in range(0, heads, step):
-            some = slice(start, start + step)
-            out[:, some] = _run_part(route, call.part(slice(None), some), layout)
-        return out
+        places = [Place(heads=slice(start, start + step)) for start in range(0, heads, step)]
+        return join(q, size, places, (_run_part(route, part, layout) for part in _by_heads(call, places)))
     out = _run_part(route, call, layout)
-    like_q = out.transpose(1, 2).is_contiguous() if launch.token_major(q) else out.is_contiguous() or q.is_cuda
-    return out if like_q and out.dtype == q.dtype else launch.new_output(q, size).copy_(out)
+    like_q = out.transpose(1, 2).is_contiguous() if token_major(q) else out.is_contiguous() or q.is_cuda
+    return out if like_q and out.dtype == q.dtype else new_output(q, size).copy_(out)
+
+
+def _by_heads(call: Call, places: Sequence[Place]) -> Iterator[Call]:
+    group, mask = call.q.shape[1] // call.k.shape[1], call.mask
+    shared = [Place(heads=slice(p.heads.start // group, (p.heads.stop - 1) // group + 1)) for p in places]
+    masks = take(mask, places) if mask is not None and mask.shape[1] > 1 else [mask] * len(places)
+    for q, k, v, part in zip(take(call.q, places), take(call.k, shared), take(call.v, shared), masks, strict=True):
+        yield replace(call, q=q, k=k, v=v, mask=part)
 
 
 def _heads_at_once(route: Route, call: Call, layout: Layout) -> int:
@@ -51,7 +84,7 @@ def _heads_at_once(route: Route, call: Call, layout: Layout) -> int:
         backend.max_offset // (max(queries, keys) * size),
     )
     if route.strategy == "varlen" and layout.blocks:  # blocks that share keys each get a copy of them
-        keys = max(keys, *(count(pack.keys) // batch for pack in _packs(backend, call, layout)))
+        keys = max(keys, *(count(pack.keys) // batch for pack in packs(backend, call, layout)))
         limit = min(limit, backend.max_offset // (batch * max(queries, keys) * size))
     per_head = 2 * batch * (queries + keys) * size * (route.cast or call.q.dtype).itemsize
     if per_head * heads > WORKSPACE_BYTES and _copies(route, call, layout):
@@ -65,7 +98,7 @@ def _copies(route: Route, call: Call, layout: Layout) -> bool:
     if call.k.shape[1] != call.q.shape[1] and "gqa" not in route.backend.features:
         return True
     if route.strategy == "varlen":
-        return not all(isinstance(rows, slice) for pack in _packs(route.backend, call, layout) for rows in pack[:2])
+        return not all(isinstance(rows, slice) for pack in packs(route.backend, call, layout) for rows in pack[:2])
     return route.strategy == "split" and layout.derived(("copies", call.q.is_cpu), lambda: _split_copies(call, layout))
 
 
@@ -81,7 +114,7 @@ def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:
     if route.strategy == "fused":
         assert backend.fused is not None
         call = replace(call, q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
-        out = launch.new_output(call.q, size)
+        out = new_output(call.q, size)
         if layout.whole or layout.blocks:
             backend.fused(call, layout, out)
         return _fill_dead(call, layout, out)
@@ -94,71 +127,56 @@ def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:
     return out if out.shape[3] == size else out[..., :size]
 
 
-def _take(tensor: Tensor, items: slice, tokens: Tokens) -> Tensor:
-    if isinstance(tokens, slice):
-        return tensor[items, :, tokens]
-    if launch.token_major(tensor):  # whole tokens are then single runs of memory
-        return tensor[items].transpose(1, 2).index_select(1, tokens).transpose(1, 2)
-    return tensor[items].index_select(2, tokens)
+def _places(blocks: Sequence[Block], side: str) -> list[Place]:
+    return [Place(block.items, tokens=getattr(block, side)) for block in blocks]
 
 
-def _put(out: Tensor, block: Block, piece: Tensor) -> None:
-    if isinstance(block.queries, slice):
-        out[block.items, :, block.queries] = piece
-    else:
-        out[block.items].transpose(1, 2)[:, block.queries] = piece.transpose(1, 2)
+def _inputs(call: Call, blocks: Sequence[Block]) -> Iterator[tuple[Block, Tensor, Tensor, Tensor]]:
+    """Each block with its q, k and v."""
+    queries, keys = _places(blocks, "queries"), _places(blocks, "keys")
+    return zip(blocks, take(call.q, queries), take(call.k, keys), take(call.v, keys), strict=True)
 
 
-def _fill_dead(call: Call, layout: Layout, out: Tensor) -> Tensor:
-    for block in layout.dead:
-        q = _take(call.q, block.items, block.queries)
-        k, v = _take(call.k, block.items, block.keys), _take(call.v, block.items, block.keys)
+def _dead_results(call: Call, layout: Layout) -> Iterator[Tensor]:
+    for block, q, k, v in _inputs(call, layout.dead):
         if block.bias is None:
             # Zeros, as sums over nothing: the backward pass then reaches q, k and v.
-            piece = (q[..., :0].sum(-1, keepdim=True) + k.sum() + v.sum()).expand(-1, -1, -1, out.shape[3])
+            yield (q[..., :0].sum(-1, keepdim=True) + k.sum() + v.sum()).expand(-1, -1, -1, v.shape[3])
         else:
             # A fused kernel's log-sum-exp is lost beside such values, and its gradients with it.
             k, v = (launch.fit(chunked.BACKEND, tensor, q.dtype, q.shape[1]) for tensor in (k, v))
-            piece = launch.dense(chunked.BACKEND, q, k, v, block.bias, call.options)
-        _put(out, block, piece)
-    return out
+            yield launch.dense(chunked.BACKEND, q, k, v, block.bias, call.options)
 
 
-def _trim(backend: Backend, call: Call, layout: Layout) -> Tensor:
-    """One launch over the range of keys that any item keeps, with what is left of the mask."""
+def _fill_dead(call: Call, layout: Layout, out: Tensor) -> Tensor:
+    """Completes an output whose dead rows are still unwritten."""
+    if not layout.dead:
+        return out
+    places, results = _places(layout.dead, "queries"), _dead_results(call, layout)
+    if call.needs_grad:
+        return join(call.q, out.shape[3], [Place(), *places], chain([out], results))
+    return fill(out, places, results)
 
-    def kept_range() -> slice:
+
+def _kept_range(call: Call, layout: Layout) -> slice:
+    """From the first key that any item keeps to the last."""
+
+    def find() -> slice:
         if layout.dead:
-            return slice(None)
+            return slice(0, call.k.shape[2])
         ends = [positions(block.keys, call.q.device)[[0, -1]] for block in layout.blocks]
         first, last = torch.stack(torch.stack(ends).aminmax()).tolist()
         return slice(first, last + 1)
 
+    return layout.derived("kept range", find)
+
+
+def _trim(backend: Backend, call: Call, layout: Layout) -> Tensor:
+    """One launch over the range of keys that any item keeps, with what is left of the mask."""
     assert call.mask is not None
-    kept = layout.derived("kept range", kept_range)
+    kept = _kept_range(call, layout)
     mask = call.mask.expand(-1, -1, -1, call.k.shape[2])[..., kept]
     return launch.dense(backend, call.q, call.k[:, :, kept], call.v[:, :, kept], mask, call.options)
-
-
-def _cuts(blocks: Sequence[Block], tokens: list[Tokens], length: int) -> list[int] | None:
-    """Sizes of gap, block, gap, ..., gap, where the blocks are rising ranges of the same items."""
-    spans = [span for span in tokens if isinstance(span, slice)]
-    if not spans or len(spans) < len(tokens) or any(block.items != blocks[0].items for block in blocks):
-        return None
-    edges = [0, *(edge for span in spans for edge in (span.start, span.stop)), length]
-    sizes = [stop - start for start, stop in pairwise(edges)]
-    return sizes if min(sizes) >= 0 else None
-
-
-def _pieces(tensor: Tensor, layout: Layout, side: str) -> Iterable[Tensor]:
-    """Each block's queries or keys. One split costs less than many slices, above all in the backward pass."""
-    blocks = layout.blocks
-    sizes = layout.derived(side, lambda: _cuts(blocks, [getattr(b, side) for b in blocks], tensor.shape[2]))
-    if sizes is None:
-        return (_take(tensor, block.items, getattr(block, side)) for block in blocks)
-    if any(sizes[::2]):
-        return tensor[blocks[0].items].split(sizes, 2)[1::2]
-    return tensor[blocks[0].items].split(sizes[1::2], 2)
 
 
 def _equal_sequences(call: Call, layout: Layout) -> bool:
@@ -190,24 +208,25 @@ def _split(backend: Backend, call: Call, layout: Layout) -> Tensor:
             return v.expand(-1, -1, q.shape[2], -1)
         return launch.dense(backend, q, k, v, block.bias, options)
 
-    keys, values = _pieces(call.k, layout, "keys"), _pieces(call.v, layout, "keys")
-    queries = _pieces(call.q, layout, "queries")
-    results = map(attend, blocks, queries, keys, values)
     if len(blocks) == 1 and not layout.dead:
-        return next(results)
-    in_order = isinstance(queries, tuple) and not layout.dead
-    if in_order and training:
-        return torch.cat([piece.transpose(1, 2) for piece in results], 1).transpose(1, 2)
-    out = launch.new_output(call.q, call.v.shape[3])
-    if in_order and call.q.shape[2] < len(blocks) * _TILE_QUERIES:
-        for target in _pieces(out, layout, "queries"):
-            target.copy_(next(results))
-        return out
+        return attend(*next(_inputs(call, blocks)))
     tiled = call.q.is_cpu and not (training or options.window)
-    for whole, k, v in zip(blocks, keys, values, strict=True):
-        for block in _query_tiles(whole) if tiled else (whole,):
-            _put(out, block, attend(block, _take(call.q, block.items, block.queries), k, v))
-    return _fill_dead(call, layout, out)
+    tiles, of_queries, of_keys = layout.derived(("tiles", tiled), lambda: _tiling(layout, tiled))
+
+    def results() -> Iterator[Tensor]:
+        queries = take(call.q, of_queries)
+        for block, repeats, k, v in zip(blocks, tiles, take(call.k, of_keys), take(call.v, of_keys), strict=True):
+            for _ in range(repeats):
+                yield attend(block, next(queries), k, v)
+
+    places = [*of_queries, *_places(layout.dead, "queries")]
+    return join(call.q, call.v.shape[3], places, chain(results(), _dead_results(call, layout)))
+
+
+def _tiling(layout: Layout, tiled: bool) -> tuple[list[int], list[Place], list[Place]]:
+    """How many tiles of queries each block has, the places of all tiles, and the place of each block's keys."""
+    tiles = [list(_query_tiles(block)) if tiled else [block] for block in layout.blocks]
+    return [*map(len, tiles)], _places([*chain(*tiles)], "queries"), _places(layout.blocks, "keys")
 
 
 def _query_tiles(block: Block) -> Iterable[Block]:
@@ -221,61 +240,13 @@ def _query_tiles(block: Block) -> Iterable[Block]:
             yield block._replace(queries=queries[start:stop])
 
 
-class _Pack(NamedTuple):
-    queries: Tokens  # rows of the tensor seen as [batch * tokens, heads, size]
-    keys: Tokens
-    packing: Packing
-
-
-def _launches(
-    sequences: list[tuple[int, Block]], most_sequences: int, most_keys: int
-) -> Iterable[list[tuple[int, Block]]]:
-    start = keys = 0
-    for index, (_, block) in enumerate(sequences):
-        keys += count(block.keys)
-        if index - start == most_sequences or keys > most_keys:
-            yield sequences[start:index]
-            start, keys = index, count(block.keys)
-    if sequences:
-        yield sequences[start:]
-
-
-def _packs(backend: Backend, call: Call, layout: Layout) -> list[_Pack]:
-    device = call.q.device
-
-    def rows(parts: list[tuple[int, Tokens]], length: int) -> tuple[Tokens, Tensor, tuple[int, ...]]:
-        lengths = tuple(count(tokens) for _, tokens in parts)
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
-        starts = [item * length + tokens.start for item, tokens in parts if isinstance(tokens, slice)]
-        if starts and starts == list(accumulate(lengths[:-1], initial=starts[0])):
-            return slice(starts[0], starts[0] + sum(lengths)), offsets, lengths
-        return (
-            torch.cat([positions(tokens, device) + item * length for item, tokens in parts]),
-            offsets,
-            lengths,
-        )
-
-    def build() -> list[_Pack]:
-        sequences = [(item, b) for b in layout.blocks for item in range(b.items.start, b.items.stop)]
-        sequences.sort(key=lambda sequence: sequence[0])
-        packs = []
-        for some in _launches(sequences, backend.max_grid, _MOST_KEY_COPIES * call.k.shape[0] * call.k.shape[2]):
-            queries, cu_q, lengths_q = rows([(item, b.queries) for item, b in some], call.q.shape[2])
-            keys, cu_k, lengths_k = rows([(item, b.keys) for item, b in some], call.k.shape[2])
-            packing = Packing(cu_q, cu_k, lengths_q, lengths_k, max(lengths_q), max(lengths_k))
-            packs.append(_Pack(queries, keys, packing))
-        return packs
-
-    return layout.derived(("packs", backend.max_grid, device), build)
-
-
 def _varlen(backend: Backend, call: Call, layout: Layout) -> Tensor:
     """One launch for all blocks, packed end to end."""
     assert backend.varlen is not None
     batch, heads, queries, _ = call.q.shape
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (call.q, call.k, call.v))
     out = None
-    for pack in _packs(backend, call, layout):
+    for pack in packs(backend, call, layout):
         piece = backend.varlen(q[pack.queries], k[pack.keys], v[pack.keys], pack.packing, call.options)
         if len(piece) == len(q) and isinstance(pack.queries, slice):
             return piece.unflatten(0, (batch, queries)).transpose(1, 2)

@@ -190,7 +190,7 @@ Q = torch.zeros(2, 4, 6, 8)
         ((Q, Q, Q), {"backend": {"a": 1}}, "a list of names"),
         ((Q, Q, Q), {"dropout_p": 2}, "from 0 to 1"),
         ((Q, Q, Q), {"backend": "flahs2"}, "Did you mean 'flash2'"),
-        ((Q, Q, Q), {"precision": "best"}, "'exact' or 'fast'"),
+        ((Q, Q, Q), {"precision": "best"}, "Choose 'exact', 'fast'"),
     ],
 )
 def test_bad_input_gives_one_line_with_the_remedy(arguments, options, message):
