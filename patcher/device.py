@@ -57,12 +57,27 @@ def installed_libraries() -> tuple[tuple[str, str], ...]:
 
 
 @functools.cache
+def _cudnn_version() -> int:
+    """0 where torch has no cuDNN, or found one that it was not built for."""
+    try:
+        return torch.backends.cudnn.version() or 0
+    except RuntimeError as error:
+        # It also objects to any visible card below sm_75, which does not concern the others. It objects only once.
+        return (torch.backends.cudnn.version() or 0) if "SM <" in str(error) else 0
+
+
+def _software() -> dict[str, Any]:
+    return {"system": platform.system(), "torch": version_pair(torch.__version__), "libraries": installed_libraries()}
+
+
+def describe_unopened(device: torch.device) -> Device:
+    """What is known of a CUDA device without starting CUDA: the software, and its index in place of its name."""
+    return Device("rocm" if torch.version.hip else "nvidia", f"cuda:{device.index or 0}", **_software())
+
+
+@functools.cache
 def describe(device: torch.device) -> Device:
-    common: dict[str, Any] = {
-        "system": platform.system(),
-        "torch": version_pair(torch.__version__),
-        "libraries": installed_libraries(),
-    }
+    common = _software()
     if device.type == "cpu":
         return Device("cpu", f"CPU {platform.machine()} {torch.backends.cpu.get_cpu_capability()}", **common)
     if device.type != "cuda":
@@ -74,7 +89,7 @@ def describe(device: torch.device) -> Device:
         "nvidia",
         card.name,
         sm=card.major * 10 + card.minor,
-        cudnn=torch.backends.cudnn.version() or 0,
+        cudnn=_cudnn_version(),
         torch_flash=torch.backends.cuda.is_flash_attention_available(),
         **common,
     )

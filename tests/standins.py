@@ -7,7 +7,6 @@ assert launches[-1].kernel == "flash3"
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -15,7 +14,7 @@ from attnswitch.patcher.checks.proof import Proof
 from attnswitch.patcher.device import EXAMPLES
 from backends import aten_kernels, library_kernels
 from backends.libraries import VERSIONS
-from backends.references import CARD
+from backends.references import CARD, Stream
 
 # What each third-party backend needs installed.
 LIBRARIES = {
@@ -43,19 +42,24 @@ def _prove(name, device, fresh=False):
 @contextmanager
 def posing_as(device):
     """Yields the list of kernel launches."""
-    modules = {}
+    modules, default_stream = {}, Stream(0)
     for distribution, _ in device.libraries:
         modules |= library_kernels.modules_of(distribution)
     with ExitStack() as stack:
         for context in (
             aten_kernels.registered(),
             library_kernels.visible(modules),
-            mock.patch.multiple(CARD, device=device, launches=[]),
+            mock.patch.multiple(CARD, device=device, launches=[], cudnn_plans={}, stream=default_stream),
             mock.patch("attnswitch.patcher.device.describe", lambda _: device),
-            mock.patch("attnswitch.patcher.checks.proof.prove", _prove),
+            mock.patch.multiple("attnswitch.patcher.checks.proof", prove=_prove, prepare=mock.DEFAULT),
             mock.patch.dict("attnswitch.patcher.functions._routers", clear=True),  # they remember the device
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: divmod(device.sm, 10)),
-            mock.patch.object(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0)),
+            mock.patch.multiple(
+                torch.cuda,
+                current_stream=lambda *_: CARD.stream,
+                default_stream=lambda *_: default_stream,
+                stream=lambda chosen: mock.patch.object(CARD, "stream", chosen),
+            ),
         ):
             stack.enter_context(context)
         # The references are many tiny operations, which threads only slow down on a busy machine.

@@ -1,10 +1,12 @@
 """cuDNN's fused attention, which torch ships but picks unasked only on data-centre cards."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from .. import device as devices
 from ..call import Options
 from ..device import Device
 from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec, needs_grad
@@ -14,14 +16,34 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     if k.shape[2] == 1:
         # cuDNN refuses a single key. Two copies of it give the same result, and no bias can change that.
         k, v, bias = k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1), None
-    return torch.ops.aten._scaled_dot_product_cudnn_attention.default(
-        q, k, v, bias, compute_log_sumexp=needs_grad(q, k, v), is_causal=options.causal, scale=options.scale
-    )[0]
+    training = needs_grad(q, k, v)
+    # Before 2.14 torch keeps cuDNN's backward plan by the sizes and strides of q, k, v and the bias, though the plan
+    # also fixes the strides of the output's gradient. So ours get a plan of their own, and always one layout.
+    shares_plans = training and devices.describe(q.device).torch < (2, 14)
+    out = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+        q, with_own_strides(k) if shares_plans else k, v, bias,
+        compute_log_sumexp=training, is_causal=options.causal, scale=options.scale,
+    )[0]  # fmt: skip
+    if shares_plans:
+        out.register_hook(partial(_with_strides, out.stride()))
+    return out
+
+
+def with_own_strides(tensor: Tensor) -> Tensor:
+    """A copy with a gap after each batch item, which no model's own call has."""
+    _, heads, tokens, size = tensor.shape
+    return _with_strides((heads * tokens * size + 64, size, heads * size, 1), tensor)
+
+
+def _with_strides(strides: tuple[int, ...], tensor: Tensor) -> Tensor:
+    if tensor is None or tensor.stride() == strides:  # autograd passes None for a gradient that is not needed
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     if device.cudnn < 90000:
-        yield "it needs a build of torch with cuDNN 9 or newer"
+        yield "it needs cuDNN 9 or newer, in the version that torch was built for"
     if spec.deterministic:
         yield "it is not deterministic"
     if spec.head_dim > 128:

@@ -7,7 +7,7 @@ from types import ModuleType
 from torch import Tensor
 
 from ..call import Options
-from ..device import Device, version_pair
+from ..device import Device
 from .base import CUDA_GRID, HALF, Backend, CallSpec, Packing
 from .flash_family import FlashKernels, call_library, version_2_limits
 
@@ -22,9 +22,6 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
-    version = device.version_of("flash-attn") or "0"
-    if version_pair(version) < (2, 7):
-        yield f"flash-attn {version} is too old; install 2.7 or newer"
     if spec.softcap and spec.dropout:
         yield "it takes softcap or dropout, not both"
     if device.kind == "rocm" and (spec.softcap or spec.window):
@@ -47,6 +44,7 @@ BACKEND = Backend(
     head_multiple=8,
     max_grid=CUDA_GRID,
     distributions=("flash-attn",),
+    min_version=(2, 7),
     load=_load,
     limits=_limits,
 )

@@ -14,10 +14,7 @@ from .quantised import MIN_KEYS, exactly, few_keys
 
 
 def _load() -> ModuleType:
-    kitchen = import_module("comfy_kitchen")
-    if not hasattr(kitchen, "int8_attention"):
-        raise ImportError("This comfy-kitchen has no int8 attention. Install 0.2.44 or newer.")
-    return kitchen
+    return import_module("comfy_kitchen")
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -29,6 +26,10 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     return few_keys(spec)
+
+
+def _suits(device: Device, queries: int, keys: int, options: Options) -> bool:
+    return keys >= MIN_KEYS
 
 
 BACKEND = Backend(
@@ -46,5 +47,7 @@ BACKEND = Backend(
     distributions=("comfy-kitchen",),
     load=_load,
     exact=False,
+    min_version=(0, 2, 29),  # the first with int8 attention
+    suits=_suits,
     limits=_limits,
 )

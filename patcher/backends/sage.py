@@ -1,6 +1,7 @@
 """SageAttention 1 and 2: int8 scores. `sageattn` swallows unknown arguments, such as a mask or `scale`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -30,18 +31,43 @@ def _leaks(version: tuple[int, int], keys: int) -> bool:
     return version < (2, 2) and keys % _TILE != 0 and keys < _LEAK_IS_SMALL
 
 
+def _suits(device: Device, queries: int, keys: int, options: Options) -> bool:
+    lopsided = options.causal and queries != keys
+    return keys >= MIN_KEYS and options.scale > 0 and not lopsided and not _leaks(_version(device), keys)
+
+
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    version, keys = _version(devices.describe(q.device)), k.shape[2]
-    lopsided = options.causal and q.shape[2] != keys
-    if keys < MIN_KEYS or _leaks(version, keys) or lopsided or options.scale <= 0:
+    device = devices.describe(q.device)
+    if not _suits(device, q.shape[2], k.shape[2], options):
         return exactly(q, k, v, None, options)
-    smoothing = {}
-    if version < (2, 0):  # its own smoothing would overwrite the caller's k
+    first_version, smoothing = _version(device) < (2, 0), {}
+    if first_version:  # its own smoothing would overwrite the caller's k
         k, smoothing = k - k.mean(2, keepdim=True), {"smooth_k": False}
+    by_token = q.stride(1) < q.stride(2)  # its output is contiguous in the layout that it is given
+    launch = partial(
+        _load().sageattn,
+        *(x.transpose(1, 2) if by_token else x for x in (q, k, v)),
+        tensor_layout="NHD" if by_token else "HND",
+        is_causal=options.causal,
+        sm_scale=options.scale,
+        **smoothing,
+    )
     with torch.cuda.device_of(q):  # version 1 launches on the current device, and version 2 changes it
-        return _load().sageattn(
-            q, k, v, tensor_layout="HND", is_causal=options.causal, sm_scale=options.scale, **smoothing
-        )
+        out = launch() if first_version else _on_default_stream(launch)
+    return out.transpose(1, 2) if by_token else out
+
+
+def _on_default_stream(launch: Callable[[], Tensor]) -> Tensor:
+    """Version 2's CUDA kernels name no stream, so on any other they would race with the torch calls around them."""
+    current, default = torch.cuda.current_stream(), torch.cuda.default_stream()
+    if current == default:
+        return launch()
+    default.wait_stream(current)
+    with torch.cuda.stream(default):
+        out = launch()
+    current.wait_stream(default)
+    out.record_stream(current)
+    return out
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
@@ -73,5 +99,6 @@ BACKEND = Backend(
     distributions=("sageattention",),
     load=_load,
     exact=False,
+    suits=_suits,
     limits=_limits,
 )

@@ -182,6 +182,9 @@ class Router:
             if layout.live > candidate.up_to:
                 skipped = "too little is hidden to gain"
                 continue
+            if route and not strategies.launches_kernel(route, call, layout, signature.device):
+                skipped = f"{route.family} takes no block of this call"
+                continue
             try:
                 if route is None:
                     out = host.stock(call)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from .references import Reference, flash
+from .references import CARD, Reference, flash
 
 
 def _flash(a):
@@ -41,7 +41,17 @@ def _head_major_backward(kernel, a, grad):
 
 def _cudnn_forward(a):
     out, lse, *state = _head_major_forward("cudnn", a)
-    return out, lse, None, None, a.query.shape[2], a.key.shape[2], *state, None
+    return torch.empty_like(a.query).copy_(out), lse, None, None, a.query.shape[2], a.key.shape[2], *state, None
+
+
+def _cudnn_backward(a):
+    """Before torch 2.14 a plan is found by its inputs alone, and reads dO by the strides that it was built for."""
+    grad = a.grad_out if a.grad_out.stride(3) == 1 else torch.empty_like(a.out).copy_(a.grad_out)
+    inputs = [(x.shape, x.stride()) for x in (a.query, a.key, a.value, a.attn_bias) if x is not None]
+    if CARD.device.torch < (2, 14):
+        strides = CARD.cudnn_plans.setdefault((*inputs, a.query.dtype, a.is_causal), grad.stride())
+        grad = grad.as_strided(grad.shape, strides)
+    return _head_major_backward("cudnn", a, grad)[:3]
 
 
 def _efficient(a):
@@ -85,7 +95,7 @@ _KERNELS = {
     "_scaled_dot_product_efficient_attention": lambda a: _head_major_forward("efficient", a),
     "_scaled_dot_product_efficient_attention_backward": (lambda a: _head_major_backward("efficient", a, a.grad_out_)),
     "_scaled_dot_product_cudnn_attention": _cudnn_forward,
-    "_scaled_dot_product_cudnn_attention_backward": lambda a: _head_major_backward("cudnn", a, a.grad_out)[:3],
+    "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
 }
 
 

@@ -162,10 +162,13 @@ def _sage():
     core, modules = _import(folder_of("sageattention"), "sageattention.core", {})
 
     def attend(q, k, v, scale, _k_scale, tensor_layout, output_dtype, causal):
-        assert tensor_layout == "HND" and (not causal or q.shape[2] == k.shape[2])
+        if tensor_layout == "NHD":
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        assert not causal or q.shape[2] == k.shape[2]
         if not causal:  # the last tile's padding joins the softmax
             k, v = (torch.nn.functional.pad(x, (0, 0, 0, -x.shape[2] % 64)) for x in (k, v))
-        return _head_major("sage", q, k, v.to(output_dtype), scale, top_left=causal)
+        out = _head_major("sage", q, k, v.to(output_dtype), scale, top_left=causal)
+        return (out.transpose(1, 2) if tensor_layout == "NHD" else out).contiguous()
 
     core.per_block_int8 = lambda q, k, sm_scale, tensor_layout: (q, sm_scale, k, None)
     core.attn_false = functools.partial(attend, causal=False)

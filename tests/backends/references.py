@@ -26,9 +26,22 @@ class Card:
 
     device: object = None
     launches: list = field(default_factory=list)
+    cudnn_plans: dict = field(default_factory=dict)  # the strides of dO that each backward plan was built for
+    stream: object = None  # the current one
 
 
 CARD = Card()
+
+
+@dataclass(eq=False)
+class Stream:
+    """A CUDA stream that notes which streams it has waited for, and after how many launches."""
+
+    cuda_stream: int
+    waits: list = field(default_factory=list)
+
+    def wait_stream(self, other):
+        self.waits.append((other, len(CARD.launches)))
 
 
 def _assert_aligned(tensor, name):

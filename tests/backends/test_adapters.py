@@ -3,13 +3,21 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import permutations
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from attnswitch.bench.measure import with_peak_memory
+from attnswitch.patcher import device as devices
 from attnswitch.patcher.backends import flash_family
+from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.call import Options
+from attnswitch.patcher.execution.launch import dense
 from backends.adapter_checks import ADAPTERS, Case, assert_near, cases_for, check_dropout, check_kernel
+from backends.references import CARD, Stream
 from exact import exact, tensors
 from standins import card, posing_as
 
@@ -81,28 +89,95 @@ def test_blocks_that_a_quantised_kernel_would_get_wrong_run_exactly(name, keys, 
     assert bool(launches) == quantised
 
 
-@pytest.mark.parametrize(("version", "quantised"), [("2.0.1", False), ("2.2.0+cu128torch2.9.1", True)])
-def test_sage_2_gets_the_callers_keys_and_no_argument_that_it_would_swallow(version, quantised):
-    """Version 2 is on no package index, so this has only its signature."""
-    q, k, v = tensors(1, 2, 8, 300, 64, torch.float16)
-    given_keys = []
+def install_sage_2():
+    """Version 2 is on no package index, so this has only its signature. Returns the keys and stream of each call."""
+    calls = []
 
     def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, return_lse=False, **swallowed):
-        assert tensor_layout == "HND" and not swallowed
-        given_keys.append(k)
-        return exact(q, k, v, causal=is_causal, scale=sm_scale).to(q.dtype)
+        assert not swallowed
+        calls.append((k, CARD.stream))
+        CARD.launches.append("sage")
+        axes = (1, 2) if tensor_layout == "NHD" else (1, 1)
+        out = exact(*(x.transpose(*axes) for x in (q, k, v)), causal=is_causal, scale=sm_scale)
+        return out.to(q.dtype).transpose(*axes).contiguous()
 
+    sys.modules["sageattention"] = SimpleNamespace(sageattn=sageattn)
+    return calls
+
+
+@pytest.mark.parametrize(("version", "quantised"), [("2.0.1", False), ("2.2.0+cu128torch2.9.1", True)])
+def test_sage_2_gets_the_callers_keys_and_no_argument_that_it_would_swallow(version, quantised):
+    q, k, v = tensors(1, 2, 8, 300, 64, torch.float16)
     with posing_as(card("RTX 4090", "sage", versions={"sageattention": version})):
-        sys.modules["sageattention"] = SimpleNamespace(sageattn=sageattn)
+        calls = install_sage_2()
         out = ADAPTERS["sage"].dense(q, k, v, None, Options(0.3))
     assert_near(out, exact(q, k, v, scale=0.3))
-    assert [given is k for given in given_keys] == [True] * quantised
+    assert [given.data_ptr() for given, _ in calls] == [k.data_ptr()] * quantised
 
 
-def test_an_old_comfy_kitchen_is_named_with_the_remedy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "comfy_kitchen", SimpleNamespace())
-    with pytest.raises(ImportError, match=r"Install 0\.2\.44"):
-        ADAPTERS["kitchen"].load()
+def test_sage_2_runs_on_the_default_stream_in_order_with_the_callers():
+    inputs, side = tensors(1, 2, 8, 320, 64, torch.float16), Stream(7)
+    with (
+        posing_as(card("RTX 4090", "sage", versions={"sageattention": "2.2.0"})),
+        mock.patch.object(torch.Tensor, "record_stream") as record_stream,
+    ):
+        calls, default = install_sage_2(), torch.cuda.default_stream()
+        with torch.cuda.stream(side):
+            ADAPTERS["sage"].dense(*inputs, None, Options(0.3))
+        ADAPTERS["sage"].dense(*inputs, None, Options(0.3))
+    assert [stream for _, stream in calls] == [default, default]
+    assert (default.waits, side.waits) == ([(side, 0)], [(default, 1)])  # before the first launch, and after it
+    record_stream.assert_called_once_with(side)
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_sage_writes_its_output_in_qs_layout(by_token):
+    q, k, v = (x if by_token else x.contiguous() for x in tensors(2, 2, 8, 256, 64, torch.float16))
+    with posing_as(card("RTX 4090", "sage")):
+        out = ADAPTERS["sage"].dense(q, k, v, None, Options(0.3))
+    assert out.stride() == q.stride()
+    assert_near(out, exact(q, k, v, scale=0.3))
+
+
+def test_a_biased_launch_holds_one_output():
+    q, k, v = tensors(1, 8, 512, 8, 64, torch.float16)
+    backend = replace(ADAPTERS["efficient"], dense=lambda q, *_: torch.ones_like(q))
+    mask = (torch.arange(512) > 0)[None, None, :, None].expand(1, 1, 512, 8)
+    out, peak_mb = with_peak_memory(lambda: dense(backend, q, k, v, mask, Options(1.0)), q.device)
+    assert peak_mb < 1.1 * out.nbytes / 2**20
+    assert not out[:, :, 0].any() and out[:, :, 1:].all()
+
+
+@pytest.mark.parametrize("order", list(permutations(["ours by head", "ours by token", "stock's by head"])), ids=str)
+def test_cudnns_backward_plan_never_meets_a_gradient_of_another_layout(order):
+    inputs = [x.requires_grad_() for x in tensors(2, 4, 24, 32, 64, torch.float16)]
+    upstream = tensors(2, 4, 24, 24, 64, torch.float16, seed=1)[0]
+    expected = torch.autograd.grad(exact(*inputs, scale=0.1), inputs, upstream.double())
+    with posing_as(card("RTX 4090", torch=(2, 13))):
+        for caller in order:
+            if caller.startswith("ours"):
+                out = ADAPTERS["cudnn"].dense(*inputs, None, Options(0.1))
+            else:
+                out = torch.ops.aten._scaled_dot_product_cudnn_attention(*inputs, None, True, scale=0.1)[0]
+            found = torch.autograd.grad(out, inputs, upstream.contiguous() if caller.endswith("head") else upstream)
+            for actual, wanted in zip(found, expected, strict=True):
+                assert_near(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    ("objection", "version"),
+    [
+        ("cuDNN version 91900 is not compatible with devices with SM < 7.5.", 91900),
+        ("cuDNN version incompatibility: PyTorch was compiled  against (9, 19, 0)", 0),
+    ],
+)
+def test_a_card_is_described_though_torch_objects_to_its_cudnn(objection, version, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "version", mock.Mock(side_effect=[RuntimeError(objection), 91900]))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="4090", major=8, minor=9))
+    monkeypatch.setattr(devices, "_cudnn_version", devices._cudnn_version.__wrapped__)
+    described = devices.describe.__wrapped__(torch.device("cuda", 0))
+    assert (described.sm, described.cudnn) == (89, version)
+    assert bool(ADAPTERS["cudnn"].refusals(described, CallSpec())) == (not version)
 
 
 def test_stand_ins_leave_nothing_behind():

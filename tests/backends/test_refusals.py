@@ -151,6 +151,8 @@ def sage(version):
         ("sage", "B200", sage("2.2.0"), {}, "no kernel for sm_100"),
         ("sage", "RTX 5090", {"sm": 121, **sage("2.2.0")}, {}, "no kernel for sm_121"),
         ("sage", WINDOWS, {"versions": {"triton-windows": None}}, {}, "needs triton"),
+        ("kitchen", "Turing", {"versions": {"comfy-kitchen": "0.2.28"}}, {}, "too old"),
+        ("kitchen", "Turing", {"versions": {"comfy-kitchen": "0.2.29"}}, {}, None),
         ("kitchen", "Volta", {}, {}, "needs sm_75"),
         ("kitchen", "Turing", {}, {"bias": True}, None),
         ("kitchen", "Turing", {}, {"causal": True}, "no causal mode"),

@@ -2,12 +2,14 @@
 
 from contextlib import nullcontext
 
+import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.errors import BackendUnavailable
 from backends import routed_checks as checks
 from backends.adapter_checks import ADAPTERS
 from exact import tensors
+from fakes import keep
 from standins import card, posing_as
 
 
@@ -66,6 +68,18 @@ def test_a_card_too_new_is_refused_before_any_launch(name):
     ):
         checks.attend(name, *tensors(1, 2, 64, 64, 64, torch.float16))
     assert not launches
+
+
+@pytest.mark.parametrize("name", ["sage", "kitchen"])
+def test_the_report_names_a_quantised_kernel_only_where_it_was_launched(name):
+    inputs = tensors(1, 2, 64, 512, 64, torch.float16)
+    with posing_as(card("RTX 4090", name)) as launches:
+        for live, launched in ((40, False), (320, True), (40, False)):
+            launches.clear()
+            checks.attend(name, *inputs, keep(512, live))
+            (row,) = attnswitch.report(reset=True).calls
+            assert (row.backend == name) == (name in {launch.kernel for launch in launches}) == launched
+            assert launched or row.reason == f"{name} takes no block of this call"
 
 
 def test_the_large_gpu_checks_hold_at_a_small_size():
