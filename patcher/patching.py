@@ -1,14 +1,18 @@
 """`patch` and `unpatch`."""
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import settings
+from .checks import proof
 from .hosts import discovery, steps
 from .hosts.layer import Layer, layer_of
 from .report import Report
+from .routing.offers import STOCK
 from .routing.plan import Plan
 from .routing.router import Router
 from .settings import BackendArg, PlanArg
@@ -96,8 +100,16 @@ def patch(
     """
     router = Router(settings.parse(backend, precision, plan, strict, error_budget, fast_steps))
     models = discovery.models(target)
+    if torch.cuda.device_count() and router.settings.backends[:1] != (STOCK,):
+        proof.prepare(_likely_gpu(models.values()), approximate=router.settings.fast)
     unpatch(target)
     return Handle(router, models, target)
+
+
+def _likely_gpu(models: Iterable[nn.Module]) -> torch.device:
+    """The GPU that holds the models, or else the one that they would be moved to."""
+    held = (weight.device for model in models for weight in model.parameters() if weight.is_cuda)
+    return next(held, None) or torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
 
 def unpatch(target: Any) -> None:

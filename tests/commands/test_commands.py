@@ -237,5 +237,5 @@ def test_a_crash_in_a_proof_is_a_result_that_is_remembered(tmp_path, monkeypatch
         None,
     )
     monkeypatch.setattr(proof, "_proofs", {})
-    monkeypatch.setattr(proof, "run_in_child", None)
+    monkeypatch.setattr(proof.child, "run_proofs", None)
     assert "no kernel image" in proof.prove("flash2", CPU).detail
