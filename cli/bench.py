@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ..bench import capture, models, targets
+from ..bench import capture, models, scaling, targets
 from ..bench.calls import Result, measure_case
 from ..bench.workloads import WORKLOADS, Case
 from ..patcher import settings
@@ -23,6 +23,7 @@ from ..patcher.routing import cache
 
 Judge = Callable[[list[Result]], Iterable[targets.Target]]
 _DESCRIPTIONS = {name: w.description for name, w in WORKLOADS.items()} | {n: m[0] for n, m in models.MODELS.items()}
+_DESCRIPTIONS[scaling.NAME] = scaling.DESCRIPTION
 _LINE = "  {:<28}{:>18}{:>9}{:>10}{:>9}{:>9}{:>9}  {}"
 
 
@@ -38,6 +39,14 @@ def _line(result: Result) -> str:
     return _LINE.format(result.backend, f"{result.ms:.2f} +-{result.spread_ms:.2f}", *cells, result.detail).rstrip()
 
 
+def _growth_table(growths: list[scaling.Growth]) -> str:
+    rows = []
+    for each in growths:
+        ratios = ("" if ratio is None else f"{ratio:.2f}x" for ratio in (each.ours, each.stock, each.against_stock))
+        rows.append([each.backend, each.axis, each.passes, each.measure, *ratios, "FLAGGED" if each.flagged else ""])
+    return table(("", "ten times the", "pass", "measure", "grew", "stock's grew", "over stock's", ""), rows)
+
+
 def _of_case(case: Case, about: str, options: argparse.Namespace) -> tuple[str, Iterable[Result], Judge]:
     case = replace(case, precision=options.precision or case.precision)
     q = case.call.q
@@ -49,7 +58,12 @@ def _of_case(case: Case, about: str, options: argparse.Namespace) -> tuple[str, 
 
 def _sections(options: argparse.Namespace, device: torch.device) -> Iterator[tuple[str, Iterable[Result], Judge]]:
     for name in options.workloads or _DESCRIPTIONS:
-        if name in models.MODELS:
+        if name == scaling.NAME:
+            routed = argparse.Namespace(**{**vars(options), "backend": options.backend or "auto"})
+            dtype = options.dtype and getattr(torch, options.dtype)
+            for case in scaling.cases(device, dtype) if options.workloads else ():
+                yield *_of_case(case, "a call to compare", routed)[:2], lambda _: ()
+        elif name in models.MODELS:
             if options.workloads or importlib.util.find_spec("diffusers"):
                 results = models.measure_model(name, device, seconds=options.seconds)
             else:
@@ -99,12 +113,16 @@ def main(options: argparse.Namespace) -> int:
             [t.workload, t.ratio, f"{t.least:.2f}", f"{t.measured:.2f}", "met" if t.met else "MISSED"] for t in verdicts
         ]
         show("\n" + table(("workload", "speed of", "target", "measured", ""), cells))
+    growths = list(scaling.growths(everything))
+    if growths:
+        show("\n" + _growth_table(growths))
     if options.json:
         data = {
             "device": describe(device).name,
             "environment": cache.environment(describe(device)),
             "results": [asdict(result) for result in everything],
             "targets": [{**asdict(target), "met": target.met} for target in verdicts],
+            "growth": [{**asdict(growth), "flagged": growth.flagged} for growth in growths],
         }
         print(json.dumps(data, indent=1))
     return 0
