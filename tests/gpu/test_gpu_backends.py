@@ -1,6 +1,5 @@
 """Every installed backend against fp64 on a real GPU. It needs only torch and pytest."""
 
-import functools
 from contextlib import contextmanager
 
 import pytest
@@ -9,7 +8,7 @@ from attnswitch.patcher.checks import proof
 from attnswitch.patcher.device import describe
 from backends import adapter_checks, routed_checks
 from backends.adapter_checks import ADAPTERS
-from exact import tensors
+from exact import exact, tensors
 
 if not torch.cuda.is_available():
     pytest.skip("needs a CUDA GPU", allow_module_level=True)
@@ -20,15 +19,6 @@ INSTALLED = [name for name, backend in ADAPTERS.items() if not any(backend.devic
 # flash-attn 4 compiles for several seconds for each new set of options, so it gets a few of them.
 QUICK = [name for name in INSTALLED if name != "flash4"]
 FLASH4_CASES = ("flash4-plain", "flash4-plain-grad", "flash4-packed", "flash4-packed window")
-
-
-prove_once = functools.cache(proof.prove)
-
-
-@pytest.fixture(autouse=True)
-def shared_proofs(monkeypatch):
-    """Each test has an empty cache, and would otherwise start its own child processes."""
-    monkeypatch.setattr(proof, "prove", prove_once)
 
 
 def here(_name):
@@ -47,7 +37,7 @@ def need_gigabytes(count):
 
 @pytest.mark.parametrize("name", [name for name in offering() if ADAPTERS[name].load])
 def test_an_installed_library_passes_its_proof(name):
-    result = prove_once(name, GPU)
+    result = proof.prove(name, GPU)
     assert result.status == "working", result.detail
 
 
@@ -84,6 +74,30 @@ def test_packed_sequences(name, option, grad):
 def test_known_faults(name, check):
     need_gigabytes(5)
     check(name, GPU)
+
+
+@pytest.mark.parametrize("name", offering(grad=True))
+def test_gradients_that_arrive_in_either_layout(name):
+    inputs = [x.requires_grad_() for x in tensors(2, 4, 256, 256, 64, torch.float16, device=GPU)]
+    upstream = tensors(2, 4, 256, 256, 64, torch.float16, seed=1, device=GPU)[0]
+    expected = torch.autograd.grad(exact(*inputs), inputs, upstream.double())
+    for given in (upstream.contiguous(), upstream):
+        found = torch.autograd.grad(routed_checks.attend(name, *inputs), inputs, given)
+        for actual, wanted in zip(found, expected, strict=True):
+            adapter_checks.assert_near(actual, wanted)
+
+
+@pytest.mark.parametrize("name", [name for name in offering() if name in QUICK])
+def test_a_side_stream_gives_the_same_result(name):
+    inputs, side = tensors(1, 8, 8192, 8192, 64, torch.float16, device=GPU), torch.cuda.Stream()
+    expected = routed_checks.attend(name, *inputs)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        busy = torch.ones(8192, 8192, device=GPU)
+        one = (busy @ busy)[0, 0] / 8192  # so that the inputs are not yet written when the launch is queued
+        out = routed_checks.attend(name, *(x * one for x in inputs))
+    side.synchronize()
+    adapter_checks.assert_near(out, expected.double())
 
 
 @pytest.mark.parametrize("name", offering(keys=4))
