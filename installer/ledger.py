@@ -13,6 +13,8 @@ from typing import Any
 
 from .package_manager import InstallError
 
+BACKUP_KEY = "shelf"  # in stored ledgers and in the names of backup folders, so it cannot change
+
 
 def folder() -> Path:
     # Inside the environment: it lives and dies with it, and files get there by a rename.
@@ -22,7 +24,7 @@ def folder() -> Path:
 @dataclass
 class Ledger:
     added: dict[str, str] = field(default_factory=dict)  # distribution: fingerprint
-    replaced: dict[str, str] = field(default_factory=dict)  # distribution: the shelf of what it replaced
+    replaced: dict[str, str] = field(default_factory=dict)  # distribution: the backup of what it replaced
     proven: dict[str, Any] = field(default_factory=dict)  # backend: circumstances, and the proof's words
     rejected: dict[str, Any] = field(default_factory=dict)  # likewise
     pending: dict[str, Any] | None = None  # see transaction.py
@@ -42,15 +44,15 @@ class Ledger:
             os.fsync(file.fileno())
         os.replace(folder() / "ledger.new", folder() / "ledger.json")
 
-    def drop_unused_shelves(self) -> None:
-        used = {*self.replaced.values(), (self.pending or {}).get("shelf")}
-        for shelf in folder().glob("shelf-*"):
-            if shelf.name not in used:
-                shutil.rmtree(shelf, ignore_errors=True)  # Windows keeps a loaded DLL until a later run
+    def drop_unused_backups(self) -> None:
+        used = {*self.replaced.values(), (self.pending or {}).get(BACKUP_KEY)}
+        for backup in folder().glob(f"{BACKUP_KEY}-*"):
+            if backup.name not in used:
+                shutil.rmtree(backup, ignore_errors=True)  # Windows keeps a loaded DLL until a later run
 
 
-def new_shelf() -> Path:
-    return folder() / f"shelf-{uuid.uuid4().hex[:8]}"
+def new_backup() -> Path:
+    return folder() / f"{BACKUP_KEY}-{uuid.uuid4().hex[:8]}"
 
 
 @contextmanager
@@ -75,4 +77,4 @@ def locked() -> Iterator[Ledger]:
             raise InstallError("another install.py is at work in this environment; wait for it") from error
         ledger = Ledger.read()
         yield ledger
-        ledger.drop_unused_shelves()
+        ledger.drop_unused_backups()

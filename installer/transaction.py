@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 
-from . import distributions, shelf
-from .ledger import Ledger, folder, new_shelf
+from . import backup, distributions
+from .ledger import BACKUP_KEY, Ledger, folder, new_backup
 
 
 @contextmanager
@@ -16,14 +16,14 @@ def change(
     ledger: Ledger, name: str, version: str, replacing: Collection[str], prefixes: Collection[str]
 ) -> Iterator[None]:
     """Clear the way for the block to install a distribution. Undo it all if the block raises."""
-    shelf.require_movable(replacing)
-    before, kept = distributions.installed(), new_shelf()
+    backup.require_movable(replacing)
+    before, kept = distributions.installed(), new_backup()
     ours = name in before and ledger.added.get(name) == before[name].fingerprint
     ledger.pending = {
         "name": name,
         "version": version,
         "earlier": before[name].fingerprint if name in before else None,
-        "shelf": kept.name,
+        BACKUP_KEY: kept.name,
         "installing": False,
         "others": sorted(before.keys() - {*replacing}),
         "roots": [name, *replacing],
@@ -31,8 +31,8 @@ def change(
     }
     ledger.save()
     try:
-        shelf.put_away(replacing, kept)
-        ledger.pending |= {"installing": True, "entries": sorted(entry.name for entry in shelf.top_level())}
+        backup.move_aside(replacing, kept)
+        ledger.pending |= {"installing": True, "entries": sorted(entry.name for entry in backup.top_level())}
         ledger.save()
         yield
     except BaseException:
@@ -41,7 +41,7 @@ def change(
     if name != "torch":  # --uninstall leaves torch: everything else in the environment stands on it
         present = distributions.installed()
         ledger.added |= {new: present[new].fingerprint for new in _newcomers(ledger)}
-        if not ours:  # else what the user had is already on an earlier shelf
+        if not ours:  # else what the user had is already in an earlier backup
             ledger.replaced.pop(name, None)
             ledger.replaced |= {name: kept.name} if replacing else {}
     ledger.pending = None
@@ -60,11 +60,11 @@ def roll_back(ledger: Ledger) -> None:
     pending = ledger.pending
     assert pending
     if pending["installing"]:
-        shelf.put_away(_newcomers(ledger), new_shelf())
-        shelf.sweep(pending["entries"], pending["prefixes"], new_shelf())
+        backup.move_aside(_newcomers(ledger), new_backup())
+        backup.move_leftovers(pending["entries"], pending["prefixes"], new_backup())
         pending["installing"] = False
         ledger.save()
-    shelf.bring_back(folder() / pending["shelf"])
+    backup.restore(folder() / pending[BACKUP_KEY])
     ledger.pending = None
     ledger.save()
 
@@ -106,7 +106,7 @@ def remove(ledger: Ledger, name: str) -> None:
         "name": name,
         "version": distributions.installed()[name].version.partition("+")[0],
         "earlier": None,
-        "shelf": ledger.replaced.pop(name, None) or new_shelf().name,
+        BACKUP_KEY: ledger.replaced.pop(name, None) or new_backup().name,
         "installing": True,
         "others": sorted(distributions.installed().keys() - {name}),
         "roots": [name],

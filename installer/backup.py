@@ -1,4 +1,4 @@
-"""Takes packages out of site-packages and puts them back, by renaming their files.
+"""Moves packages from site-packages into a backup folder and restores them, by renaming their files.
 
 pip could only download the earlier version again, and that may have been a source build, a dead link, or on a
 network that is now down. Every function here can be cut short and called again.
@@ -35,7 +35,7 @@ def require_movable(names: Collection[str]) -> None:
             raise InstallError(f"the {name} in place was not installed by pip or uv; uninstall it first")
 
 
-def put_away(names: Collection[str], shelf: Path) -> None:
+def move_aside(names: Collection[str], backup: Path) -> None:
     present = distributions.installed()
     leaving = [present[name] for name in names if name in present]
     files = {file for found in leaving for file in found.files()}
@@ -48,34 +48,34 @@ def put_away(names: Collection[str], shelf: Path) -> None:
     infos = [str(found.info) for found in leaving]
     inside_info = tuple(info + os.sep for info in infos)
     paths = sorted(file for file in files if not file.startswith(inside_info) and not os.path.isdir(file))
-    _move_out([*paths, *infos], shelf)
+    _move_out([*paths, *infos], backup)
 
 
-def sweep(earlier: Collection[str], prefixes: Collection[str], shelf: Path) -> None:
-    """Put away what a killed pip left: new entries, named like the package, that no package lists."""
+def move_leftovers(earlier: Collection[str], prefixes: Collection[str], backup: Path) -> None:
+    """Move aside what a killed pip left: new entries, named like the package, that no package lists."""
     wanted = tuple(prefix.partition("-")[0] for prefix in prefixes)
     new = [str(entry) for entry in top_level() if entry.name not in earlier and entry.name.startswith(wanted)]
     owned = _owned() if new else set()
-    _move_out([path for path in new if not any((file + os.sep).startswith(path + os.sep) for file in owned)], shelf)
+    _move_out([path for path in new if not any((file + os.sep).startswith(path + os.sep) for file in owned)], backup)
 
 
-def bring_back(shelf: Path) -> None:
-    for number, name in enumerate(json.loads(_read(shelf / "paths.json") or "[]")):
-        if os.path.lexists(shelf / str(number)):
+def restore(backup: Path) -> None:
+    for number, name in enumerate(json.loads(_read(backup / "paths.json") or "[]")):
+        if os.path.lexists(backup / str(number)):
             path = Path(os.path.normpath(_prefix() / name))
             path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(shelf / str(number), path)
+            shutil.move(backup / str(number), path)
 
 
-def _move_out(paths: list[str], shelf: Path) -> None:
+def _move_out(paths: list[str], backup: Path) -> None:
     # Numbered, to stay under Windows's path limit; relative, because a portable Python gets moved.
     prefix = _prefix()
-    shelf.mkdir(parents=True, exist_ok=True)
-    (shelf / "paths.new").write_text(json.dumps([os.path.relpath(path, prefix) for path in paths]))
-    os.replace(shelf / "paths.new", shelf / "paths.json")
+    backup.mkdir(parents=True, exist_ok=True)
+    (backup / "paths.new").write_text(json.dumps([os.path.relpath(path, prefix) for path in paths]))
+    os.replace(backup / "paths.new", backup / "paths.json")
     for number, path in enumerate(paths):
         if os.path.lexists(path):
-            shutil.move(path, shelf / str(number))
+            shutil.move(path, backup / str(number))
     # An empty folder would still import, as a namespace package.
     sites = site_folders()
     folders = {parent for path in paths for parent in Path(path).parents if sites & {*parent.parents}}
