@@ -4,6 +4,7 @@ import argparse
 import json
 
 from ..doctor.diagnosis import diagnose
+from ..installer.machine import anonymous
 from ..patcher.device import choose_device
 from ..patcher.report import table
 
@@ -11,6 +12,10 @@ from ..patcher.report import table
 def main(options: argparse.Namespace) -> int:
     found = diagnose(choose_device(options.device))
     if options.json:
+        # This goes into bug reports, and a remedy's command holds the user's paths.
+        found["advice"] = found["advice"] and anonymous(found["advice"])
+        for backend in found["backends"]:
+            backend |= {key: anonymous(backend[key]) for key in ("detail", "remedy")}
         print(json.dumps(found, indent=1))
         return 0
     device = found["device"]

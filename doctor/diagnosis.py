@@ -49,6 +49,8 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
             remedy = remedies.remedy(name, machine)
         elif result.status == "broken":
             remedy = "attnswitch checks each kernel and will go round this one. A newer torch or driver may mend it."
+        if name == "triton":
+            remedy = remedies.triton_advice(machine) or remedy
         yield Finding(name, backend.summary, result.status, result.detail, remedy, result.speedup)
 
 

@@ -11,13 +11,14 @@ from typing import NamedTuple
 from . import builds, child, distributions, package_manager, plan, remedies, table, torch_build, transaction
 from .ledger import Ledger
 from .machine import Machine, detect, watched_packages
-from .package_manager import InstallError, Sources
+from .package_manager import HeldInTheWay, InstallError, Sources
 from .plan import Request, Step
 from .proving import prove
 
 # What a build of torch brings with it, each at a version of its own choosing.
 _TORCH_PARTS = ("torch", "functorch", "nvidia", "cuda", "triton", "pytorch", "rocm")
 _IMPORT_SECONDS = 300
+_TOGETHER = "together"  # in the ledger, beside the backends
 
 
 class Outcome(NamedTuple):
@@ -45,18 +46,37 @@ class Installer:
         """Each step is planned from what the earlier ones really left."""
         step = plan.torch_step(self.machine, self.request)
         yield self._install_torch(step) if step.action == "install" else without_acting(step)
+        sound = []
         for backend in filter(self.request.covers, table.PACKAGES):
             step = plan.package_step(backend, self.machine, self.request)
-            if step.action == "install":
-                yield self._install(step)
-            else:
-                yield self._check(step) if step.action == "check" else without_acting(step)
+            act = {"install": self._install, "check": self._check}.get(step.action, without_acting)
+            yield (outcome := act(step))
             self.machine = dataclasses.replace(self.machine, packages=watched_packages())
+            if step.action in ("install", "check") and outcome.status in ("installed", "kept"):
+                sound.append(backend)
+            if step.advice and outcome.status == "kept":
+                yield Outcome(backend, "advice", step.advice.rstrip("."))
+        yield from self._check_together(sound)
+
+    def _check_together(self, backends: list[str]) -> Iterator[Outcome]:
+        """Packages that each work alone may still fail in one process, which is how a model meets them."""
+        state = _digest(*map(self._state, backends))
+        if len(backends) < 2 or self._recall(self.ledger.proven, _TOGETHER, state):
+            return
+        verdicts = prove(backends, self.machine)
+        for place, (backend, verdict) in enumerate(verdicts.items()):
+            if verdict.status == "broken":
+                earlier = ", ".join(str(builds.installed(name, self.machine)) for name in backends[:place])
+                clash = f" works alone, but not after {earlier}, so uninstall one of them" if earlier else ""
+                yield Outcome(backend, "broken", f"{builds.installed(backend, self.machine)}{clash}: {verdict.detail}")
+        if not any(verdict.status in ("broken", "unknown") for verdict in verdicts.values()):
+            self.ledger.proven[_TOGETHER] = [state, "they work in one process"]
+            self.ledger.save()
 
     def _check(self, step: Step) -> Outcome:
         if earlier := self._recall(self.ledger.proven, step.name, self._state(step.name)):
             return Outcome(step.name, "kept", f"{step.reason}: {earlier}")
-        verdict = prove(step.name, self.machine)
+        verdict = prove([step.name], self.machine)[step.name]
         build, cure = step.build, remedies.diagnose(verdict.detail)[1]
         if verdict.status in ("broken", "refused") and build and not cure and not self._has_the_only(build):
             reason = f"{build}, in place of {step.reason}, which does not work here"
@@ -75,26 +95,29 @@ class Installer:
         assert build
         arguments = self.sources.arguments(step.requirements, step.index)
         source = _digest(arguments, _content(build.url))
-        attempt = _digest(source, self._state(backend), *map(self._state, _dependants(build)))
+        others = self._neighbours(backend, build)
+        attempt = _digest(source, *map(self._state, [backend, *others]))
         if earlier := self._recall(self.ledger.proven, backend, self._state(backend), source):
             return Outcome(backend, "kept", f"{build}: {earlier}")
         if backend not in self.request.named and (earlier := self._recall(self.ledger.rejected, backend, attempt)):
             return Outcome(backend, "skipped", f"{build} failed before ({earlier}); name it to try again")
         replacing = [name for name in table.PACKAGES[backend].distributions if name in self.machine.packages]
         try:
-            known_conflicts, dependants = package_manager.conflicts(), self._sound_dependants(build)
+            known_conflicts = package_manager.conflicts()
+            sound = [name for name, before in prove(others, self.machine).items() if before.status != "broken"]
             with transaction.change(self.ledger, build.distribution, build.version, replacing, [build.module]):
                 package_manager.install_alone(arguments)
                 self._add_missing_dependencies(build)
                 if conflicts := package_manager.conflicts() - known_conflicts:
                     raise Rejected(min(conflicts))
-                verdict = prove(backend, self.machine)
+                verdicts = prove([backend, *sound], self.machine)
+                verdict = verdicts.pop(backend)
                 if verdict.status == "unknown":
                     raise InstallError(verdict.detail)
                 if verdict.status in ("broken", "refused"):
                     raise Rejected(verdict.detail)
-                for other in dependants:
-                    if (after := prove(other, self.machine)).status == "broken":
+                for other, after in verdicts.items():
+                    if after.status == "broken":
                         raise Rejected(f"it breaks {builds.installed(other, self.machine)}: {after.detail}")
         except InstallError as error:
             cure = remedies.diagnose(str(error))[1]
@@ -108,9 +131,15 @@ class Installer:
         self.ledger.save()
         return Outcome(backend, "installed", f"{step.reason}: {verdict.detail}")
 
-    def _sound_dependants(self, build: builds.Build) -> list[str]:
-        present = (name for name in _dependants(build) if builds.installed(name, self.machine))
-        return [name for name in present if prove(name, self.machine).status != "broken"]
+    def _neighbours(self, backend: str, build: builds.Build) -> list[str]:
+        """The other installed backends that can run here, or that import this package if it is there."""
+        return [
+            name
+            for name in table.PACKAGES
+            if name != backend
+            and builds.installed(name, self.machine)
+            and (builds.cards_for(name, self.machine) or build.distribution in table.LEANS_ON.get(name, ()))
+        ]
 
     def _add_missing_dependencies(self, build: builds.Build) -> None:
         present = distributions.installed()
@@ -122,16 +151,18 @@ class Installer:
             transaction.expect(self.ledger, missing)
             package_manager.install_holding_the_rest(missing)
 
-    def _install_torch(self, step: Step) -> Outcome:
+    def _install_torch(self, step: Step, outdated: frozenset[str] = frozenset()) -> Outcome:
+        """`outdated` are installed packages that this torch needs in another version, such as an old setuptools."""
         present = distributions.installed()
         parts = {name: found for name, found in present.items() if name.startswith(_TORCH_PARTS)}
         names = [distributions.name_of(line) for line in step.requirements]
-        replacing = distributions.with_dependencies(names, parts)
+        replacing = distributions.with_dependencies(names, parts) | outdated
         version = step.requirements[0].partition("==")[2]
         try:
             known_conflicts = package_manager.conflicts()
-            with transaction.change(self.ledger, "torch", version, replacing, _TORCH_PARTS):
-                package_manager.install_holding_the_rest(self.sources.arguments(step.requirements, step.index))
+            with transaction.change(self.ledger, "torch", version, replacing, [*_TORCH_PARTS, *outdated]):
+                requirements = [*step.requirements, *sorted(outdated)]
+                package_manager.install_holding_the_rest(self.sources.arguments(requirements, step.index))
                 after = detect()
                 if fault := _still_wrong(after):
                     raise Rejected(fault)
@@ -140,11 +171,14 @@ class Installer:
                     if done.returncode:
                         raise Rejected(f"{companion} does not import beside it ({child.crash(done)})")
         except InstallError as error:
+            if isinstance(error, HeldInTheWay) and not error.names <= outdated:
+                return self._install_torch(step, outdated | error.names)
             status = "rolled back" if isinstance(error, Rejected) else "failed"
             return Outcome("torch", status, f"{step.reason}: {error}. The environment is as it was")
         self.machine = after
         stranded = sorted(package_manager.conflicts() - known_conflicts)
-        return Outcome("torch", "installed", ". Now ".join([step.reason, *stranded]))
+        moved = [f"{name} is {distributions.installed()[name].version}" for name in sorted(outdated)]
+        return Outcome("torch", "installed", ". Now ".join([step.reason, *moved, *stranded]))
 
     def _has_the_only(self, build: builds.Build) -> bool:
         """The default index holds one build of a version, so installing that again would mend nothing."""
@@ -175,11 +209,6 @@ def uninstall(ledger: Ledger, dry_run: bool) -> Iterator[Outcome]:
         if not dry_run:
             transaction.remove(ledger, name)
         yield Outcome(name, "remove" if dry_run else "removed", detail)
-
-
-def _dependants(build: builds.Build) -> list[str]:
-    """The backends that import this package if it is there."""
-    return [name for name, needs in table.LEANS_ON.items() if build.distribution in needs]
 
 
 def _still_wrong(machine: Machine) -> str | None:

@@ -25,6 +25,10 @@ class Build:
     publisher: str | None = None  # None for the kernel's own authors
     pointless: str | None = None  # why it is installed only when asked for by name
 
+    @property
+    def requirement(self) -> str:
+        return self.url or f"{self.distribution}=={self.version}"
+
     def __str__(self) -> str:
         return f"{self.distribution} {self.version}"
 
@@ -46,7 +50,7 @@ def match(backend: str, machine: Machine) -> Build:
         raise NoBuild(f"no known build for {machine.system} on {machine.architecture}")
     if machine.python.endswith("t"):
         raise NoBuild("no known build for a free-threaded Python")
-    if torch.series not in table.TORCH or not re.fullmatch(r"\d+\.\d+\.\d+", torch.release):
+    if not _is_known_release(torch):
         raise NoBuild(f"no known build for {torch}: the table holds releases up to {[*table.TORCH][-1]}")
     _require_room(backend, machine)
     build = _MATCHERS[backend](machine, torch, cards)
@@ -91,6 +95,32 @@ def known_flaw(distribution: str, version: str, machine: Machine) -> str | None:
     return None
 
 
+def triton_mismatch(machine: Machine) -> str | None:
+    """Says so, as a clause, if the installed Triton is not the one that this torch release was built with."""
+    torch, present = machine.torch, installed("triton", machine)
+    if not (torch and present and cards_for("triton", machine) and _is_known_release(torch)):
+        return None
+    wanted = table.TORCH[torch.series].triton
+    if numbers(present.partition(" ")[2])[:2] == numbers(wanted):
+        return None
+    return f"{present} does not match {torch}, whose torch.compile needs Triton {wanted}"
+
+
+def missing_python_folders(machine: Machine) -> str | None:
+    """Says so, as a clause, if this Python on Windows lacks a folder that Triton compiles against."""
+    missing = ["include"] * (not machine.python_headers) + ["libs"] * (not machine.python_libs)
+    if machine.system != "Windows" or not missing:
+        return None
+    return (
+        f"this Python lacks the {' and '.join(missing)} folder{'s' * (len(missing) > 1)} that Triton compiles against; "
+        f"copy include and libs beside python.exe from a full Python {machine.python}"
+    )
+
+
+def _is_known_release(torch: Torch) -> bool:
+    return torch.series in table.TORCH and bool(re.fullmatch(r"\d+\.\d+\.\d+", torch.release))
+
+
 def _require_room(backend: str, machine: Machine) -> None:
     if backend in table.OVERLAPPING and (other := installed(table.OVERLAPPING[backend], machine)):
         raise NoBuild(f"it would overwrite files of {other}")
@@ -99,9 +129,13 @@ def _require_room(backend: str, machine: Machine) -> None:
 
 
 def _require_no_clash(build: Build, machine: Machine) -> None:
-    """Whichever of xformers and flash-attn comes second may not stop xformers from importing."""
+    """Refuse a build that could not be imported beside an installed package."""
     after = {**machine.packages, build.distribution: build.version}
     xformers, flash = after.get("xformers"), after.get("flash-attn")
+    first, beyond = table.XFORMERS_WITH_FLASH3
+    both = build.distribution in ("xformers", "flash-attn-3") and "flash-attn-3" in after
+    if both and first <= numbers(xformers) < beyond:
+        raise NoBuild(f"xformers {xformers} holds its own flash-attn 3, so the two do not import together")
     if build.distribution not in ("xformers", "flash-attn") or not (xformers and flash):
         return
     oldest, newest = table.XFORMERS_OLDEST_FLASH, table.XFORMERS_NEWEST_FLASH.get(numbers(xformers)[:3])
@@ -129,11 +163,8 @@ def _triton(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     version = table.TORCH[torch.series].triton + ".*"
     if machine.system == "Linux":
         return Build("triton", version, "triton")
-    if not machine.python_headers:
-        raise NoBuild(
-            "this Python lacks the include and libs folders that Triton compiles against; "
-            f"copy both beside python.exe from a full Python {machine.python}"
-        )
+    if missing := missing_python_folders(machine):
+        raise NoBuild(missing)
     return Build("triton-windows", version, "triton", publisher="woct0rdho")
 
 
@@ -179,7 +210,7 @@ def _flash3(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     if machine.system != "Linux":
         raise NoBuild("no known build for Windows")
     if numbers(torch.version) < table.FLASH3_LEAST_TORCH or torch.index not in table.FLASH3_INDEXES:
-        raise NoBuild(f"no known build for {torch}: it needs torch 2.9 or newer on cu126 or cu130")
+        raise NoBuild(f"no known build for {torch}: it needs torch 2.9 or newer on cu126, cu128 or cu130")
     hopper = not cards or any(gpu.sm == 90 for gpu in cards)
     pointless = None if hopper else "its gain over flash-attn 2 comes from Hopper's instructions"
     version = table.FLASH3_VERSION
@@ -203,6 +234,10 @@ def _xformers(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     row = table.XFORMERS.get(torch.release) or table.XFORMERS.get(torch.series)
     if row is None or torch.index not in row.indexes:
         raise NoBuild(f"no known build for {torch}")
+    if machine.system == "Windows" and torch.index in table.XFORMERS_LINUX_ONLY:
+        raise NoBuild(f"{row.version} has no Windows build for {torch.index}")
+    if row.newest_python and numbers(machine.python) > numbers(row.newest_python):
+        raise NoBuild(f"{row.version}, the build for {torch}, stops at Python {row.newest_python}")
     sms = [gpu.sm for gpu in cards if gpu.sm]
     if row.ends_blackwell and any(sm >= 100 for sm in sms):
         raise NoBuild(f"{row.version}, the build for {torch}, ends the process on Blackwell cards")

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ..patcher.checks.child import describe_exit
+
 # ComfyUI's portable Python is started with -s, and its children must see the same packages.
 PYTHON = (sys.executable, "-s") if sys.flags.no_user_site else (sys.executable,)
 
@@ -41,6 +43,4 @@ def answer(done: subprocess.CompletedProcess[str]) -> dict[str, Any] | None:
 
 
 def crash(done: subprocess.CompletedProcess[str]) -> str:
-    last_words = done.stderr.strip().rpartition("\n")[2]
-    ending = f"signal {-done.returncode}" if done.returncode < 0 else f"exit code {done.returncode}"
-    return f"the process ended with {ending}" + (f": {last_words}" if last_words else "")
+    return f"the process ended with {describe_exit(done.returncode, done.stderr)}"

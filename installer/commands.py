@@ -11,7 +11,7 @@ import re
 import shlex
 import sys
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -37,8 +37,12 @@ class Commands:
     def pip_install(self, *arguments: str) -> str:
         """The command that installs packages with pip, or with uv where there is no pip."""
         if self.has_pip:
-            return self._join(*self.python, "-m", "pip", "install", *arguments)
+            return self.module("pip", "install", *arguments)
         return self._join("uv", "pip", "install", "--python", self.python[0], *arguments)
+
+    def module(self, name: str, *arguments: str) -> str:
+        """The command that runs a module, as `python -m` does."""
+        return self._join(*self.python, "-m", name, *arguments)
 
     def install_extra(self, extra: str) -> str:
         """The command that adds one of attnswitch's optional sets of packages, such as "app"."""
@@ -63,6 +67,14 @@ def here() -> Commands:
         has_installer=(ROOT / "install.py").is_file(),
         has_pip=has_pip(),
     )
+
+
+def elsewhere(system: str, environment: str, has_pip: bool) -> Commands:
+    """The usual commands on another machine, whose paths are unknown."""
+    if environment == "portable":  # from the portable build's top folder
+        folder = PureWindowsPath("ComfyUI/custom_nodes/attnswitch")
+        return Commands((r"python_embeded\python.exe", "-s"), folder, windows=True, has_pip=has_pip)
+    return Commands(("python",), PurePosixPath(), system == "Windows", has_pip=has_pip)
 
 
 def has_pip() -> bool:

@@ -3,7 +3,6 @@
 import csv
 import dataclasses
 import getpass
-import importlib.machinery
 import json
 import platform
 import re
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import child, distributions, table
+from . import child, commands, distributions, table
 
 MAX_FILE_BYTES = 16 << 20
 
@@ -72,6 +71,7 @@ class Machine:
     gpus: tuple[Gpu, ...] = ()
     torch: Torch | None = None
     packages: dict[str, str] = field(default_factory=dict)  # versions of those in table.WATCHED
+    python_libs: bool = True  # the libs folder, which only Windows needs
 
     def to_dict(self) -> dict[str, Any]:
         return json.loads(json.dumps(dataclasses.asdict(self)))
@@ -93,6 +93,12 @@ def numbers(version: str | None) -> tuple[int, ...]:
 def detect() -> Machine:
     driver, gpus = _ask_nvidia()
     torch, torch_gpus = _ask_torch()
+    gpus = torch_gpus or gpus or _ask_rocm()
+    return dataclasses.replace(this_python(), driver=driver, gpus=gpus, torch=torch, packages=watched_packages())
+
+
+def this_python() -> Machine:
+    """This machine without its cards, torch and packages, which takes no child process."""
     architecture = platform.machine().lower()
     libc, libc_version = platform.libc_ver()
     return Machine(
@@ -101,13 +107,9 @@ def detect() -> Machine:
         python="{}.{}".format(*sys.version_info) + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
         glibc=libc_version if libc == "glibc" else None,
         environment=_environment(),
-        # On the path alone: an ordinary search for pip turns off the distutils that torch.compile needs.
-        has_pip=importlib.machinery.PathFinder.find_spec("pip") is not None,
+        has_pip=commands.has_pip(),
         python_headers=Path(sysconfig.get_path("include"), "Python.h").exists(),
-        driver=driver,
-        gpus=torch_gpus or gpus or _ask_rocm(),
-        torch=torch,
-        packages=watched_packages(),
+        python_libs=platform.system() != "Windows" or any(Path(sys.base_prefix, "libs").glob("python3*.lib")),
     )
 
 
@@ -128,9 +130,8 @@ def load(path: Path) -> Machine:
             raise ValueError('it has no "machine" key')
         return Machine.from_dict(report["machine"])
     except (OSError, ValueError, RecursionError) as error:
-        raise ValueError(
-            f"Cannot read a machine from {path}: {error}. Write the file with `attnswitch doctor --json`."
-        ) from error
+        remedy = "Write the file on that machine, with attnswitch's `doctor --json`"
+        raise ValueError(f"Cannot read a machine from {path}: {error}. {remedy}.") from error
 
 
 def anonymous(text: str) -> str:

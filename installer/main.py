@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from . import apply, builds, ledger, plan, table, torch_build, transaction
+from . import apply, builds, commands, ledger, plan, table, torch_build, transaction
 from .apply import Outcome
 from .machine import Machine, detect, load
 from .package_manager import InstallError, Sources
@@ -36,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
     add("--uninstall", action="store_true", help="remove what install.py added, and restore what it replaced")
     add("--dry-run", action="store_true", help="print the plan and change nothing")
     add("--json", action="store_true", help="print the plan as JSON and change nothing")
-    add("--machine", type=Path, metavar="FILE", help="plan for the output of `attnswitch doctor --json`")
+    add("--machine", type=Path, metavar="FILE", help="plan for the output of attnswitch's `doctor --json`")
     add("--pytorch-mirror", type=_url, default=table.PYTORCH, metavar="URL", help="in place of %(default)s")
     add("--github-mirror", type=_url, default=table.GITHUB, metavar="URL", help="in place of %(default)s")
     add("--default-index", action="store_true", help="use pip's own index in place of PyTorch's")
@@ -47,13 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # a Windows code page cannot spell every path
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    commands = parser()
-    options = commands.parse_intermixed_args(argv)
+    arguments = parser()
+    options = arguments.parse_intermixed_args(argv)
     try:
         request = _request(options)
         described = load(options.machine) if options.machine else None
     except ValueError as error:
-        commands.error(str(error))
+        arguments.error(str(error))
     sources = Sources(None if options.default_index else options.pytorch_mirror, options.github_mirror)
     only_plan = options.dry_run or options.json or described is not None
     # ComfyUI-Manager takes any other exit code than 0 to mean that the node pack is unusable.
@@ -143,10 +143,13 @@ def _show_plan(machine: Machine, request: plan.Request, sources: Sources, as_jso
     rows: list[dict[str, Any]] = []
     if local and (pending := ledger.Ledger.read().pending):
         rows.append({"name": pending["name"], "action": "repair", "reason": "an earlier run was interrupted"})
-    for step in plan.steps(machine, request):
+    there = None if local else commands.elsewhere(machine.system, machine.environment, machine.has_pip)
+    for step in plan.steps(machine, request, there):
         rows.append({"name": step.name, "action": step.action, "reason": step.reason})
         if step.action == "install":
             rows[-1]["pip_arguments"] = sources.arguments(step.requirements, step.index)
+        if step.advice:
+            rows.append({"name": step.name, "action": "advise", "reason": step.advice.rstrip(".")})
     if as_json:
         print(json.dumps({"machine": machine.to_dict(), "steps": rows}, indent=2))
         return 0

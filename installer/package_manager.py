@@ -3,17 +3,28 @@
 import importlib.util
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import child, distributions, table
+from . import child, commands, distributions, table
+from .machine import numbers
 
 
 class InstallError(Exception):
     """Its text is the cause, as a clause."""
+
+
+class HeldInTheWay(InstallError):
+    """Installed packages would have to change their versions."""
+
+    def __init__(self, versions: dict[str, str]) -> None:
+        listed = ", ".join(f"{name} {version}" for name, version in versions.items())
+        super().__init__(f"it needs another version of the installed {listed}")
+        self.names = set(versions)
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,7 @@ class Sources:
 
 def install_alone(arguments: Sequence[str]) -> None:
     """Without its dependencies, so that it cannot move torch."""
-    _install(["--no-deps", *arguments])
+    _require_success(_install(["--no-deps", *arguments]))
 
 
 def install_holding_the_rest(arguments: Sequence[str]) -> None:
@@ -41,11 +52,21 @@ def install_holding_the_rest(arguments: Sequence[str]) -> None:
     versions = {name: found.version for name, found in distributions.installed().items()}
     # A version that is not PEP 440, as some of Debian's are, would make the whole file unreadable.
     standard = r"[\d.!]+((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[\w.]+)?"
-    pins = [f"{name}=={version}\n" for name, version in versions.items() if re.fullmatch(standard, version)]
+    held = {name: version for name, version in versions.items() if re.fullmatch(standard, version)}
     with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "held.txt")
-        file.write_text("".join(pins), encoding="utf-8")
-        _install(["--constraint", file.as_uri(), *arguments])  # as a URI, because uv splits paths at spaces
+        file, log = Path(folder, "held.txt"), Path(folder, "pip.log")
+        file.write_text("".join(f"{name}=={version}\n" for name, version in held.items()), encoding="utf-8")
+        log.touch()
+        # pip explains a conflict among its progress, which goes to the terminal. uv explains it in its error.
+        logging = ["--log", str(log)] if importlib.util.find_spec("pip") else []
+        done = _install([*logging, "--constraint", file.as_uri(), *arguments])  # uv splits a path at spaces
+        explanation = re.findall(r"requested \(constraint\) .*", log.read_text(encoding="utf-8", errors="replace"))
+    if done.returncode:
+        pins = re.findall(r"([\w.-]+)(?:\{.*?\})?==([\w.!+]*\w)", " ".join(explanation) if logging else done.stderr)
+        named = {distributions.name_of(name): version for name, version in pins}
+        if in_the_way := dict(sorted(named.items() & held.items())):
+            raise HeldInTheWay(in_the_way)
+    _require_success(done)
 
 
 def conflicts() -> set[str]:
@@ -55,10 +76,20 @@ def conflicts() -> set[str]:
     return {line.strip(" .") for line in lines if re.search(r" (requires|has requirement) ", line)}
 
 
-def _install(arguments: Sequence[str]) -> None:
-    done = child.run([*_command("install"), "--only-binary", ":all:", *arguments], show_progress=True)
-    if done.returncode:
-        raise InstallError(_complaint(done.stderr) or child.crash(done))
+def _install(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    return child.run([*_command("install"), "--only-binary", ":all:", *arguments], show_progress=True)
+
+
+def _require_success(done: subprocess.CompletedProcess[str]) -> None:
+    if done.returncode == 0:
+        return
+    cause, pip = _complaint(done.stderr) or child.crash(done), distributions.installed().get("pip")
+    if "Windows Long Path" in done.stderr:  # in pip's hint
+        cause += "; the path is too long for Windows, so use a shorter folder or turn on long paths"
+    elif "--index-url" in done.args and pip and numbers(pip.version) < numbers(table.LEAST_PIP):
+        upgrade = commands.here().pip_install("--upgrade", "pip")
+        cause += f"; pip {pip.version} is too old for PyTorch's index, so run `{upgrade}` and try again"
+    raise InstallError(cause)
 
 
 def _command(verb: str) -> list[str]:
@@ -68,7 +99,8 @@ def _command(verb: str) -> list[str]:
         return [*child.PYTHON, "-m", "uv", "pip", verb, "--python", sys.executable]
     if uv := shutil.which("uv"):
         return [uv, "pip", verb, "--python", sys.executable]
-    raise InstallError("this Python has neither pip nor uv; run `python -m ensurepip`, or put uv on PATH")
+    ensurepip = commands.here().module("ensurepip")
+    raise InstallError(f"this Python has neither pip nor uv; run `{ensurepip}`, or put uv on PATH")
 
 
 def _complaint(stderr: str) -> str:

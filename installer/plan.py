@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from . import builds, remedies, table, torch_build
 from .builds import Build, NoBuild
+from .commands import Commands
 from .machine import Machine, Torch, numbers
 
 
@@ -35,24 +36,29 @@ class Step:
     build: Build | None = None  # under "check", what takes its place if it is broken
     requirements: tuple[str, ...] = ()  # as pip takes them
     index: str | None = None
+    advice: str | None = None  # under "check", what to change even if the proof passes
 
 
-def steps(machine: Machine, request: Request) -> list[Step]:
-    """The whole plan, supposing that each step succeeds."""
-    found = [torch_step(machine, request)]
-    if found[0].action == "install":
-        machine = _with_torch(machine, found[0])
+def steps(machine: Machine, request: Request, commands: Commands | None = None) -> list[Step]:
+    """The whole plan, supposing that each step succeeds. Advice is written with `commands`, or for this Python."""
+    found = [torch_step(machine, request, commands)]
     for backend in filter(request.covers, table.PACKAGES):
-        step = package_step(backend, machine, request)
-        found.append(step)
-        if step.action == "install" and step.build:
-            packages = {**machine.packages, step.build.distribution: step.build.version}
-            machine = dataclasses.replace(machine, packages=packages)
+        machine = after(machine, found[-1])
+        found.append(package_step(backend, machine, request, commands))
     return found
 
 
-def torch_step(machine: Machine, request: Request) -> Step:
-    advice, fault = remedies.torch_advice(machine), torch_build.fault(machine)
+def after(machine: Machine, step: Step) -> Machine:
+    """The machine as it will be once the step has succeeded."""
+    if step.action != "install":
+        return machine
+    if step.build is None:
+        return _with_torch(machine, step)
+    return dataclasses.replace(machine, packages={**machine.packages, step.build.distribution: step.build.version})
+
+
+def torch_step(machine: Machine, request: Request, commands: Commands | None = None) -> Step:
+    advice, fault = remedies.torch_advice(machine, commands), torch_build.fault(machine)
     if advice is None:
         return Step("torch", "keep", str(machine.torch))
     build = torch_build.best(machine)
@@ -62,10 +68,13 @@ def torch_step(machine: Machine, request: Request) -> Step:
     return Step("torch", "install", reason, None, build.requirements, build.index)
 
 
-def package_step(backend: str, machine: Machine, request: Request) -> Step:
+def package_step(backend: str, machine: Machine, request: Request, commands: Commands | None = None) -> Step:
     present = builds.installed(backend, machine)
     distribution, _, version = (present or "").partition(" ")
     flaw = builds.known_flaw(distribution, version, machine)
+    advice = remedies.triton_advice(machine, commands) if backend == "triton" else None
+    if backend == "triton" and backend in request.named:  # it may be there on purpose, so only when asked for
+        flaw = builds.triton_mismatch(machine)
     try:
         build = _permitted_build(backend, machine, request, bool(present))
     except NoBuild as why_not:
@@ -76,11 +85,11 @@ def package_step(backend: str, machine: Machine, request: Request) -> Step:
         runnable = builds.cards_for(backend, machine) or backend in request.named
         wanted = request.fast or backend in request.named or backend not in table.FAST
         if runnable and wanted and torch_build.is_usable(machine):
-            return Step(backend, "check", present)
+            return Step(backend, "check", present, advice=advice)
         return Step(backend, "keep", present)
-    requirements = (build.url or f"{build.distribution}=={build.version}",)
+    requirements = (build.requirement,)
     if present and not flaw and backend not in request.wheels:
-        return Step(backend, "check", present, build, requirements, build.index)
+        return Step(backend, "check", present, build, requirements, build.index, advice)
     reason = str(build) + (f", built by {build.publisher}" if build.publisher else "")
     reason += f", in place of {present}" if present else ""
     return Step(backend, "install", reason, build, requirements, build.index)
@@ -91,9 +100,9 @@ def _permitted_build(backend: str, machine: Machine, request: Request, present: 
         return builds.vet(backend, request.wheels[backend], machine)
     build, named = builds.match(backend, machine), backend in request.named
     if not machine.gpus and not named:
-        raise NoBuild(f"there is no GPU here; `install.py {backend}` installs {build} all the same")
+        raise NoBuild(f"there is no GPU here; name {backend} to install {build} all the same")
     if build.pointless and not named and not present:
-        raise NoBuild(f"{build.pointless}; `install.py {backend}` installs {build} all the same")
+        raise NoBuild(f"{build.pointless}; name {backend} to install {build} all the same")
     flags = ["--fast"] * (backend in table.FAST and not (request.fast or named))
     flags += [f"--trust {build.publisher}"] * (build.publisher not in (None, *request.trust))
     if flags:
@@ -106,7 +115,6 @@ def _permitted_build(backend: str, machine: Machine, request: Request, present: 
 
 
 def _with_torch(machine: Machine, step: Step) -> Machine:
-    """The machine as it will be once this torch is installed."""
     version, index = step.requirements[0].partition("==")[2], step.index or "cpu"
     cuda = f"{index[2:4]}.{index[4:]}" if index.startswith("cu") else None
     rocm = index.removeprefix("rocm") if index.startswith("rocm") else None

@@ -1,39 +1,48 @@
-"""Runs a kernel against the reference in a child process, which a bad wheel is free to crash."""
+"""Runs kernels against the reference on this machine's cards, in a child process that a bad wheel is free to crash."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..patcher.checks.child import run_proofs
 from . import builds
-from .machine import Machine
+from .machine import Gpu, Machine
 
-_TIMEOUT = 900  # Triton and flash-attn 4 compile at their first call
+_SECONDS_EACH = 900  # Triton and flash-attn 4 compile at their first call
 
 
 class Verdict(NamedTuple):
-    status: str  # "working", "refused", "broken", or "unproven" where there is no GPU to run it on
+    status: str  # as run_proofs gives it, or "unproven" where there is no GPU to run it on
     detail: str
 
 
-def prove(backend: str, machine: Machine) -> Verdict:
-    """Once on each model of card that it serves. It works if it is right on one and wrong on none."""
-    cards = builds.cards_for(backend, machine)
-    if not cards:
-        status, detail, _ = _run(backend)
-        if status == "refused":
-            return Verdict("unproven", "it imports, but there is no GPU here that it can run on")
-        return Verdict(status, detail)
-    verdicts = []
-    for card in dict.fromkeys(cards):
-        status, detail, speedup = _run(backend, f"cuda:{machine.gpus.index(card)}")
-        if status in ("broken", "unknown"):
-            return Verdict(status, f"on the {card.name}, {detail}")
-        if status == "working":
-            detail = "matches the reference" + (f" at {speedup:.2f}x stock's speed" if speedup else "")
-        verdicts.append(Verdict(status, f"on the {card.name}, {detail}"))
-    status = "working" if any(verdict.status == "working" for verdict in verdicts) else "refused"
+def prove(backends: Sequence[str], machine: Machine) -> dict[str, Verdict]:
+    """Prove the backends together, in one process for each model of card, since packages can clash on import."""
+    groups: dict[Gpu | None, list[str]] = {}
+    for backend in backends:
+        cards: list[Gpu | None] = [*dict.fromkeys(builds.cards_for(backend, machine))]
+        for card in cards or [None]:
+            groups.setdefault(card, []).append(backend)
+    found: dict[str, list[Verdict]] = {backend: [] for backend in backends}
+    for card, names in groups.items():
+        device = f"cuda:{machine.gpus.index(card)}" if card else None
+        for name, said in zip(names, run_proofs(names, device, seconds_each=_SECONDS_EACH), strict=True):
+            found[name].append(_in_words(said, card))
+    return {backend: _over_all_cards(verdicts) for backend, verdicts in found.items()}
+
+
+def _in_words(said: dict[str, Any], card: Gpu | None) -> Verdict:
+    status, detail = said["status"], " ".join(str(said["detail"]).split()).rstrip(".")
+    if card is None and status == "refused":
+        return Verdict("unproven", "it imports, but there is no GPU here that it can run on")
+    if status == "working":
+        detail = "matches the reference" + (f" at {said['speedup']:.2f}x stock's speed" if said["speedup"] else "")
+    return Verdict(status, f"on the {card.name}, {detail}" if card else detail)
+
+
+def _over_all_cards(verdicts: list[Verdict]) -> Verdict:
+    """A kernel works if it is right on one card and wrong on none."""
+    for status in ("broken", "unknown"):
+        if worst := next((verdict for verdict in verdicts if verdict.status == status), None):
+            return worst
+    status = "working" if any(verdict.status == "working" for verdict in verdicts) else verdicts[0].status
     return Verdict(status, "; ".join(verdict.detail for verdict in verdicts))
-
-
-def _run(backend: str, device: str | None = None) -> tuple[str, str, float | None]:
-    (said,) = run_proofs([backend], device, seconds_each=_TIMEOUT)
-    return said["status"], " ".join(str(said["detail"]).split()).rstrip("."), said["speedup"]

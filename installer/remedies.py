@@ -1,8 +1,10 @@
-"""One sentence on what to do, for install.py, `attnswitch doctor` and the app alike. None names a user's path."""
+"""One sentence on what to do, for install.py, `attnswitch doctor` and the app alike."""
 
 import re
+from contextlib import suppress
 
 from . import builds, table, torch_build
+from .commands import Commands, here
 from .machine import Machine
 
 # A pattern in the error, what it means, and the cure where a matching build would not be one.
@@ -31,7 +33,7 @@ _SYMPTOMS: tuple[tuple[str, str, str | None], ...] = (
 )
 
 
-def remedy(backend: str, machine: Machine, error: str | None = None) -> str:
+def remedy(backend: str, machine: Machine, error: str | None = None, commands: Commands | None = None) -> str:
     """For a backend that is missing, or, given its error text, installed but broken."""
     if backend not in table.PACKAGES:
         return f"{backend} comes with torch or attnswitch, so there is nothing to install."
@@ -42,12 +44,34 @@ def remedy(backend: str, machine: Machine, error: str | None = None) -> str:
     try:
         build = builds.match(backend, machine)
     except builds.NoBuild as reason:
-        return f"{title} {state}, and install.py has none to offer: {reason}."
-    trust = f" --trust {build.publisher}" if build.publisher else ""
-    command = f"`{_install_command(machine)} {backend}{trust}`"
+        return f"{title} {state}, and no build is known to fit: {reason}."
+    command = f"`{kernel_command(backend, build, machine, commands or here())}`"
     what = f"{build}, built by {build.publisher} and not by its authors" if build.publisher else build
     caveat = f", though {build.pointless}" if build.pointless else ""
     return f"{title} {state}: run {command} to get {what}{caveat}."
+
+
+def kernel_command(backend: str, build: builds.Build, machine: Machine, commands: Commands) -> str:
+    """The command that gets this build: the installer's, or pip's where this copy of attnswitch has no installer."""
+    if command := commands.install(backend, *(["--trust", build.publisher] if build.publisher else [])):
+        return command
+    requirements = [build.requirement, *build.extras]
+    if backend == "sage" and not builds.installed("triton", machine):
+        requirements.append(builds.match("triton", machine).requirement)
+    again = ["--force-reinstall", "--no-deps"] if builds.installed(backend, machine) else []
+    return commands.pip_install(*again, *requirements, *_index_option(build.index))
+
+
+def triton_advice(machine: Machine, commands: Commands | None = None) -> str | None:
+    """What to change about an installed Triton, even if it passes its proof."""
+    if not (builds.installed("triton", machine) and builds.cards_for("triton", machine)):
+        return None
+    faults = [builds.triton_mismatch(machine), builds.missing_python_folders(machine)]
+    if faults[0]:
+        with suppress(builds.NoBuild):
+            build = builds.match("triton", machine)
+            return f"{faults[0]}: run `{kernel_command('triton', build, machine, commands or here())}`."
+    return ", and ".join(filter(None, faults)) + "." if any(faults) else None
 
 
 def diagnose(error: str) -> tuple[str, str | None]:
@@ -57,7 +81,7 @@ def diagnose(error: str) -> tuple[str, str | None]:
     return "is installed but does not work", None
 
 
-def torch_advice(machine: Machine) -> str | None:
+def torch_advice(machine: Machine, commands: Commands | None = None) -> str | None:
     """None where torch can use every card."""
     fault = torch_build.fault(machine)
     if fault is None:
@@ -70,21 +94,10 @@ def torch_advice(machine: Machine) -> str | None:
     build = torch_build.best(machine)
     if isinstance(build, str):
         return f"{fault}: {build}."
-    python = python_command(machine)
-    words = [f"{python} -m pip install" if machine.has_pip else "uv pip install"]
-    words += ["--force-reinstall"] * (machine.torch is not None)
-    words += [f'"{name}"' if "=" in name else name for name in build.requirements]
-    words += [f"--index-url {table.PYTORCH}/{build.index}"] * (build.index is not None)
-    flag = " --replace-torch" * (machine.torch is not None)
-    return f"{fault}: run `{' '.join(words)}`, or `{_install_command(machine)}{flag}`."
+    commands, present = commands or here(), machine.torch is not None
+    with_pip = commands.pip_install(*["--force-reinstall"] * present, *build.requirements, *_index_option(build.index))
+    return f"{fault}: run `{commands.install(*['--replace-torch'] * present) or with_pip}`."
 
 
-def _install_command(machine: Machine) -> str:
-    # The portable Python is named from the top folder, so the script must be too.
-    folder = "ComfyUI\\custom_nodes\\attnswitch\\" if machine.environment == "portable" else ""
-    return f"{python_command(machine)} {folder}install.py"
-
-
-def python_command(machine: Machine) -> str:
-    # In the portable ComfyUI, a bare `python` is some other Python.
-    return r"python_embeded\python.exe -s" if machine.environment == "portable" else "python"
+def _index_option(index: str | None) -> list[str]:
+    return ["--index-url", f"{table.PYTORCH}/{index}"] if index else []

@@ -44,20 +44,21 @@ class Series(NamedTuple):
     newest: str
     indexes: tuple[str, ...]
     triton: str
+    newest_python: str = "3.14"
 
 
 # Source: the build matrix in pytorch/test-infra; for Triton, the triton-windows README and torch's metadata.
 TORCH = {
-    "2.5": Series("2.5.1", ("cu118", "cu121", "cu124"), "3.1"),
-    "2.6": Series("2.6.0", ("cu118", "cu124", "cu126"), "3.2"),
-    "2.7": Series("2.7.1", ("cu118", "cu126", "cu128"), "3.3"),
-    "2.8": Series("2.8.0", ("cu126", "cu128", "cu129", "rocm6.3", "rocm6.4"), "3.4"),
+    "2.5": Series("2.5.1", ("cu118", "cu121", "cu124"), "3.1", "3.13"),
+    "2.6": Series("2.6.0", ("cu118", "cu124", "cu126"), "3.2", "3.13"),
+    "2.7": Series("2.7.1", ("cu118", "cu126", "cu128"), "3.3", "3.13"),
+    "2.8": Series("2.8.0", ("cu126", "cu128", "cu129", "rocm6.3", "rocm6.4"), "3.4", "3.13"),
     "2.9": Series("2.9.1", ("cu126", "cu128", "cu130", "rocm6.3", "rocm6.4"), "3.5"),
     "2.10": Series("2.10.0", ("cu126", "cu128", "cu130", "rocm7.0", "rocm7.1"), "3.6"),
     "2.11": Series("2.11.0", ("cu126", "cu128", "cu130", "rocm7.1", "rocm7.2"), "3.6"),
     "2.12": Series("2.12.1", ("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
     "2.13": Series("2.13.0", ("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
-    "2.14": Series("2.14.1", ("cu126", "cu130", "cu132"), "3.8"),
+    "2.14": Series("2.14.1", ("cu126", "cu130", "cu132"), "3.8", "3.15"),
 }
 
 # The x86-64 indexes that a new torch is taken from, best first, and the cards that every torch on each has
@@ -69,6 +70,7 @@ CUDA_INDEXES = {
     "cu118": range(50, 91),
 }
 ROCM_INDEX = "rocm7.2"
+LEAST_PIP = "23.2.1"  # Python 3.10's own 23.0.1 cannot install torch from PyTorch's index
 
 # By CUDA major version: Linux, Windows. Source: uv's backend.rs.
 LEAST_DRIVER = {11: ("450.80.02", "452.39"), 12: ("525.60.13", "528.33"), 13: ("580", "580")}
@@ -113,11 +115,13 @@ class Prebuilt(NamedTuple):
 _CU_OLD, _CU_NEW = ("cu126", "cu128", "cu130"), ("cu126", "cu130", "cu132")
 
 # mjun0812's flash-attn 2 for x86-64. A tag cannot be derived from the versions. Source: its doc/packages.md.
+# For torch 2.14, the matrix is from its issue 153, and the tags from URLs in public install scripts.
 FLASH2_PREBUILT = (
     Prebuilt("Linux", ("2.9", "2.10"), _CU_OLD, _TO_314, "v0.9.0"),
     Prebuilt("Linux", ("2.11",), _CU_OLD, _TO_314, "v0.9.4"),
     Prebuilt("Linux", ("2.12",), _CU_NEW, _TO_314, "v0.9.17"),
     Prebuilt("Linux", ("2.13",), _CU_NEW, _TO_314, "v0.9.47"),
+    Prebuilt("Linux", ("2.14",), _CU_NEW, _TO_314, "v0.10.0"),
     Prebuilt("Windows", ("2.9", "2.10"), _CU_OLD, ("3.12", "3.14"), "v0.9.28"),
     Prebuilt("Windows", ("2.9", "2.10"), ("cu128", "cu130"), ("3.10", "3.11", "3.13"), "v0.7.13"),
     Prebuilt("Windows", ("2.9",), ("cu126",), ("3.10", "3.11", "3.13"), "v0.4.19"),
@@ -126,6 +130,7 @@ FLASH2_PREBUILT = (
     Prebuilt("Windows", ("2.12",), _CU_NEW, ("3.10", "3.11", "3.12", "3.14"), "v0.9.26"),
     Prebuilt("Windows", ("2.12",), ("cu130", "cu132"), ("3.13",), "v0.9.25"),
     Prebuilt("Windows", ("2.13",), _CU_NEW, _TO_314, "v0.9.52"),
+    Prebuilt("Windows", ("2.14",), _CU_NEW, _TO_314, "v0.10.2"),
 )
 FLASH2_PREBUILT_VERSION = "2.8.3"
 FLASH2_PREBUILT_URL = (
@@ -133,8 +138,9 @@ FLASH2_PREBUILT_URL = (
     "flash_attn-{version}+{index}torch{torch}-{cp}-{cp}-{platform}.whl"
 )
 
-# On PyTorch's indexes, for Linux; stable ABI from torch 2.9. Source: pytorch/test-infra; hopper/setup.py.
-FLASH3_VERSION, FLASH3_INDEXES, FLASH3_LEAST_TORCH = "3.0.0", ("cu126", "cu130"), (2, 9)
+# On PyTorch's indexes, for Linux; stable ABI from torch 2.9. Source: pytorch/test-infra; hopper/setup.py;
+# for cu128, URLs in public install scripts.
+FLASH3_VERSION, FLASH3_INDEXES, FLASH3_LEAST_TORCH = "3.0.0", _CU_OLD, (2, 9)
 
 # Pure Python, on the default index. Source: the wheel's metadata.
 FLASH4_VERSION = "4.0.0b43"
@@ -147,21 +153,26 @@ class Xformers(NamedTuple):
     oldest_card: int = 75
     bundled_flash: int = 0  # the flash-attn generation inside; without one it only calls torch's kernels
     ends_blackwell: bool = False  # its flash 3 answers "no kernel image" with exit(1): xformers #1329
+    newest_python: str | None = None  # from 0.0.31 on, one wheel serves every Python
 
 
 # By torch release, then by series. 0.0.36 is left out: its attention moved to mslk, which the default index
 # holds only as an empty placeholder. Source: the changelog, wheels.yml and the Windows wheels' contents.
 _STABLE_XFORMERS = Xformers("0.0.35", (*_CU_OLD, "rocm7.1"))
 XFORMERS = {
-    "2.5.1": Xformers("0.0.29.post1", ("cu118", "cu121", "cu124"), 50, 2),
-    "2.6.0": Xformers("0.0.29.post3", ("cu118", "cu124", "cu126"), 50, 2),
-    "2.7.0": Xformers("0.0.30", ("cu118", "cu126", "cu128"), 50, 2, True),
+    "2.5.1": Xformers("0.0.29.post1", ("cu118", "cu121", "cu124"), 50, 2, newest_python="3.12"),
+    "2.6.0": Xformers("0.0.29.post3", ("cu118", "cu124", "cu126"), 50, 2, newest_python="3.12"),
+    "2.7.0": Xformers("0.0.30", ("cu118", "cu126", "cu128"), 50, 2, True, "3.12"),
     "2.7.1": Xformers("0.0.31.post1", ("cu118", "cu126", "cu128"), 75, 3, True),
     "2.8.0": Xformers("0.0.32.post2", ("cu126", "cu128", "cu129"), 75, 3, True),
     "2.9.0": Xformers("0.0.33.post1", _CU_OLD, 75, 3),
     "2.9.1": Xformers("0.0.33.post2", _CU_OLD, 75, 3),
     **dict.fromkeys(("2.10", "2.11", "2.12", "2.13", "2.14"), _STABLE_XFORMERS),
 }
+XFORMERS_LINUX_ONLY = ("cu118", "cu121")
+# From the first of these and before the second, xformers holds a copy of flash-attn 3 that registers the same
+# operators, so whichever is imported second fails. Source: ops/fmha/flash3.py; the changelog.
+XFORMERS_WITH_FLASH3 = (0, 0, 31), (0, 0, 35)
 
 # xformers raises on import beside a flash-attn outside its range, and diffusers then fails with it.
 # Source: ops/fmha/flash.py in the Linux wheels. 0.0.29 passes over such a flash-attn.

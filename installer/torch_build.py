@@ -76,6 +76,8 @@ def fault(machine: Machine) -> str | None:
 def best(machine: Machine) -> TorchBuild | str:
     """The build to install, or why there is none. The card decides first, the driver second."""
     cards = _cards_to_serve(machine)
+    if not _series_on(machine, None):
+        return f"no build is known for Python {machine.python}, so use an older Python or see pytorch.org"
     if not cards:
         if machine.driver:
             return "an NVIDIA driver is loaded but nvidia-smi lists no card, so repair the driver first"
@@ -83,7 +85,8 @@ def best(machine: Machine) -> TorchBuild | str:
     if machine.architecture != "x86_64" or (cards[0].vendor == "amd" and machine.system != "Linux"):
         return f"no build is known for {machine.system} on {machine.architecture}, so see pytorch.org"
     if cards[0].vendor == "amd":
-        return _build(machine, table.ROCM_INDEX)
+        known = _series_on(machine, table.ROCM_INDEX)
+        return _build(machine, table.ROCM_INDEX) if known else _no_build_for_python(machine)
 
     def serving(gpus: list[Gpu]) -> list[str]:
         # A driver too old to report a card's capability is older than every card that cu118 lacks.
@@ -102,13 +105,19 @@ def best(machine: Machine) -> TorchBuild | str:
             return f"no known build has code for the {newest}"
         if is_usable(machine) and newest in usable_gpus(machine):
             return "no build serves all of these cards, so give the older one an environment of its own"
+    if not (indexes := [index for index in indexes if _series_on(machine, index)]):
+        return _no_build_for_python(machine)
     runnable = [index for index in indexes if driver_runs(machine, int(index[2:4]))]
     if not runnable:
         return f"update the NVIDIA driver to {least_driver(machine, int(indexes[-1][2:4]))} or newer first"
+
+    def newest_series(index: str) -> tuple[int, ...]:
+        return numbers(_series_on(machine, index)[-1])
+
     # Keep the user's torch version where it has a fitting build: their other packages were built for it.
     series = table.TORCH.get(machine.torch.series) if machine.torch else None
     same_version = [index for index in runnable if series and index in series.indexes]
-    return _build(machine, same_version[0] if same_version else max(runnable, key=_newest_series))
+    return _build(machine, same_version[0] if same_version else max(runnable, key=newest_series))
 
 
 def _cards_to_serve(machine: Machine) -> list[Gpu]:
@@ -116,16 +125,21 @@ def _cards_to_serve(machine: Machine) -> list[Gpu]:
     return [gpu for gpu in machine.gpus if gpu.vendor == "nvidia"] or list(machine.gpus)
 
 
-def _series_on(index: str | None) -> list[str]:
-    return [name for name, series in table.TORCH.items() if index in (*series.indexes, "cpu", None)]
+def _series_on(machine: Machine, index: str | None) -> list[str]:
+    """The torch series that have a wheel on this index for the machine's Python, oldest first."""
+    return [
+        name
+        for name, series in table.TORCH.items()
+        if index in (*series.indexes, "cpu", None) and numbers(machine.python) <= numbers(series.newest_python)
+    ]
 
 
-def _newest_series(index: str) -> tuple[int, ...]:
-    return numbers(_series_on(index)[-1])
+def _no_build_for_python(machine: Machine) -> str:
+    return f"no build for this card has a wheel for Python {machine.python}, so use an older Python"
 
 
 def _build(machine: Machine, index: str | None) -> TorchBuild:
-    torch, known = machine.torch, _series_on(index)
+    torch, known = machine.torch, _series_on(machine, index)
     keep = torch is not None and torch.series in known and re.fullmatch(r"\d+\.\d+\.\d+", torch.release)
     version = torch.release if torch and keep else table.TORCH[known[-1]].newest
     pins = {"torchaudio": f"torchaudio=={version}"} if numbers(version) < table.TORCHAUDIO_STABLE else {}

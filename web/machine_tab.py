@@ -1,5 +1,6 @@
-"""The This machine tab: what `attnswitch doctor` finds, and the fallback chains of other cards."""
+"""The This machine tab: what `attnswitch doctor` finds, and what to install for other cards."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from .. import __version__
 from ..doctor import diagnosis
-from ..installer import remedies
+from ..installer import remedies, suggestions, table
 from ..installer.machine import detect
 from ..patcher.backends import BACKENDS
 from ..patcher.device import EXAMPLES, describe
@@ -35,7 +36,10 @@ def _examine(device: torch.device, job: Job, form: dict[str, Any]) -> None:
 
 
 def _other_card(name: str) -> str:
-    return render("other_card", chains=diagnosis.chains(EXAMPLES[name]))
+    """What the installer would put on a machine with this card, and what would run there afterwards."""
+    setup = suggestions.new_setup(EXAMPLES[name])
+    device = dataclasses.replace(EXAMPLES[name], libraries=tuple(setup.machine.packages.items()))
+    return render("other_card", setup=setup, quantised=table.FAST, chains=diagnosis.chains(device))
 
 
 def build(runner: Runner, device: torch.device, tab: Any) -> None:

@@ -135,8 +135,8 @@ class Scratch:
         for data in wheels:
             zipfile.ZipFile(io.BytesIO(data)).extractall(self.site)
 
-    def has_card(self):
-        (self.bin / "nvidia-smi").write_text("#!/bin/sh\necho 'A100, 570.86, 40960, 8.0'\n")
+    def has_card(self, line="A100, 570.86, 40960, 8.0"):
+        (self.bin / "nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\n")
         (self.bin / "nvidia-smi").chmod(0o755)
 
     def has_real_torch(self):

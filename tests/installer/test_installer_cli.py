@@ -49,7 +49,7 @@ def refusal(arguments, capsys):
 def test_a_bad_machine_file_gets_one_line(content, cause, tmp_path, capsys):
     (tmp_path / "m.json").write_text(content)
     message = refusal(["--machine", str(tmp_path / "m.json")], capsys)
-    assert cause in message and "attnswitch doctor --json" in message
+    assert cause in message and "doctor --json" in message
 
 
 @pytest.mark.parametrize(

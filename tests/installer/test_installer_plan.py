@@ -1,7 +1,8 @@
+import itertools
 import json
 
 import pytest
-from attnswitch.installer import builds, table
+from attnswitch.installer import builds, commands, table
 from attnswitch.installer.machine import Machine, Torch
 from attnswitch.installer.plan import Request, steps
 from attnswitch.installer.remedies import remedy, torch_advice
@@ -32,7 +33,7 @@ def official(version, cuda, torch, abi="TRUE", cp="cp312"):
 MACHINES = {
     "1070 Ti": (described("GTX 1070 Ti", "2.14.1+cu126"), [], "not the GTX 1070 Ti (sm_61)"),
     "1070 Ti, Windows": (described("GTX 1070 Ti", "2.6.0+cu126", "Windows"), [], "would gain nothing"),
-    "1070 Ti, CUDA 13 torch": (described("GTX 1070 Ti", "2.14.1+cu130"), [], "whl/cu126"),
+    "1070 Ti, CUDA 13 torch": (described("GTX 1070 Ti", "2.14.1+cu130"), [], "--replace-torch"),
     "1070 Ti, no torch": (described("GTX 1070 Ti", None), ["torch==2.14.1 cu126"], "sm_80"),
     "970, old driver": (described("GTX 970", None, driver="470.256"), ["torch==2.7.1 cu118"], "sm_80"),
     "780": (described("GTX 780", None, driver="470.256"), [], "no known build has code for the GTX 780"),
@@ -46,11 +47,11 @@ MACHINES = {
         "",
     ),
     "A100, old glibc": (described("A100", "2.8.0+cu128", glibc="2.31"), [], "glibc 2.31"),
-    "A100, no Triton": (described("A100", "2.14.1+cu130", packages={}), ["triton==3.8.*"], "no known build"),
+    "A100, no Triton": (described("A100", "2.14.1+cu130", packages={}), ["triton==3.8.*"], "--trust mjun0812"),
     "3090, torch 2.9": (
         described("RTX 3090", "2.9.1+cu128"),
         [official("2.8.3", 12, "2.9")],
-        "cu126 or cu130",
+        "comes from Hopper",
     ),
     "3090, torch 2.14": (described("RTX 3090", "2.14.1+cu130"), [], "comes from Hopper"),
     "3090, Python 3.11": (described("RTX 3090", "2.9.1+cu128", python="3.11"), [], "--trust mjun0812"),
@@ -71,14 +72,30 @@ MACHINES = {
     "4090, torch 2.4": (described("RTX 4090", "2.4.1+cu124"), [], "older than the 2.5"),
     "H100": (
         described("H100", "2.9.1+cu126"),
-        [official("2.8.3", 12, "2.9"), "flash-attn-3==3.0.0 cu126", "xformers==0.0.33.post2 cu126"],
+        [official("2.8.3", 12, "2.9"), "flash-attn-3==3.0.0 cu126"],
         "would overwrite files of flash-attn 2.8.3",
     ),
     "H100, torch 2.13": (described("H100", "2.13.0+cu130"), ["flash-attn-3==3.0.0 cu130"], "mjun0812"),
+    "H100, cu128": (described("H100", "2.11.0+cu128"), ["flash-attn-3==3.0.0 cu128"], ""),
+    "H100, xformers first": (
+        described("H100", "2.9.1+cu130", packages={"triton": "3.5.1", "xformers": "0.0.33.post2"}),
+        [],
+        "holds its own flash-attn 3",
+    ),
+    "3090, Windows, cu118": (described("RTX 3090", "2.7.1+cu118", "Windows"), [], "no Windows build for cu118"),
+    "3090, Windows, cu121": (described("RTX 3090", "2.5.1+cu121", "Windows"), [], "no Windows build for cu121"),
+    "3090, Python 3.13": (described("RTX 3090", "2.6.0+cu126", "Windows", "3.13"), [], "stops at Python 3.12"),
+    "3090, Python 3.14, old driver": (
+        described("RTX 3090", None, python="3.14", driver="470.256"),
+        [],
+        "driver to 525",
+    ),
+    "3090, future Python": (described("RTX 3090", None, python="3.19"), [], "for Python 3.19"),
+    "4090, no libs": (described("RTX 4090", "2.13.0+cu130", "Windows", python_libs=False), [], "lacks the libs folder"),
     "GH200": (described("H100", "2.8.0+cu129", architecture="aarch64"), [], "Linux on aarch64"),
     "B200": (described("B200", "2.10.0+cu128"), [official("2.8.1", 12, "2.10")], "to sm_90, not the B200"),
     "5090": (described("RTX 5090", "2.8.0+cu128"), [official("2.8.3", 12, "2.8")], "ends the process"),
-    "5090, CUDA 12.6 torch": (described("RTX 5090", "2.9.1+cu126", "Windows"), [], "whl/cu130"),
+    "5090, CUDA 12.6 torch": (described("RTX 5090", "2.9.1+cu126", "Windows"), [], "--replace-torch"),
     "5090, no torch": (described("RTX 5090", None, "Windows", driver="572.16"), ["torch==2.11.0 cu128"], ""),
     "1070 Ti and 4090": (
         described("GTX 1070 Ti, RTX 4090", "2.8.0+cu126"),
@@ -89,11 +106,11 @@ MACHINES = {
     "1070 Ti and 5090": (described("GTX 1070 Ti, RTX 5090", "2.14.1+cu130"), [], "no build serves all"),
     "Radeon": (described("gfx1100", "2.11.0+rocm7.1"), [], "no ROCm wheel"),
     "Radeon, no torch": (described("gfx1100", None), ["torch==2.13.0 rocm7.2"], ""),
-    "Radeon, CUDA torch": (described("gfx1100", "2.12.1+cpu"), [], "whl/rocm7.2"),
+    "Radeon, CUDA torch": (described("gfx1100", "2.12.1+cpu"), [], "--replace-torch"),
     "Mac": (described("", "2.14.1", "Darwin", architecture="aarch64"), [], "needs an NVIDIA GPU"),
     "Mac, no torch": (described("", None, "Darwin", architecture="aarch64"), ["torch==2.14.1"], ""),
     "server, no torch": (described("", None), ["torch==2.14.1 cpu"], ""),
-    "image build, no GPU": (described("", "2.8.0+cu128"), [], "`install.py flash2` installs"),
+    "image build, no GPU": (described("", "2.8.0+cu128"), [], "name flash2 to install"),
 }
 
 
@@ -103,6 +120,21 @@ def test_plan_for_a_described_machine(name):
     assert installs(machine, Request()) == expected
     assert reason in "\n".join(step.reason for step in steps(machine, Request()))
     assert Machine.from_dict(json.loads(json.dumps(machine.to_dict()))) == machine
+
+
+@pytest.mark.parametrize("system", ["Linux", "Windows"])
+@pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13", "3.14"])
+def test_each_torch_that_is_picked_can_have_the_kernels_that_are_recommended(system, python):
+    for card, driver in itertools.product(("A100", "RTX 4090", "H100", "RTX 5090"), ("550.54", "572.16", "610.47")):
+        plan = steps(described(card, None, system, python, driver), EVERYTHING)
+        wanted = {"torch", "triton", "flash2"} | ({"kitchen"} if driver > "580" else set())
+        wanted |= {"sage"} if system == "Windows" else {"flash3"} if card == "H100" else set()
+        assert {step.name for step in plan if step.action in ("install", "check")} == wanted, (card, driver)
+
+
+def test_an_installed_triton_on_a_python_without_libs_is_pointed_out():
+    machine = described("RTX 4090", "2.13.0+cu130", "Windows", python_libs=False, packages={"triton-windows": "3.7.1"})
+    assert "lacks the libs folder" in steps(machine, Request())[1].advice
 
 
 def test_flags_bring_third_party_and_fast_builds():
@@ -152,10 +184,6 @@ def test_flash_2_and_4_are_never_installed_over_each_other():
 def test_replacing_torch_keeps_its_version_and_takes_its_companions_along():
     machine = described("RTX 3090", "2.11.0+cpu", "Windows", driver="566.36", packages={"torchvision": "0.26"})
     assert installs(machine, Request(replace_torch=True)) == ["torch==2.11.0 torchvision cu128"]
-    assert (
-        'python -m pip install --force-reinstall "torch==2.11.0" torchvision '
-        "--index-url https://download.pytorch.org/whl/cu128"
-    ) in torch_advice(machine)
 
 
 @pytest.mark.parametrize("torch, audio", [("2.8.0", "torchaudio==2.8.0"), ("2.13.0", "torchaudio")])
@@ -179,8 +207,9 @@ def test_xformers_and_a_flash_attn_that_it_rejects_are_never_put_together(torch,
 def test_commands_for_the_portable_comfyui_work_from_its_top_folder():
     command = r"`python_embeded\python.exe -s ComfyUI\custom_nodes\attnswitch\install.py "
     sound, cpu = (described("RTX 4090", f"2.10.0+{x}", "Windows", environment="portable") for x in ("cu128", "cpu"))
-    assert command + "flash2" in remedy("flash2", sound)
-    assert command + "--replace-torch" in torch_advice(cpu)
+    there = commands.elsewhere("Windows", "portable", True)
+    assert command + "flash2" in remedy("flash2", sound, commands=there)
+    assert command + "--replace-torch" in torch_advice(cpu, there)
 
 
 def test_a_card_runs_code_for_an_earlier_minor_capability():
@@ -190,7 +219,7 @@ def test_a_card_runs_code_for_an_earlier_minor_capability():
 @pytest.mark.parametrize(
     "backend, error, words",
     [
-        ("flash2", None, "run `python install.py flash2` to get flash-attn 2.8.1"),
+        ("flash2", None, "install.py flash2` to get flash-attn 2.8.1"),
         ("flash2", "flash_attn_2_cuda.so: undefined symbol: _ZN3c105ErrorC2E", "another torch version"),
         ("flash2", "CUDA error: no kernel image is available", "no code for this GPU"),
         ("flash2", "libc.so.6: version `GLIBC_2.32' not found", "newer Linux"),

@@ -65,7 +65,9 @@ def test_installs_the_matching_wheel_once_and_uninstalls_it(scratch):
         pytest.param(wheel("flash_attn", "2.8.3", "import os; os.kill(os.getpid(), 9)"), "signal 9", id="crash"),
         pytest.param(wheel("flash_attn", "2.8.3", "status = 'refused'"), "rolled back", id="not for the card"),
         pytest.param(wheel("flash_attn", "2.8.3", "", ["torch==2.9.0"]), "torch==2.9.0", id="another torch"),
-        pytest.param(wheel("flash_attn", "2.8.3", "", ["greedy"]), "failed", id="another torch, indirectly"),
+        pytest.param(
+            wheel("flash_attn", "2.8.3", "", ["greedy"]), "installed torch 2.8.0", id="another torch, indirectly"
+        ),
         pytest.param(GOOD[:300], "invalid", id="half a download"),
         pytest.param(None, "404", id="no such file"),
     ],
@@ -105,6 +107,53 @@ def test_a_wheel_that_breaks_a_working_package_is_rolled_back(scratch):
     code, said = scratch.install("--wheel", scratch.index.publish(wheel("flash_attn", "2.8.3")))
     assert code == 1 and "it breaks xformers 0.0.35: on the A100, not that one" in said
     assert scratch.contents() == before
+
+
+REGISTERS = "import sys\nif hasattr(sys, 'operators'): raise ImportError('registered twice')\nsys.operators = 1"
+
+
+def test_a_wheel_that_works_only_in_a_process_of_its_own_is_rolled_back(scratch):
+    scratch.has(wheel("xformers", "0.0.35", REGISTERS))
+    before = scratch.contents()
+    code, said = scratch.install("--wheel", scratch.index.publish(wheel("flash_attn_3", "3.0.0", REGISTERS)))
+    assert code == 1 and "it breaks xformers 0.0.35: on the A100, registered twice" in said
+    assert scratch.contents() == before
+
+
+def test_installed_packages_that_clash_and_a_triton_for_another_torch_are_named(empty):
+    empty.has(torch_wheel(), wheel("triton", "3.5.0"))
+    empty.has(wheel("xformers", "0.0.35", REGISTERS), wheel("flash_attn", "2.8.3", REGISTERS))
+    before = empty.contents()
+    code, said = empty.install()
+    assert code == 1 and "xformers 0.0.35 works alone, but not after triton 3.5.0, flash-attn 2.8.3" in said
+    assert "triton 3.5.0 does not match torch 2.8.0+cu128" in said and empty.contents() == before
+
+    empty.index.publish(wheel("triton", "3.4.0"))
+    assert "installed   triton 3.4.*, in place of triton 3.5.0" in empty.install("triton")[1]
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv"])
+def test_a_package_that_a_new_torch_needs_newer_is_moved_and_comes_back_if_that_torch_fails(tool, empty):
+    if tool == "uv":
+        (empty.site / "tools.pth").unlink()
+        (empty.bin / "uv").symlink_to(shutil.which("uv") or pytest.importorskip("uv").find_uv_bin())
+        empty.env["UV_NO_CACHE"] = "1"
+    empty.has_card()
+    empty.has(wheel("setuptools", "65.5.0"), wheel("einops", "0.7.0"))
+    needs = ["setuptools>=77", "einops", "triton"]
+    for data in (
+        wheel("setuptools", "80.0"),
+        wheel("triton", "3.8.0"),
+        wheel("torch", "2.14.1+cu126", UNLINKED, needs),
+    ):
+        empty.index.publish(data)
+    before = empty.contents()
+    assert "rolled back" in empty.install()[1] and empty.contents() == before
+
+    empty.index.publish(torch_wheel("2.14.1+cu126", "12.6", requires=needs))
+    code, said = empty.install()
+    assert code == 0 and "Now setuptools is 80.0" in said, said
+    assert (empty.site / "einops-0.7.0.dist-info").is_dir()
 
 
 def test_what_is_replaced_through_a_link_comes_back_without_that_link(scratch):
