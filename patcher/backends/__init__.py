@@ -1,12 +1,28 @@
 """Every backend, in the order that a call falls through them."""
 
-from . import chunked, cpu, cudnn, efficient, flash2, flash3, flash4, flex, kitchen, sage, sdpa, torch_flash, xformers
+from . import (
+    chunked,
+    cpu,
+    cudnn,
+    efficient,
+    flash2,
+    flash3,
+    flash4,
+    flex,
+    kitchen,
+    sage,
+    sdpa,
+    sol,
+    torch_flash,
+    xformers,
+)
 from .base import Backend
-from .triton import backend as triton_spans
+from .triton import backend as triton_backend
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
     for backend in (
+        sol.BACKEND,
         sage.BACKEND,
         kitchen.BACKEND,
         flash4.BACKEND,
@@ -16,7 +32,7 @@ BACKENDS: dict[str, Backend] = {
         cudnn.BACKEND,
         efficient.BACKEND,
         xformers.BACKEND,
-        triton_spans.BACKEND,
+        triton_backend.BACKEND,
         flex.BACKEND,
         cpu.BACKEND,
         sdpa.BACKEND,

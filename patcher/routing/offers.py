@@ -69,6 +69,8 @@ def offers(
     backend: Backend, device: Device, spec: CallSpec, whole: bool, fast: bool = False
 ) -> tuple[list[Route], str]:
     """The backend's routes for such a call, and if it has no route in the call's own precision, why."""
+    if backend.sparse and not backend.dense:
+        return [], next(backend.device_refusals(device), 'it is sparse, so it needs precision="sparse"')
     if not backend.exact and not fast:
         return [], next(backend.device_refusals(device), 'it is approximate, so it needs precision="fast"')
     fast = fast and not (spec.grad or spec.exact_only or spec.dropout or spec.softcap)

@@ -1,0 +1,69 @@
+"""comfy-kitchen's Sol-Attn: int8 attention over the best key blocks, with the other blocks pooled."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from ..device import Device
+from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec
+from .quantised import few_keys
+
+_HEAD_SIZES = (64, 96, 128, 256)  # that the CUDA wheel is built for
+# The library wants a share strictly between 0 and 1, and takes 0 to mean its threshold `tau` instead.
+_LEAST_SHARE = 1e-6
+
+
+def _load() -> ModuleType:
+    return import_module("comfy_kitchen")
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """The tensor as [batch, tokens, heads, size], copied unless the kernel can read it in 16-byte vectors."""
+    tensor = tensor.transpose(1, 2)
+    if tensor.stride(3) == 1 and not tensor.data_ptr() % 16 and not any(step % 8 for step in tensor.stride()[:3]):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float) -> Tensor:
+    """Each block of 64 queries gets `density` of the key blocks, and always its own and its two neighbours."""
+    kitchen, heads, size = _load(), q.shape[1], q.shape[3]
+    if not kitchen.sol_attn_is_available(q.device, size):
+        raise RuntimeError(f"this comfy-kitchen has no Sol-Attn kernel for this GPU at head size {size}")
+    if k.shape[1] != heads:
+        k, v = (tensor.repeat_interleave(heads // k.shape[1], 1) for tensor in (k, v))
+    share = min(max(density, _LEAST_SHARE), 1 - _LEAST_SHARE)
+    with torch.cuda.device_of(q):
+        # Regrouping from token 0 on puts similar keys into one block. The output is in the caller's order.
+        out = kitchen.sol_attn(*map(_readable, (q, k, v)), scale=scale, topk_ratio=share, key_order_from=0)
+    return out.transpose(1, 2)
+
+
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    if spec.head_dim not in _HEAD_SIZES:
+        yield f"it takes head sizes {', '.join(map(str, _HEAD_SIZES))}, not {spec.head_dim}"
+    if spec.queries != spec.keys:
+        yield "it needs as many queries as keys"
+    yield from few_keys(spec)
+
+
+BACKEND = Backend(
+    "sol",
+    "comfy-kitchen's sparse int8 kernel, Sol-Attn",
+    devices=("nvidia", "rocm"),
+    dtypes=HALF,
+    features=frozenset({"gqa"}),
+    sparse=_sparse,
+    min_sm=75,
+    max_sm=121,
+    max_grid=CUDA_GRID,
+    max_offset=INT32_MAX,
+    distributions=("comfy-kitchen",),
+    min_version=(0, 2, 44),
+    load=_load,
+    exact=False,
+    limits=_limits,
+)
