@@ -26,6 +26,7 @@ class Masking(NamedTuple):
 
 @functools.cache
 def compiled(device_type: str) -> Callable[..., Tensor]:
+    """FlexAttention, compiled for this kind of device."""
     from torch.nn.attention.flex_attention import flex_attention
 
     # A function of our own, so that a host's use of FlexAttention does not share torch's limit on recompiles.
@@ -50,11 +51,13 @@ def _tiled(flags: Tensor) -> Tensor:
 
 
 def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """How many tiles each row flags, and their numbers, as BlockMask wants them."""
     tiles = tiles[:, None].to(torch.int32).contiguous()
     return tiles.sum(-1, dtype=torch.int32), tiles.argsort(dim=-1, descending=True, stable=True).int()
 
 
 def _masking(layout: Layout, batch: int, queries: int, keys: int, device: torch.device) -> Masking:
+    """The layout as FlexAttention's block mask and score function."""
     from torch.nn.attention.flex_attention import BlockMask
 
     nobody = len(layout.blocks)  # the block of dead queries, which sees no key
@@ -85,6 +88,8 @@ def _masking(layout: Layout, batch: int, queries: int, keys: int, device: torch.
 
 
 def _adding(bias: Tensor) -> Callable[..., Tensor]:
+    """A score function that applies a bool or additive mask."""
+
     def score_mod(score: Tensor, item: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         entry = _at(bias, item, head, query, key)
         return torch.where(entry, score, -torch.inf) if bias.dtype == torch.bool else score + entry

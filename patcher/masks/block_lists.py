@@ -14,7 +14,10 @@ class ExtraKeys(NamedTuple):
 
 
 class BlockLists(NamedTuple):
-    """For q, k and v of [heads, tokens, size], whose tokens are whole blocks. Batch items count as more heads."""
+    """The key blocks that each query block sees.
+
+    q, k and v are [heads, tokens, size], and their tokens are whole blocks. Batch items count as more heads.
+    """
 
     query_block: int  # tokens in a block
     key_block: int

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from attnswitch.patcher.backends import flex
-from attnswitch.patcher.backends.triton import backend as triton_spans
+from attnswitch.patcher.backends.triton import backend as triton_backend
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
 from exact import tensors
@@ -41,7 +41,7 @@ def test_long_block_lists_give_the_same_bits_without_a_host_sync():
     block_cases.check(*call)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        first, second = (triton_spans.blocks(*call, 0.1) for _ in range(2))
+        first, second = (triton_backend.blocks(*call, 0.1) for _ in range(2))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, second)
@@ -52,7 +52,7 @@ def test_a_batch_above_65535_runs_in_one_launch(layout):
     kernel_cases.check(*tensors(70000, 1, 8, 8, 40, torch.bfloat16, device=GPU), layout)
 
 
-@pytest.mark.parametrize("backend", [triton_spans, flex])
+@pytest.mark.parametrize("backend", [triton_backend, flex])
 def test_regional_prompts_at_full_length(backend):
     q, k, v = tensors(1, 2, 4608, 4608, 128, torch.bfloat16, device=GPU)
     kernel_cases.check(q, k, v, regional_prompts(), fused=backend.fused)
@@ -70,10 +70,10 @@ def test_a_repeated_call_gives_the_same_bits_without_a_host_sync(lowered):
     q, k, v = tensors(1, 2, 1101, 1101, 80, torch.float16, device=GPU)
     layout, mask = (regional_prompts(77, 1024), None) if lowered else (BIAS, (q @ k.mT)[:, :1] > 0)
     call, first, second = Call(q, k, v, mask, Options(0.1)), torch.zeros_like(q), torch.ones_like(q)
-    triton_spans.fused(call, layout, first)
+    triton_backend.fused(call, layout, first)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        triton_spans.fused(call, layout, second)
+        triton_backend.fused(call, layout, second)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert torch.equal(first, second)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import attnswitch
 import torch
-from attnswitch.patcher.backends.triton import backend as triton_spans
+from attnswitch.patcher.backends.triton import backend as triton_backend
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout, count, packed, positions
 from exact import assert_exact, exact, exact_varlen, tensors
@@ -37,7 +37,7 @@ def expected(call, layout):
     return result
 
 
-def check(q, k, v, layout=NONE, mask=None, *, fused=triton_spans.fused, want=None, scale=None, **options):
+def check(q, k, v, layout=NONE, mask=None, *, fused=triton_backend.fused, want=None, scale=None, **options):
     """The right rows get the right values, and nothing round them is written."""
     call = Call(q, k, v, mask, Options(q.shape[3] ** -0.5 if scale is None else scale, **options))
     output, buffer = guarded(torch.full_like(q, UNTOUCHED), UNTOUCHED)
@@ -163,7 +163,7 @@ def nan_in_a_hidden_tile(device):
     mask[..., 64:] = -torch.inf
     mask[0, 0, 2, 100] = torch.nan
     output = torch.empty_like(q)
-    triton_spans.fused(Call(q, k, v, mask, Options(0.25)), BIAS, output)
+    triton_backend.fused(Call(q, k, v, mask, Options(0.25)), BIAS, output)
     assert output.isnan().any(-1).flatten().tolist() == [False, False, True, False]
 
 
@@ -185,7 +185,7 @@ def any_strides(device, name):
     check(q, k, v)
     layout = Layout("padding", (Block(slice(1, 2), slice(0, 33), slice(0, 70)),))
     call, output = Call(q, k, v, None, Options(0.2)), STRIDES["transposed"](torch.full_like(q, UNTOUCHED))
-    triton_spans.fused(call, layout, output)
+    triton_backend.fused(call, layout, output)
     assert_exact(output, expected(call, layout))
 
 
@@ -208,7 +208,7 @@ def far_offsets(device, axis):
         (Layout("groups", (Block(slice(0, 3), odd, odd),)), None),
     ):
         call = Call(q, k, v, mask, Options(0.25))
-        triton_spans.fused(call, layout, output.fill_(UNTOUCHED))
+        triton_backend.fused(call, layout, output.fill_(UNTOUCHED))
         assert_exact(output, expected(call, layout))
 
 
@@ -218,7 +218,7 @@ def late_items(device):
 
 
 def launches():
-    launcher = triton_spans.load()
+    launcher = triton_backend.load()
     return mock.patch.object(launcher, "attend", wraps=launcher.attend)
 
 

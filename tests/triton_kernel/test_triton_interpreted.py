@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from attnswitch.patcher.backends.triton import backend as triton_spans
+from attnswitch.patcher.backends.triton import backend as triton_backend
 from attnswitch.patcher.backends.triton import tables as triton_tables
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.layout import Block, Layout
@@ -37,7 +37,7 @@ def keys_past_the_end(device):
     layout = Layout("padding", (Block(slice(0, 1), slice(0, 4), slice(0, 9)),))
     q, k, v = tensors(1, 1, 4, 8, 16, torch.float16)
     with pytest.raises(Exception, match="address out of bounds"):
-        triton_spans.fused(Call(q, k, v, None, Options(1.0)), layout, torch.empty_like(q))
+        triton_backend.fused(Call(q, k, v, None, Options(1.0)), layout, torch.empty_like(q))
 
 
 def test_a_read_out_of_bounds_would_be_caught(interpret):

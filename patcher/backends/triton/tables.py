@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """A call that runs whole has none."""
+    """The kernel's arguments for a layout's blocks. All are None for a call that runs whole."""
 
     rows: Tensor | None = None  # int32 [blocks, fields of Row]
     owners: Tensor | None = None  # int32 [units]: each unit's row
@@ -48,7 +48,7 @@ def _span_start(tokens: Tokens) -> int:
 
 
 def build(layout: Layout, tiles: Tiles, in_order: bool, device: torch.device) -> Tables:
-    """`in_order` keeps each block's keys in their order, which causal masks and windows depend on."""
+    """The layout's tables. `in_order` keeps each block's keys in order, which causal masks and windows need."""
     # The longest programs start first, so that none of them is left running alone at the end.
     blocks = sorted(layout.blocks, key=lambda block: -count(block.keys))
     index_queries = any(isinstance(block.queries, Tensor) for block in blocks)

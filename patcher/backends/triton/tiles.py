@@ -45,7 +45,7 @@ def pieces(head_size: int) -> tuple[int, int]:
 
 
 def classes(sm: int) -> dict[int, tuple[Tiles, Tiles]]:
-    """A card that is not listed gets the tiles that need the least shared memory."""
+    """A card's table of tiles. One that is not listed gets those that need the least shared memory."""
     return _CARDS.get(sm, _SMALL_CARDS)
 
 
