@@ -36,15 +36,16 @@ class Result:
     tflops: float | None = None  # counting live scores only
     peak_mb: float | None = None  # beyond the inputs, the output included
     error: float | None = None  # relative to float64, on sampled rows
+    density: float | None = None  # of a sparse route: the share of live scores that it computed
 
 
-def _routed(backend: str, precision: str, offsets: Tensor | None, longest: int, call: Call) -> Tensor:
-    options = call.options
+def _routed(backend: str, case: Case, offsets: Tensor | None, longest: int, call: Call) -> Tensor:
+    options, precision = call.options, case.precision
     if offsets is None:
         gqa = call.q.shape[1] != call.k.shape[1]
         return attention(
             call.q, call.k, call.v, call.mask, 0.0, options.causal, options.scale, gqa,
-            backend=backend, precision=precision, strict=True,
+            backend=backend, precision=precision, strict=True, error_budget=case.error_budget,
         )  # fmt: skip
     q, k, v = (x[0].transpose(0, 1) for x in (call.q, call.k, call.v))
     out = varlen_attention(
@@ -80,12 +81,12 @@ class _Bench:
         return outputs[0].detach()
 
     def routed(self, backend: str) -> peers.Attend:
-        return partial(_routed, backend, self.case.precision, self.offsets, self.longest)
+        return partial(_routed, backend, self.case, self.offsets, self.longest)
 
     def refusal(self, name: str) -> str:
         if name not in BACKENDS:
             return ""
-        spec, fast = kinds.spec_of(self.call, self.layout), self.case.precision == "fast"
+        spec, fast = kinds.spec_of(self.call, self.layout), self.case.precision != "exact"
         return offers(BACKENDS[name], describe(self.device), spec, self.layout.whole, fast)[1]
 
     def measure(self, name: str, work: Prepared, whole: bool = True) -> Result:
@@ -95,7 +96,9 @@ class _Bench:
             work()()  # tunes, compiles and warms up
             report(reset=True)
             out, result.peak_mb = with_peak_memory(work(), self.device)
-            result.detail = ", ".join(dict.fromkeys(row.route for row in report().calls))
+            rows = report().calls
+            result.detail = ", ".join(dict.fromkeys(row.route for row in rows))
+            result.density = max((row.density for row in rows if row.density is not None), default=None)
             if whole and isinstance(out, Tensor):
                 result.error = min(reference.judge(self.call, out).error, 1e30)
             del out
@@ -167,7 +170,7 @@ class _Bench:
 
 def default_backends(device: torch.device, precision: str = "exact") -> list[str]:
     """`auto`, and every backend made for this kind of device. On a CPU, flex needs a C++ compiler and minutes."""
-    kind, fast = describe(device).kind, precision == "fast"
+    kind, fast = describe(device).kind, precision != "exact"
     names = [
         name
         for name, backend in BACKENDS.items()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from ..installer import commands
 from ..patcher.call import Call, Options, from_sdpa, stored
 from ..patcher.errors import InputError
 from ..patcher.execution.launch import token_major
@@ -15,7 +16,7 @@ from .workloads import Case
 FORMAT = "attnswitch-capture"
 VERSION = 1
 MOST_CALLS = 32
-_REMAKE = "Make one with `attnswitch run MODEL --capture FILE`."
+HOW_TO_MAKE = f"Make one with `{commands.here().attnswitch('run', 'MODEL', '--capture', 'FILE')}`."
 
 
 class Capture:
@@ -53,17 +54,26 @@ class Capture:
             raise InputError(f"Cannot write the capture to {path} ({error}). Choose another place.") from None
 
 
-def load(path: str | os.PathLike[str], device: torch.device) -> list[Case]:
+def _cast(call: Call, dtype: torch.dtype) -> Call:
+    mask = call.mask
+    if mask is not None and mask.is_floating_point():  # a finite value stays so, as a row of them is not a row of -inf
+        limit = min(torch.finfo(dtype).max, torch.finfo(mask.dtype).max)
+        mask = torch.where(mask.isinf(), mask, mask.clamp(-limit, limit)).to(dtype)
+    return replace(call, q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype), mask=mask)
+
+
+def load(path: str | os.PathLike[str], device: torch.device, dtype: torch.dtype | None = None) -> list[Case]:
+    """The calls of a capture, in `dtype` or else as they were captured."""
     from safetensors import SafetensorError, safe_open
 
     name = Path(path).name
-    if not Path(path).is_file():
-        raise InputError(f"There is no file {path}. {_REMAKE}")
+    if not os.path.isfile(path):
+        raise InputError(f"There is no file {path}. {HOW_TO_MAKE}")
     try:
         with safe_open(path, "pt") as file:
             about = file.metadata() or {}
             if about.get("format") != FORMAT:
-                raise InputError(f"{name} is not an attnswitch capture. {_REMAKE}")
+                raise InputError(f"{name} is not an attnswitch capture. {HOW_TO_MAKE}")
             if int(about["version"]) > VERSION:
                 raise InputError(
                     f"{name} has format version {about['version']}, and this attnswitch reads up to {VERSION}. "
@@ -71,7 +81,9 @@ def load(path: str | os.PathLike[str], device: torch.device) -> list[Case]:
                 )
             entries, cases = json.loads(about["calls"]), []
             if not 0 < len(entries) <= MOST_CALLS:
-                raise InputError(f"{name} lists {len(entries)} calls, and a capture has 1 to {MOST_CALLS}. {_REMAKE}")
+                raise InputError(
+                    f"{name} lists {len(entries)} calls, and a capture has 1 to {MOST_CALLS}. {HOW_TO_MAKE}"
+                )
             for index, entry in enumerate(entries):
                 q, k, v = (file.get_tensor(f"{index}.{part}").to(device) for part in "qkv")
                 if entry["by_token"]:  # strides change a kernel's speed
@@ -80,9 +92,9 @@ def load(path: str | os.PathLike[str], device: torch.device) -> list[Case]:
                 call, _ = from_sdpa(q, k, v, mask, Options(float(entry["scale"]), bool(entry["causal"])), True)
                 if not call.flops:
                     raise ValueError("a call is empty")
-                cases.append(Case(f"{index + 1}: {entry['layer']}", call))
+                cases.append(Case(f"{index + 1}: {entry['layer']}", _cast(call, dtype) if dtype else call))
             return cases
     except InputError:
         raise
-    except (SafetensorError, OSError, KeyError, ValueError, TypeError, IndexError) as error:
-        raise InputError(f"{name} is damaged or not a capture ({error}). {_REMAKE}") from None
+    except (SafetensorError, OSError, LookupError, ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise InputError(f"{name} is damaged or not a capture ({error}). {HOW_TO_MAKE}") from None

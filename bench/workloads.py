@@ -25,6 +25,7 @@ class Case:
     goal: float | None = None  # the least speed-up over stock on a CPU
     gpu_goals: dict[str, float] = field(default_factory=dict)  # the least speed-up of one row over another
     precision: str = "exact"
+    error_budget: float | None = None  # None is the default for the precision
 
 
 def _kept(counts: tuple[int, ...], slots: int, shape: Shape, device: torch.device) -> Tensor:
@@ -257,9 +258,13 @@ def check_affordable(shape: Shape, masked: bool, dtype: torch.dtype, device: tor
         raise InputError(
             f"That shape needs {needed / 2**30:,.1f} GB, and {free / 2**30:.1f} GB is free. Make it smaller."
         )
-    work, limit = 4 * batch * heads * queries * keys * size / 1e12, 1 if device.type == "cpu" else 500
-    if work > limit:
-        raise InputError(f"That shape is {work:,.1f} TFLOP a call, and the limit here is {limit}. Make it smaller.")
+    # Kernels work in tiles, and each score needs its softmax, so thin shapes cost far more than their arithmetic.
+    work = 4 * batch * heads * max(queries, 16) * max(keys, 16) * max(size, 64) / 1e12
+    if work > (limit := 1 if device.type == "cpu" else 500):
+        raise InputError(
+            f"That shape takes as long as {work:,.1f} TFLOP a call, and the limit here is {limit}. "
+            "Ask for fewer tokens, heads or batch items."
+        )
 
 
 def free_bytes(device: torch.device) -> int:

@@ -20,6 +20,13 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
+def _budgets(text: str) -> list[float]:
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers such as 0.05,0.1,0.2") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="attnswitch", description="Faster attention for diffusion models, with the same result.")
     parser.add_argument("--version", action="version", version=f"attnswitch {__version__}")
@@ -38,9 +45,21 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--frames", type=int, help="for video models")
     run.add_argument("--backend", default="auto", help="auto, a name, or names in order of preference: flash2,cudnn")
     run.add_argument("--strict", action="store_true", help="fail if the named backends refuse a call")
-    run.add_argument("--precision", choices=("exact", "fast"), default="exact", help="fast allows quantised kernels")
-    run.add_argument("--error-budget", type=float, metavar="ERROR", help="for fast: a layer's limit (default: 0.05)")
-    run.add_argument("--exact-steps", type=int, default=0, metavar="N", help="for fast: keep the first N steps exact")
+    run.add_argument(
+        "--precision",
+        choices=("exact", "fast", "sparse"),
+        default="exact",
+        help="fast allows quantised kernels; sparse also skips the scores that matter least",
+    )
+    run.add_argument(
+        "--error-budget",
+        type=_budgets,
+        metavar="ERROR",
+        help="a layer's limit (default: 0.05 for fast, 0.1 for sparse), or several to compare: 0.05,0.1,0.2",
+    )
+    run.add_argument(
+        "--exact-steps", type=int, metavar="N", help="keep the first N steps exact (default: 0, or a fifth for sparse)"
+    )
     run.add_argument("--plan", metavar="FILE", help="pin a saved plan")
     run.add_argument("--save-plan", metavar="FILE", help="save the choices made")
     run.add_argument("--capture", metavar="FILE", help="save the model's attention calls, for `bench FILE`")

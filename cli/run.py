@@ -3,14 +3,14 @@
 import argparse
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from ..bench.capture import Capture
-from ..bench.generation import Generation, Job, compare
-from ..patcher import settings
+from ..bench.generation import Generation, Job, compare, variants
 from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError
 from ..patcher.report import table
@@ -37,14 +37,48 @@ def _figures(result: Generation, path: Path) -> dict[str, Any]:
     return {"image": str(path), **{name: getattr(result, name) for name in names}}
 
 
+def _comparison(result: Generation, path: Path) -> dict[str, Any]:
+    names = ("speedup", "psnr", "contrast", "largest_difference")
+    figures = {name: getattr(result, name) for name in names}
+    return {"patched": _figures(result, path), **figures, "report": result.report and result.report.to_dict()}
+
+
 def _cells(result: Generation, path: Path) -> list[str]:
     peak = "" if result.peak_mb is None else f"{result.peak_mb:.0f}"
     times = [f"{result.seconds:.2f}", f"{result.steps_per_second:.2f}"]
-    return [result.backend, *times, peak, f"{result.attention_share:.0%}", str(path)]
+    return [result.label, *times, peak, f"{result.attention_share:.0%}", str(path)]
+
+
+def _print_one(result: Generation, stock: Generation) -> None:
+    caveat = result.speed_caveat(stock)
+    print(f"\nSpeed-up: {result.speedup:.2f}x" + f" ({caveat})" * bool(caveat))
+    if result.psnr is None:
+        print("Difference: none, the two are identical")
+    else:
+        print(f"Difference: PSNR {result.psnr:.1f} dB, at most {255 * result.largest_difference:.3g} of 255 levels")
+        if result.contrast is not None:
+            print(f"Contrast: {result.contrast:.3f} of stock's")
+    print(f"\n{result.report}")
+
+
+def _print_budgets(results: list[Generation], stock: Generation) -> None:
+    rows = [
+        [
+            f"{result.error_budget:g}",
+            f"{result.speedup:.2f}x",
+            "identical" if result.psnr is None else f"{result.psnr:.1f} dB",
+            "" if result.contrast is None else f"{result.contrast:.3f}",
+            result.speed_caveat(stock),
+        ]
+        for result in results
+    ]
+    print("\n" + table(("error budget", "speed-up", "PSNR", "contrast", ""), rows))
+    for result in results:
+        print(f"\n{result.label}: {result.report}")
 
 
 def _make_room(options: argparse.Namespace) -> Path:
-    """Before the job, so that a bad path costs no work."""
+    """Makes the folders and checks the names before the job, so that a bad path costs no work."""
     output = Path(options.output)
     files = [Path(name) for name in (options.capture, options.save_plan) if name]
     try:
@@ -53,53 +87,56 @@ def _make_room(options: argparse.Namespace) -> Path:
     except OSError as error:
         raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another.") from None
     for file in files:
-        if file.is_dir() or file.resolve() == Path(options.model).resolve():
+        if os.path.isdir(file) or os.path.realpath(file) == os.path.realpath(options.model):
             raise InputError(f"{file} is a folder or the model itself. Give the name of a new file.")
+        try:
+            if not os.path.lexists(file):
+                file.touch()
+                file.unlink()
+        except OSError as error:
+            raise InputError(f"Cannot write {file}: {error.strerror}. Choose another name.") from None
     return output
+
+
+def _save(result: Generation, output: Path, name: str) -> Path:
+    try:
+        return result.save(output / (name if result.error_budget is None else f"{name}-{result.error_budget:g}"))
+    except OSError as error:
+        raise InputError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
 
 
 def main(options: argparse.Namespace) -> int:
     device = choose_device(options.device)
     routing = {name: getattr(options, name) for name in ("precision", "plan", "strict")}
-    routing["fast_steps"] = (options.exact_steps, None)
-    if options.error_budget is not None:
-        routing["error_budget"] = options.error_budget
-    settings.parse(options.backend, **routing)
+    routing["budgets"] = options.error_budget or ()
+    if options.exact_steps is not None:
+        routing["fast_steps"] = (options.exact_steps, None)
+    several = len(variants([options.backend], **routing)) > 1
+    if several and options.save_plan:
+        raise InputError("A plan holds the choices of one run. Give one error budget with --save-plan.")
     job = Job(options.prompt, options.steps, options.seed, options.width, options.height, options.frames)
     output, capture = _make_room(options), Capture() if options.capture else None
     pipe = load_pipeline(options.model, device, options.config)
+    saved: list[tuple[Generation, Path]] = []
     with contextlib.closing(_Bars()) as bars:
-        stock, patched = compare(pipe, job, [options.backend], capture=capture, progress=bars, **routing)
-    assert patched.report is not None and patched.plan is not None
-    try:
-        paths = stock.save(output / "stock"), patched.save(output / "patched")
-    except OSError as error:
-        raise InputError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
+        for result in compare(pipe, job, [options.backend], capture=capture, progress=bars, **routing):
+            saved.append((result, _save(result, output, "patched" if saved else "stock")))
+    stock, *patched = (result for result, _ in saved)
     if capture:
         capture.save(options.capture)
-    if options.save_plan:
-        patched.plan.save(options.save_plan)
+    if options.save_plan and patched[0].plan is not None:
+        patched[0].plan.save(options.save_plan)
     if options.json:
-        result = {
-            "model": options.model,
-            "device": describe(device).name,
-            "stock": _figures(stock, paths[0]),
-            "patched": _figures(patched, paths[1]),
-            "speedup": patched.speedup,
-            "psnr": patched.psnr,
-            "largest_difference": patched.largest_difference,
-            "report": patched.report.to_dict(),
-        }
-        print(json.dumps(result, indent=1))
+        about = {"model": options.model, "device": describe(device).name, "stock": _figures(*saved[0])}
+        each = [{"error_budget": result.error_budget, **_comparison(result, path)} for result, path in saved[1:]]
+        figures = {"budgets": each} if several else _comparison(*saved[1])
+        print(json.dumps({**about, **figures, "notes": stock.notes}, indent=1))
         return 0
     header = ("attention", "seconds", "steps/s", "peak MB", "attention's share", "saved as")
-    print(f"\n{options.model} on {describe(device).name}, {job.steps} steps, seed {job.seed}\n")
-    print(table(header, [_cells(stock, paths[0]), _cells(patched, paths[1])]))
-    same = all(row.backend == "stock" for row in patched.report.calls)
-    print(f"\nSpeed-up: {patched.speedup:.2f}x" + same * " (every call stayed on stock, so this is timing noise)")
-    if patched.psnr is None:
-        print("Difference: none, the two are identical")
+    print(f"\n{options.model} on {describe(device).name}, {job.steps} steps, seed {job.seed}", *stock.notes, sep="\n")
+    print("\n" + table(header, [_cells(*row) for row in saved]))
+    if several:
+        _print_budgets(patched, stock)
     else:
-        print(f"Difference: PSNR {patched.psnr:.1f} dB, at most {255 * patched.largest_difference:.3g} of 255 levels")
-    print(f"\n{patched.report}")
+        _print_one(patched[0], stock)
     return 0

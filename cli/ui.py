@@ -11,7 +11,7 @@ from ..web.server import serve
 
 
 def main(options: argparse.Namespace) -> int:
-    models = Path(options.models).expanduser() if options.models else None
+    models = Path(os.path.expanduser(options.models)) if options.models else None
     password = os.environ.get("ATTNSWITCH_PASSWORD")  # an argument would show in the list of processes
     with serve(choose_device(options.device), options.port, models, options.listen, password) as url:
         print(f"attnswitch is at {url} (Ctrl+C stops it)", flush=True)

@@ -1,23 +1,38 @@
 """Loads a diffusers pipeline from safetensors alone, running no code of the model's own."""
 
+import inspect
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..bench.workloads import free_bytes
+from ..installer import commands
 from ..patcher.device import describe
-from ..patcher.errors import InputError, first_line, is_out_of_memory
+from ..patcher.errors import InputError
+from . import failures, placement
+from .failures import PICKLES, WHAT_TO_GIVE
 
-_PICKLES = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
-_WHAT_TO_GIVE = "Give a hub id such as google/ddpm-cifar10-32, a diffusers folder or a .safetensors checkpoint."
+VARIANTS = (None, "fp16", "bf16")  # many models come with only files like model.fp16.safetensors
 
 
-def _dtype(device: torch.device) -> torch.dtype:
+def _dtype(kind: Any, device: torch.device) -> torch.dtype:
     described = describe(device)
-    if described.kind == "cpu" or 0 < described.sm < 70 or "GTX 16" in described.name:
-        return torch.float32  # half precision is slow on these, or gives black images
-    return torch.float16 if 0 < described.sm < 80 else torch.bfloat16
+    architecture = torch.cuda.get_device_properties(device).gcnArchName if described.kind == "rocm" else ""
+    dtype = placement.number_format(described, architecture)
+    unconditional = "prompt" not in inspect.signature(kind.__call__).parameters
+    # Those pipelines hand their result straight to NumPy, which has no bfloat16.
+    return torch.float16 if unconditional and dtype == torch.bfloat16 else dtype
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a .safetensors file is a whole model, and not a LoRA or one part. Reads only its header."""
+    from safetensors import safe_open
+
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+    return any(name.startswith(("first_stage_model.", "vae.")) and "lora" not in name for name in names)
 
 
 def _checked(config: dict[str, Any], source: str) -> Any:
@@ -39,62 +54,65 @@ def _checked(config: dict[str, Any], source: str) -> Any:
     if foreign or not isinstance(name, str) or not hasattr(diffusers, name):
         raise InputError(
             f"{source} needs code that is not part of diffusers {diffusers.__version__} ({foreign or name}). "
-            "Update diffusers, or load it yourself and call attnswitch.patch(pipe)."
+            f"Update diffusers with `{commands.here().pip_install('-U', 'diffusers')}`, "
+            "or load it yourself and call `attnswitch.patch(pipe)`."
         )
     return getattr(diffusers, name)
 
 
-def _from_checkpoint(path: Path, config: str | None, dtype: torch.dtype) -> Any:
+def _from_checkpoint(path: Path, config: str | None, device: torch.device) -> Any:
     from diffusers import DiffusionPipeline
     from diffusers.loaders.single_file_utils import fetch_diffusers_config
     from safetensors.torch import load_file
 
-    weights = load_file(path)
-    if not any(key.startswith(("first_stage_model.", "vae.")) for key in weights):
+    if not is_checkpoint(path):
         raise InputError(f"{path.name} has no VAE, so it is a LoRA or one part of a model. Give a full checkpoint.")
-    config = config or fetch_diffusers_config(weights)["pretrained_model_name_or_path"]
-    del weights
+    config = config or fetch_diffusers_config(load_file(path))["pretrained_model_name_or_path"]
     # diffusers takes a part that the checkpoint lacks from the settings' folder, in any format.
     for file in Path(config).glob("*/diffusion_pytorch_model.bin"):
         if not file.with_suffix(".safetensors").exists():
             raise InputError(f"{file} is a pickle, which can run code. Give a folder without it for the settings.")
     try:
         index = DiffusionPipeline.load_config(config)
-    except OSError:
+    except OSError as error:
+        remedy = failures.explain(config, error) if failures.is_gated(error) else "Check that you are online."
         raise InputError(
             f"{path.name} holds only weights, and its settings could not be had from {config}. "
-            "Go online, or give a diffusers folder of the same family with --config."
+            f"{remedy} Or give a diffusers folder of the same family with --config."
         ) from None
-    return _checked(index, config).from_single_file(str(path), config=config, torch_dtype=dtype)
+    kind = _checked(index, config)
+    return kind.from_single_file(str(path), config=config, torch_dtype=_dtype(kind, device))
+
+
+def _from_folder_or_hub(place: str, device: torch.device) -> Any:
+    from diffusers import DiffusionPipeline
+
+    kind, missing = _checked(DiffusionPipeline.load_config(place), place), []
+    for variant in VARIANTS:
+        try:
+            return kind.from_pretrained(place, torch_dtype=_dtype(kind, device), use_safetensors=True, variant=variant)
+        except (OSError, ValueError) as error:
+            if not failures.lacks_weights(error):
+                raise
+            missing.append(error.with_traceback(None))  # the traceback holds the parts that did load
+    raise missing[0]
 
 
 def load_pipeline(source: str, device: torch.device, config: str | None = None) -> Any:
     """`config` is a hub id or folder with a single-file checkpoint's settings; by default it is inferred."""
-    from diffusers import DiffusionPipeline
-
     source = source.strip().strip('"')  # as Windows' "Copy as path" gives it
-    path = Path(source).expanduser()
-    if path.suffix.lower() in _PICKLES:
+    path = Path(os.path.expanduser(source))
+    if path.suffix.lower() in PICKLES:
         raise InputError(f"{path.name} is a pickle, which can run code. Use the model's .safetensors version.")
-    single = path.suffix.lower() == ".safetensors"
+    single, exists = path.suffix.lower() == ".safetensors", os.path.exists(path)
+    if not source or (not exists and (single or path.is_absolute() or source.startswith((".", "~")))):
+        raise InputError(f"There is no model at {source!r}. {WHAT_TO_GIVE}")
+    place = str(path) if exists else source
     try:
-        if not source or (not path.exists() and (single or path.is_absolute() or source.startswith("."))):
-            raise InputError(f"There is no model at {source!r}. {_WHAT_TO_GIVE}")
-        if single:
-            pipe = _from_checkpoint(path, config, _dtype(device))
-        else:
-            place = str(path) if path.exists() else source
-            kind = _checked(DiffusionPipeline.load_config(place), place)
-            pipe = kind.from_pretrained(place, torch_dtype=_dtype(device), use_safetensors=True)
+        pipe = _from_checkpoint(path, config, device) if single else _from_folder_or_hub(place, device)
     except (InputError, ImportError):
         raise
     except Exception as error:  # diffusers, the hub and safetensors each have their own kinds
-        remedy = "Close other programs, or try a smaller model." if is_out_of_memory(error) else _WHAT_TO_GIVE
-        raise InputError(f"Cannot load {source} ({first_line(error)}). {remedy}") from error
-    models = [model for model in pipe.components.values() if isinstance(model, torch.nn.Module)]
-    size = sum(weight.nbytes for model in models for weight in model.parameters())
-    if device.type == "cuda" and size > 0.6 * free_bytes(device) and pipe.model_cpu_offload_seq:
-        pipe.enable_model_cpu_offload(device=device)
-    else:
-        pipe.to(device)
+        raise InputError(failures.explain(place, error)) from error
+    placement.place(pipe, device, free_bytes(device) if device.type == "cuda" else None)
     return pipe

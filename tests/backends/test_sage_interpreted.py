@@ -9,22 +9,22 @@ from pathlib import Path
 import pytest
 import torch
 from attnswitch.bench.capture import Capture
-from attnswitch.bench.generation import Observed
 from attnswitch.patcher import settings
 from attnswitch.patcher.patching import Handle
+from attnswitch.patcher.routing.router import Router
 from backends.libraries import folder_of
 
 
 def capture_a_trained_models_call(path):
     from transformers import AutoModel, AutoTokenizer
 
-    name, observer = "distilbert/distilgpt2", Observed(settings.parse("stock"))
-    observer.capture = Capture()
+    name, capture = "distilbert/distilgpt2", Capture()
+    router = Router(settings.parse("stock"), lambda call, context, run: capture.add(call, context.layer) or run())
     model = AutoModel.from_pretrained(name)
     ids = AutoTokenizer.from_pretrained(name)((Path(__file__).parents[2] / "LICENSE").read_text() * 2).input_ids
-    with Handle(observer, {"": model}), torch.no_grad():
+    with Handle(router, {"": model}), torch.no_grad():
         model(torch.tensor([ids[:256]]))
-    observer.capture.save(path)
+    capture.save(path)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="the Triton of older torch has no working interpreter")
