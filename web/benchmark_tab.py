@@ -1,5 +1,6 @@
 """The Benchmark tab: one attention call on every backend."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from ..bench.workloads import WORKLOADS, Case
 from ..patcher.backends.base import dtype_name
 from ..patcher.errors import InputError
 from ..patcher.routing.offers import NAMES, STOCK
+from ..patcher.settings import DEFAULT_ERROR_BUDGET, DEFAULT_SPARSE_SHARE
 from . import fields, pictures
 from .charts import sweep_chart
 from .exports import exports
@@ -31,6 +33,7 @@ _MASKS = {
     "bias": "Bias: added to every score",
 }
 _MOST_TOKENS = 2**24
+_STRICT_ADVICE = re.compile(r"[^.]*\bstrict\b[^.]*\.$")  # the benchmark always is, and the page has no such switch
 
 Pending = Callable[[], tuple[Section, Iterable[Result]]]  # makes its tensors only when its turn comes
 
@@ -38,34 +41,47 @@ Pending = Callable[[], tuple[Section, Iterable[Result]]]  # makes its tensors on
 class _Benchmark:
     def __init__(self, device: torch.device, job: Job, form: dict[str, Any]) -> None:
         self.device, self.job, self.form = device, job, form
-        self.dtype = getattr(torch, form["dtype"])
-        self.routing = fields.routing(form)
-        self.exact_share = 0.0
-        if "fast_steps" in self.routing:
+        self.dtype = getattr(torch, form["dtype"], None)  # None leaves a capture as it is
+        routing, budgets = fields.routing(form), fields.budgets(form)
+        if len(budgets) > 1:
+            raise InputError("Several error budgets were typed. Give one here, such as 7.5. Generate compares several.")
+        self.precision, self.budget = routing["precision"], budgets[0] if budgets else None
+        self.exact_share = DEFAULT_SPARSE_SHARE[0] if self.precision == "sparse" else 0.0
+        if "fast_steps" in routing:
             steps = fields.whole(form["steps"], "Steps in a run", 1, MOST_STEPS)
-            self.exact_share = min(1, self.routing["fast_steps"][0] / steps)
+            self.exact_share = min(1, routing["fast_steps"][0] / steps)
         self.lengths: list[int] = []
 
-    def of_case(self, case: Case, title: str) -> tuple[Section, Iterable[Result]]:
-        fast = "fast" in (case.precision, self.routing["precision"])
-        case, q = replace(case, precision="fast" if fast else "exact"), case.call.q
-        shape = f"{' × '.join(map(str, _shape(case)))}, {dtype_name(q.dtype)}"
-        budget = self.routing.get("error_budget")
-        section = Section(case.name, title, shape, pictures.of_mask(case.call), budget, self.exact_share)
+    def of_case(self, case: Case, title: str, *notes: str) -> tuple[Section, Iterable[Result]]:
+        if self.budget:
+            # A tight budget would have a quantised call redone exactly, and its speed and error would go unseen.
+            allowed = self.budget if self.precision == "sparse" else max(self.budget, DEFAULT_ERROR_BUDGET)
+            case = replace(case, precision=self.precision, error_budget=allowed)
+        shape = f"{_product(_shape(case))}, {dtype_name(case.call.q.dtype)}"
+        section = Section(
+            case.name, title, shape, pictures.of_mask(case.call), self.budget, self.exact_share, case.precision, notes
+        )
         return section, measure_case(case, self.form["backends"] or (), tick=self.job.tick)
 
     def of_workload(self, name: str, workload: workloads.Workload, title: str) -> tuple[Section, Iterable[Result]]:
-        return self.of_case(workload.case(name, self.device, self.dtype), title)
+        notes = []
+        if self.device.type == "cpu" and workload.on_cpu != workload.on_gpu:
+            notes.append(f"A CPU gets a smaller shape. The model's own is {_product(workload.on_gpu)}.")
+        if self.precision == "sparse":
+            notes.append("These tensors are random, so sparse attention finds little to skip. Measure a capture.")
+        return self.of_case(workload.case(name, self.device, self.dtype), title, *notes)
 
     def of_model(self, name: str) -> tuple[Section, Iterable[Result]]:
-        return Section(name, _TITLES[name]), models.measure_model(name, self.device, tick=self.job.tick)
+        note = "A whole model is always exact, and chooses its own backends and number format."
+        return Section(name, _TITLES[name], notes=(note,)), models.measure_model(name, self.device, tick=self.job.tick)
 
     def typed(self, name: str, title: str, queries: int, keys: int) -> Pending:
         form = self.form
         batch, heads = (fields.whole(form[part], part.title(), 1, 2**20) for part in ("batch", "heads"))
         shape = batch, heads, queries, keys, fields.whole(form["size"], "Head size", 1, 4096)
         workload = workloads.custom(shape, form["mask"], form["live"] / 100)
-        workloads.check_affordable(shape, form["mask"] not in ("none", "padding"), self.dtype, self.device)
+        dtype = self.dtype or workloads.default_dtype(self.device)
+        workloads.check_affordable(shape, form["mask"] not in ("none", "padding"), dtype, self.device)
         return partial(self.of_workload, name, workload, title)
 
     def pending(self) -> Iterator[Pending]:
@@ -88,22 +104,23 @@ class _Benchmark:
             for tokens in self.lengths:
                 yield self.typed(f"{tokens} tokens", f"{tokens:,} tokens", tokens, tokens)
         elif not form["capture"]:
-            raise InputError("No capture is uploaded. Make one with `attnswitch run MODEL --capture FILE`.")
+            raise InputError(f"No capture is uploaded. {capture.HOW_TO_MAKE}")
         else:
-            for case in capture.load(form["capture"], self.device):
+            for case in capture.load(form["capture"], self.device, self.dtype):
                 workloads.check_affordable(_shape(case), False, case.call.q.dtype, self.device)
                 yield partial(self.of_case, case, case.name)
 
-    def show(self, sections: list[Section]) -> None:
-        sweep = None
+    def show(self, sections: list[Section], total: int) -> None:
+        sweep, done = None, sum(section.finished for section in sections)
         if self.lengths:
             by_length = {n: sections[i].results if i < len(sections) else [] for i, n in enumerate(self.lengths)}
             sweep = {measure: sweep_chart(by_length, measure) for measure in ("ms", "peak_mb")}
-        self.job.view = render("benchmark", sections=sections, sweep=sweep, exports=exports(sections, self.device))
+        files = exports(sections, self.device, partial=done < total)
+        self.job.view = render("benchmark", sections=sections, sweep=sweep, exports=files, done=done, total=total)
 
     def run(self) -> None:
         pending = list(self.pending())  # every check comes before any timing
-        rows = 3 + len(self.form["backends"] or default_backends(self.device, self.routing["precision"]))
+        rows = 3 + len(self.form["backends"] or default_backends(self.device, self.precision))
         sections: list[Section] = []
         for index, make in enumerate(pending):
             self.job.say("Preparing the tensors", index / len(pending))
@@ -111,16 +128,20 @@ class _Benchmark:
             sections.append(section)
             self.job.say(f"Timing {section.title}", index / len(pending))
             for result in results:
-                section.results.append(result)
-                self.show(sections)
+                section.results.append(replace(result, detail=_STRICT_ADVICE.sub("", result.detail)))
+                self.show(sections, len(pending))
                 self.job.say(f"Timing {section.title}", (index + min(1, len(section.results) / rows)) / len(pending))
             section.finished = True
-            self.show(sections)
+            self.show(sections, len(pending))
 
 
 def _shape(case: Case) -> workloads.Shape:
     batch, heads, queries, size = case.call.q.shape
     return batch, heads, queries, case.call.k.shape[2], size
+
+
+def _product(shape: workloads.Shape) -> str:
+    return " × ".join(map(str, shape))
 
 
 def _source_fields(device: torch.device) -> dict[str, Any]:
@@ -147,7 +168,7 @@ def _source_fields(device: torch.device) -> dict[str, Any]:
         form["live"] = gr.Slider(1, 100, 50, step=1, label="Keys kept, %")
     with gr.Column(visible=False) as uploaded:
         form["capture"] = gr.File(label="Capture", height=130)
-        gr.Markdown("Make one with `attnswitch run MODEL --capture FILE`.", elem_classes="hint")
+        gr.Markdown(capture.HOW_TO_MAKE, elem_classes="hint")
     shown = {
         named: ["Workloads"],
         lengths: ["Shape"],
@@ -169,7 +190,7 @@ def build(runner: Runner, device: torch.device) -> None:
     with gr.Row():
         with gr.Column(scale=0, min_width=330, elem_classes="side"):
             controls = Controls(runner, "benchmark", "Run benchmark")
-            form = _source_fields(device) | fields.precision(run_length=True)
+            form = _source_fields(device) | fields.precision()
             with gr.Accordion("Backends and number format", open=False):
                 form["backends"] = gr.Dropdown(
                     ["auto", *(name for name in NAMES if name != STOCK)],
@@ -178,9 +199,9 @@ def build(runner: Runner, device: torch.device) -> None:
                     info="Leave empty for all that are made for this device.",
                 )
                 form["dtype"] = gr.Dropdown(
-                    ["float32", "float16", "bfloat16"],
-                    value=dtype_name(workloads.default_dtype(device)),
+                    ["automatic", "float32", "float16", "bfloat16"],
                     label="Number format",
+                    info=f"Automatic is {dtype_name(workloads.default_dtype(device))}, or a capture's own.",
                 )
         with gr.Column(min_width=560):
             controls.results(render("welcome", tab="benchmark"))

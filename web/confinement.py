@@ -5,7 +5,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from ..patcher.errors import InputError
+from ..pipelines.loading import is_checkpoint
 
 
 def _inside(path: Path, root: Path) -> bool:
@@ -55,13 +58,20 @@ def confined(name: str, root: Path) -> Path:
                 raise InputError(f"{file.name} in {name} refers to files elsewhere. Save the model whole.")
     except InputError:
         raise
-    except (OSError, ValueError, AttributeError):
+    except (OSError, ValueError, AttributeError, RecursionError):
         raise InputError(f"{name} has a settings file that cannot be read. Copy the model again.") from None
     return path
 
 
+def _is_whole_model(path: Path) -> bool:
+    try:
+        return path.is_dir() or is_checkpoint(path)
+    except (OSError, SafetensorError):
+        return False
+
+
 def models_in(root: Path) -> list[str]:
-    """Diffusers folders and checkpoints, as names for `confined`."""
+    """Diffusers folders, then full checkpoints, as names for `confined`. LoRAs and single parts are left out."""
     found = []
     for folder, subfolders, files in os.walk(root):
         if "model_index.json" in files:
@@ -69,4 +79,5 @@ def models_in(root: Path) -> list[str]:
             subfolders.clear()
         else:
             found += [Path(folder, file) for file in files if file.endswith(".safetensors")]
-    return sorted(path.relative_to(root).as_posix() for path in found if _inside(path, root))
+    whole = [path for path in found if _inside(path, root) and _is_whole_model(path)]
+    return [path.relative_to(root).as_posix() for path in sorted(whole, key=lambda path: (path.is_file(), path))]

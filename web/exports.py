@@ -26,7 +26,7 @@ def anonymous(text: str) -> str:
     return re.sub(rf"(?<![a-z0-9]){re.escape(home.name)}(?![a-z0-9])", "USER", text, flags=re.I)
 
 
-def _rows(sections: Sequence[Section]) -> list[dict[str, Any]]:
+def _rows(sections: Sequence[Section], partial: bool) -> list[dict[str, Any]]:
     return [
         {
             **asdict(result),
@@ -34,6 +34,11 @@ def _rows(sections: Sequence[Section]) -> list[dict[str, Any]]:
             "detail": anonymous(result.detail),
             "shape": section.shape,
             "error_budget": section.budget,
+            "over_budget": section.over_budget(result),
+            "precision": section.precision,
+            "mask": section.mask.form if section.mask else None,
+            "mask_skipped": section.mask.skipped if section.mask else None,
+            "partial": partial,
         }
         for section in sections
         for result in section.results
@@ -54,18 +59,26 @@ def _markdown(about: dict[str, Any], rows: list[dict[str, Any]]) -> str:
     def cell(value: Any) -> str:
         if isinstance(value, str):
             return re.sub(r"([\\`*_\[\]<>|&~@#$])", r"\\\1", " ".join(value.split()))
+        if isinstance(value, bool):
+            return "yes" if value else "no"
         return "" if value is None else f"{value:.4g}"
 
     facts = ", ".join(f"{name} {value}" for name, value in about["environment"].items())
     table = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
     title = cell(f"attnswitch {about['attnswitch']} on {about['device']}: {facts}")
+    title += "\n\n**Partial results:** the run did not finish." * about["partial"]
     return "\n".join([title, "", *(f"| {' | '.join(line)} |" for line in table), ""])
 
 
-def exports(sections: Sequence[Section], device: torch.device) -> dict[str, str]:
+def exports(sections: Sequence[Section], device: torch.device, partial: bool = False) -> dict[str, str]:
     """By file suffix. The JSON has the keys of `attnswitch bench --json`, without its targets."""
-    rows, described = _rows(sections), describe(device)
+    rows, described = _rows(sections, partial), describe(device)
     if not rows:
         return {}
-    about = {"attnswitch": __version__, "device": described.name, "environment": cache.environment(described)}
+    about: dict[str, Any] = {
+        "attnswitch": __version__,
+        "device": described.name,
+        "environment": cache.environment(described),
+    }
+    about["partial"] = partial
     return {"json": json.dumps({**about, "results": rows}, indent=1), "csv": _csv(rows), "md": _markdown(about, rows)}

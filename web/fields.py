@@ -1,5 +1,7 @@
 """Inputs that more than one tab has, and the checks of what was typed into them."""
 
+import math
+import re
 from typing import Any
 
 import gradio as gr
@@ -9,8 +11,8 @@ from ..bench.generation import MOST_STEPS
 from ..patcher.backends import BACKENDS
 from ..patcher.device import describe
 from ..patcher.errors import InputError
-from ..patcher.routing.offers import DOWNCAST
-from ..patcher.settings import DEFAULT_ERROR_BUDGET
+from ..patcher.routing.offers import DOWNCAST, STOCK
+from ..patcher.settings import PRECISIONS, parse
 from .jobs import QUIET
 
 
@@ -31,28 +33,61 @@ def usable_backends(device: torch.device) -> list[str]:
     return ["auto", *usable, DOWNCAST]
 
 
-def precision(run_length: bool = False) -> dict[str, Any]:
-    fields = {"precision": gr.Radio([("Exact", "exact"), ("Fast", "fast")], value="exact", label="Precision")}
+_HINTS = {
+    "fast": "Fast allows quantised kernels and half precision. A layer over the budget stays exact.",
+    "sparse": "Sparse also skips the scores that matter least, as far as the budget allows. It pays at large sizes.",
+}
+
+
+def precision(several_budgets: bool = False) -> dict[str, Any]:
+    choice = gr.Radio([(name.title(), name) for name in PRECISIONS], value="exact", label="Precision")
     with gr.Column(visible=False) as details:
-        gr.Markdown(
-            "Fast allows quantised kernels and half precision. A layer over the budget stays exact.",
-            elem_classes="hint",
-        )
+        hint = gr.Markdown(elem_classes="hint")
         with gr.Row():
-            fields["budget"] = gr.Number(100 * DEFAULT_ERROR_BUDGET, label="Error budget, %", step=0.5, min_width=120)
-            fields["exact_steps"] = gr.Number(0, label="Exact first steps", min_width=120)
-            if run_length:
+            budget = gr.Textbox(label="Error budget, %", max_lines=1, min_width=120)
+            exact_steps = gr.Textbox(label="Exact first steps", max_lines=1, min_width=120)
+            fields = {"precision": choice, "budget": budget, "exact_steps": exact_steps}
+            if not several_budgets:
                 fields["steps"] = gr.Number(20, label="Steps in a run", min_width=120)
-    choice = fields["precision"]
-    choice.change(lambda value: gr.update(visible=value == "fast"), choice, details, **QUIET)
+
+    def show(name: str) -> tuple[Any, ...]:
+        plot = " Type several budgets, such as 5, 10, 20, to plot speed against quality." * several_budgets
+        return (
+            gr.update(visible=name != "exact"),
+            _HINTS.get(name, "") + plot,
+            gr.update(placeholder=f"{100 * default_budget(name):g}"),
+            gr.update(placeholder="a fifth of them" if name == "sparse" else "0"),
+        )
+
+    choice.change(show, choice, [details, hint, budget, exact_steps], **QUIET)
     return fields
 
 
+def default_budget(precision: str) -> float:
+    return parse(STOCK, precision).error_budget
+
+
+def _typed_number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def budgets(form: dict[str, Any]) -> list[float]:
+    """The error budgets, from the fields of `precision`. Exact precision has none."""
+    if form["precision"] == "exact":
+        return []
+    percents = [_typed_number(word) for word in re.findall(r"[^\s,;%]+", form["budget"] or "")]
+    if not all(0 < percent <= 100 for percent in percents):
+        raise InputError("The error budget is a percentage. Give a number above 0 and up to 100, such as 5 or 7.5.")
+    return [percent / 100 for percent in percents] or [default_budget(form["precision"])]
+
+
 def routing(form: dict[str, Any]) -> dict[str, Any]:
-    """`patch`'s options, from the fields of `precision`."""
-    if form["precision"] != "fast":
-        return {"precision": "exact"}
-    if not 0 < (form["budget"] or 0) <= 100:
-        raise InputError("The error budget is a percentage. Give a number above 0 and up to 100, such as 5.")
-    first = whole(form["exact_steps"], "Exact first steps", 0, MOST_STEPS)
-    return {"precision": "fast", "error_budget": form["budget"] / 100, "fast_steps": (first, None)}
+    """`patch`'s options but for the budget, from the fields of `precision`."""
+    typed = (form["exact_steps"] or "").strip()
+    if form["precision"] == "exact" or not typed:
+        return {"precision": form["precision"]}
+    first = whole(int(typed) if re.fullmatch(r"\d{1,9}", typed) else typed, "Exact first steps", 0, MOST_STEPS)
+    return {"precision": form["precision"], "fast_steps": (first, None)}

@@ -10,8 +10,8 @@ from ..bench import generation
 from ..bench.generation import Generation
 from ..patcher import settings
 from ..patcher.errors import InputError
-from ..patcher.routing.offers import STOCK
 from . import fields, pictures
+from .charts import tradeoff_chart
 from .jobs import Controls, Job, Runner
 from .markup import render
 from .model_loader import SMALL, ModelLoader
@@ -21,28 +21,26 @@ _LIMITS = {"width": 4096, "height": 4096, "frames": 513}
 
 class Card(NamedTuple):
     result: Generation
-    picture: str
-    difference: str | None  # None where there is none
+    picture: pictures.Picture
+    difference: pictures.Picture | None  # None where there is none
     plan: str | None
-    on_stock: bool  # every call ran stock attention
 
 
-def _card(result: Generation, stock: Generation) -> Card:
+def card(result: Generation, stock: Generation) -> Card:
     return Card(
         result,
         pictures.of_generation(result),
         None if result.psnr is None else pictures.of_difference(result, stock),
         json.dumps(result.plan.to_dict(), indent=1) if result.plan else None,
-        not result.report or all(row.backend == STOCK for row in result.report.calls),
     )
 
 
 def _generate(loader: ModelLoader, job: Job, form: dict[str, Any]) -> None:
-    backends, routing = form["backends"], fields.routing(form)
+    backends, budgets, routing = form["backends"], fields.budgets(form), fields.routing(form)
     if not backends:
         raise InputError("No backend is chosen. Pick one or more to compare with stock.")
     for name in backends:
-        if settings.is_approximate(name) and routing["precision"] != "fast":
+        if settings.is_approximate(name) and routing["precision"] == "exact":
             raise InputError(f"{name} is approximate. Set the precision to Fast, or leave it out.")
     asked = generation.Job(
         (form["prompt"] or "").strip(),
@@ -50,17 +48,20 @@ def _generate(loader: ModelLoader, job: Job, form: dict[str, Any]) -> None:
         fields.whole(form["seed"], "Seed", 0, 2**53 - 1),  # the largest that a browser holds exactly
         **{name: fields.whole(form[name], name.title(), 1, most) for name, most in _LIMITS.items() if form[name]},
     )
+    runs = 1 + len(generation.variants(backends, budgets, **routing))
     pipe = loader.load(form["model"] or "", (form["config"] or "").strip(), job)
     cards: list[Card] = []
 
     def progress(stage: str, done: int, total: int) -> None:
         share = 0 if stage.endswith("warming up") else done / max(1, total)
-        job.say(f"Generating on {stage}: step {done} of {total}", (len(cards) + share) / (1 + len(backends)))
+        doing = f"step {min(done + 1, total)} of {total}"
+        job.say(f"Picture {len(cards) + 1} of {runs}, on {stage}: {doing}", (len(cards) + share) / runs)
 
-    about = {"model": form["model"], "asked": asked, "prompt": asked.arguments(pipe).get("prompt"), "routing": routing}
-    for result in generation.compare(pipe, asked, backends, progress=progress, **routing):
-        cards.append(_card(result, cards[0].result if cards else result))
-        job.view = render("generate", cards=cards, **about)
+    about = {"model": form["model"], "asked": asked, "prompt": asked.arguments(pipe).get("prompt"), "runs": runs}
+    for result in generation.compare(pipe, asked, backends, budgets=budgets, progress=progress, **routing):
+        cards.append(card(result, cards[0].result if cards else result))
+        tradeoff = tradeoff_chart([done.result for done in cards[1:]]) if result.error_budget else None
+        job.view = render("generate", cards=cards, routing=routing, budgets=budgets, tradeoff=tradeoff, **about)
 
 
 def build(runner: Runner, loader: ModelLoader) -> None:
@@ -79,7 +80,7 @@ def build(runner: Runner, loader: ModelLoader) -> None:
             form["backends"] = gr.Dropdown(
                 fields.usable_backends(loader.device), value=["auto"], multiselect=True, label="Compare stock with"
             )
-            form |= fields.precision()
+            form |= fields.precision(several_budgets=True)
             with gr.Accordion("Size and checkpoint settings", open=False):
                 with gr.Row():
                     form |= {name: fields.number(name.title(), 0) for name in _LIMITS}

@@ -77,7 +77,7 @@ class Runner:
             work(job)
             job.status = Status("done", f"Finished in {time.perf_counter() - start:.1f} s.")
         except Cancelled:
-            job.status = _CANCELLED
+            job.status = Status("cancelled", "Cancelled. The results below are partial.") if job.view else _CANCELLED
         except Exception as error:
             job.status = Status("failed", _explain(error))
         gc.collect()  # a traceback's frames hold tensors

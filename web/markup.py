@@ -2,10 +2,12 @@
 
 import base64
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup, escape
 
 TEMPLATES = Path(__file__).with_name("templates")
 
@@ -16,6 +18,11 @@ def figure(value: float | None) -> str:
         return "–"
     decimals = min(4, max(0, 2 - math.floor(math.log10(abs(value))))) if value else 0
     return f"{value:,.{decimals}f}"
+
+
+def prose(text: str) -> Markup:
+    """A message of ours, with what it has in backticks set as code. The rest is escaped as usual."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def data_url(content: bytes | str, kind: str) -> str:
@@ -33,9 +40,10 @@ _environment = jinja2.Environment(
 )
 _environment.filters.update(
     figure=figure,
+    prose=prose,
     data_url=data_url,
     times=lambda ratio: "–" if ratio is None else f"{ratio:.2f}×",
-    percent=lambda share: f"{share:.1%}" if 0 < share < 0.1 else f"{share:.0%}",
+    percent=lambda share: "–" if share is None else f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}",
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import glob
 import os
 import re
 import subprocess
@@ -13,7 +14,7 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from ..patcher.errors import InputError
-from ..pipelines.loading import load_pipeline
+from ..pipelines.loading import VARIANTS, load_pipeline
 from .confinement import confined, models_in
 from .jobs import Job
 
@@ -21,7 +22,13 @@ SMALL = "google/ddpm-cifar10-32"
 SD15 = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 SDXL = "stabilityai/stable-diffusion-xl-base-1.0"
 _SDXL_BYTES = 11 * 2**30  # a 12 GB card
-_DOWNLOAD = "import sys, diffusers; diffusers.DiffusionPipeline.download(sys.argv[1], use_safetensors=True)"
+_DOWNLOAD = f"""
+import contextlib, sys, diffusers
+for variant in {VARIANTS}:
+    with contextlib.suppress(OSError, ValueError):
+        diffusers.DiffusionPipeline.download(sys.argv[1], use_safetensors=True, variant=variant)
+        break
+"""
 
 
 def _as_pasted(name: str) -> str:
@@ -37,6 +44,14 @@ def _bytes_in(folder: Path) -> int:
         with contextlib.suppress(FileNotFoundError):  # renamed as it finished
             total += file.stat().st_size
     return total
+
+
+def _version_on_disk(name: str) -> tuple[tuple[str, int, int], ...]:
+    """The size and time of each of a local model's files. A hub id has none."""
+    path = os.path.expanduser(name)
+    patterns = ("", "/*", "/*/*") if name else ()  # a checkpoint, or a diffusers folder and its parts
+    files = sorted(file for pattern in patterns for file in glob.glob(glob.escape(path) + pattern))
+    return tuple((file, os.path.getsize(file), os.stat(file).st_mtime_ns) for file in files if os.path.isfile(file))
 
 
 def download(name: str, job: Job, cache: str = HF_HUB_CACHE) -> None:
@@ -59,7 +74,7 @@ class ModelLoader:
 
     def __init__(self, device: torch.device, root: Path | None) -> None:
         self.device, self.root = device, root
-        self._loaded: dict[tuple[str, str], Any] = {}
+        self._loaded: dict[tuple[object, ...], Any] = {}
 
     def suggestions(self) -> list[str]:
         """The default comes first."""
@@ -78,15 +93,16 @@ class ModelLoader:
             config = config and str(confined(config, self.root))
             if source.lower().endswith(".safetensors") and not config:
                 raise InputError("A checkpoint's settings cannot be fetched here. Name a diffusers folder for them.")
-        if (source, config) not in self._loaded:
-            if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not Path(source.split("/")[0]).exists():
+        key = source, config, _version_on_disk(source), _version_on_disk(config)
+        if key not in self._loaded:
+            if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not os.path.exists(source.split("/")[0]):
                 download(source, job)
             job.say(f"Loading {shown}")
             self._loaded.clear()
             gc.collect()
             try:
-                self._loaded[source, config] = load_pipeline(source, self.device, config or None)
+                self._loaded[key] = load_pipeline(source, self.device, config or None)
             except InputError as error:
                 text = str(error).replace("with --config", "as the checkpoint's settings")
                 raise InputError(text.replace(f"{self.root}{os.sep}", "") if self.root else text) from None
-        return self._loaded[source, config]
+        return self._loaded[key]

@@ -30,6 +30,15 @@ def speed_panel(pipe: Any, backend: str = "auto") -> Any:
     choices = list(dict.fromkeys([STOCK, *exact, backend]))
     picker = gr.Dropdown(choices, value=lambda: meter.wanted, label="Attention backend", interactive=True)
     view = gr.HTML(readout(), apply_default_css=False)
-    picker.input(meter.choose, picker, **QUIET)
-    gr.Timer(1).tick(readout, None, view, **QUIET)
+    shown = gr.State(lambda: meter.wanted)  # what this visitor's picker was last set to from here
+
+    def choose(event: gr.SelectData) -> None:
+        meter.choose(event.value)
+
+    def refresh(last: str) -> tuple[Any, str, str]:
+        wanted = meter.wanted
+        return gr.skip() if wanted == last else wanted, wanted, readout()
+
+    picker.select(choose, **QUIET)  # `input` also fires when the focus only passes through
+    gr.Timer(1).tick(refresh, shown, [picker, shown, view], **QUIET)
     return picker

@@ -23,6 +23,17 @@ class MaskPicture(NamedTuple):
     form: str
     skipped: float  # the share of all scores
 
+    def __str__(self) -> str:
+        return f"{self.form}, {self.skipped:.0%} skipped" if self.skipped else self.form
+
+
+class Picture(NamedTuple):
+    """An image or a clip, as data URLs."""
+
+    frames: list[str]  # one by one, since a browser cannot pause an animated image
+    file: str  # whole, for saving
+    suffix: str
+
 
 def computed(call: Call, layout: Layout, item: int = 0) -> Tensor:
     """Which scores of a batch item are left after lowering, at evenly spread queries and keys."""
@@ -48,24 +59,28 @@ def of_mask(call: Call) -> MaskPicture:
     pixels = live[..., None] * torch.tensor(_LIVE, dtype=torch.uint8)  # clear where skipped, to suit any theme
     banded = call.options.window or call.options.causal
     share = float(live.float().mean()) if banded else layout.live
-    return MaskPicture(_url([Image.fromarray(pixels.numpy())]), layout.form, 1 - share)
+    return MaskPicture(_png(Image.fromarray(pixels.numpy())), layout.form, 1 - share)
 
 
-def of_generation(generation: Generation) -> str:
-    return _url(generation.images())
+def of_generation(generation: Generation) -> Picture:
+    images = generation.images()
+    if len(images) == 1:
+        return Picture([url := _png(images[0])], url, "png")
+    return Picture([_webp(image) for image in images], _webp(*images), "webp")
 
 
-def of_difference(generation: Generation, stock: Generation) -> str:
+def of_difference(generation: Generation, stock: Generation) -> Picture:
     """Black where they agree, and brightest at the largest difference."""
-    gap = (generation.frames - stock.frames).abs().nan_to_num(1).amax(-1, keepdim=True)
+    gap = (generation.frames - stock.frames).abs().amax(-1, keepdim=True)
     heat = (gap / gap.max().clamp(min=1e-12) * 3 - torch.arange(3)).clamp(0, 1)  # black, red, yellow, white
     return of_generation(replace(generation, frames=heat))
 
 
-def _url(frames: list[Image.Image]) -> str:
-    file = io.BytesIO()
-    if len(frames) == 1:
-        frames[0].save(file, "png")
-        return data_url(file.getvalue(), "image/png")
-    frames[0].save(file, "webp", save_all=True, append_images=frames[1:], duration=62, quality=90)
+def _png(image: Image.Image) -> str:
+    image.save(file := io.BytesIO(), "png")
+    return data_url(file.getvalue(), "image/png")
+
+
+def _webp(first: Image.Image, *rest: Image.Image) -> str:
+    first.save(file := io.BytesIO(), "webp", save_all=bool(rest), append_images=rest, duration=62, quality=90)
     return data_url(file.getvalue(), "image/webp")

@@ -12,9 +12,9 @@ _MOST_DRIFT = 1.5
 
 
 def approximate(result: Result) -> bool:
-    """Whether the route that ran was quantised or cast down, as in "cpu/split/bfloat16"."""
+    """Whether the route that ran was quantised, sparse or cast down, as in "cpu/split/bfloat16"."""
     parts = result.detail.replace(", ", "/").split("/") if result.status == "ok" else []
-    return any(is_approximate(part) or part in ("float16", "bfloat16") for part in parts)
+    return result.density is not None or any(is_approximate(part) or part in ("float16", "bfloat16") for part in parts)
 
 
 @dataclass
@@ -25,6 +25,8 @@ class Section:
     mask: MaskPicture | None = None
     budget: float | None = None  # None for exact precision
     exact_share: float = 0.0  # of a run's steps
+    precision: str = "exact"
+    notes: tuple[str, ...] = ()
     results: list[Result] = field(default_factory=list)
     finished: bool = False
 
@@ -43,12 +45,32 @@ class Section:
 
     @property
     def best(self) -> Result | None:
-        """`auto` unless another is clearly faster, since it also suits the model's other calls."""
-        return max(
-            self._gains(),
-            key=lambda row: (row.speedup or 0) * (CLEAR_GAIN if row.backend == "auto" else 1),
-            default=None,
-        )
+        """`auto` unless another route is clearly faster, since it also suits the model's other calls."""
+        auto = next((row for row in self.results if row.backend == "auto" and row.speedup), None)
+        # Two timings of one route differ only by noise, so auto's stands for both.
+        rows = [row for row in self._gains() if not auto or row is auto or row.detail != auto.detail]
+        return max(rows, key=lambda row: (row.speedup or 0) * (CLEAR_GAIN if row is auto else 1), default=None)
+
+    @property
+    def usage(self) -> str:
+        """The line of Python that uses the best backend."""
+        best, arguments = self.best, ["pipe"]
+        if best and best.backend != "auto":
+            arguments.append(f'backend="{best.backend}"')
+        if best and approximate(best):
+            arguments.append(f'precision="{self.precision}"')
+            arguments += [f"error_budget={self.budget:g}"] if self.budget else []
+        return f"attnswitch.patch({', '.join(arguments)})"
+
+    @property
+    def comfyui_usage(self) -> str:
+        """The node, and its settings, that use the best backend."""
+        best = self.best
+        if best and approximate(best) and self.precision == "sparse":
+            return "the AttnSwitch Sparse node"
+        changes = [f"backend {best.backend}"] if best and best.backend != "auto" else []
+        changes += ["precision fast"] if best and approximate(best) else []
+        return "the AttnSwitch Model node" + f" with {' and '.join(changes)}" * bool(changes)
 
     @property
     def unsteady(self) -> bool:

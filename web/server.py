@@ -81,7 +81,7 @@ def serve(
             "--listen lets others use this machine. Set a password in ATTNSWITCH_PASSWORD, "
             "and name the only folder to load models from with --models."
         )
-    if models and not models.is_dir():
+    if models and not os.path.isdir(models):
         raise InputError(f"{models} is not a folder. Give --models the folder that holds your models.")
     if port is not None and not 1 <= port <= 65535:
         raise InputError(f"The port is {port}. Give a number from 1 to 65535.")
@@ -104,6 +104,7 @@ def serve(
                 auth_message=f"The user name is {USER}.",
                 theme=_theme(),
                 css_paths=[TEMPLATES / "results.css", TEMPLATES / "page.css"],
+                head=f"<script>{(TEMPLATES / 'page.js').read_text('utf-8')}</script>",
                 app_kwargs={"middleware": middleware},
                 max_file_size="4gb",
                 footer_links=[],

@@ -21,8 +21,8 @@ def free_port():
 
 
 @contextlib.contextmanager
-def server(folder, *arguments, **variables):
-    port = free_port()
+def server(folder, *arguments, port=None, **variables):
+    port = port or free_port()
     environment = os.environ | variables | {"OMP_NUM_THREADS": "1"}  # several crawl when other tests share the cores
     environment |= {"ATTNSWITCH_CACHE": str(folder / "cache"), "GRADIO_SERVER_PORT": str(port)}
     environment |= dict.fromkeys(("TMPDIR", "TEMP"), str(folder))

@@ -34,7 +34,9 @@ def root(tmp_path):
 
 
 def test_models_in_the_folder_are_listed_and_loaded_once(root):
-    assert models_in(root) == ["checkpoint.safetensors", "family/tiny"]
+    save_file({"unet.lora_A.weight": torch.ones(1)}, root / "a lora.safetensors")
+    (root / "broken.safetensors").write_bytes(b"half a download")
+    assert models_in(root) == ["family/tiny", "checkpoint.safetensors"]
     loader = ModelLoader(CPU, root)
     pipe = loader.load("family/tiny", "", Job())
     assert isinstance(pipe, DDPMPipeline) and loader.load(' "family/../family/tiny" ', "", Job()) is pipe

@@ -1,16 +1,36 @@
+import contextlib
 import csv
+import io
 import json
 import re
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import tiny_pipelines
 import torch
-from app_browser import choose, chromium, downloaded, field, fill, pick, press, server, status, tabs, type_model
+from app_browser import (
+    choose,
+    chromium,
+    downloaded,
+    field,
+    fill,
+    free_port,
+    pick,
+    press,
+    server,
+    status,
+    tabs,
+    type_model,
+)
 from attnswitch import Plan
 from attnswitch.bench.capture import Capture
 from attnswitch.patcher.call import Call, Options
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from PIL import Image
 from playwright.sync_api import expect
+from safetensors.torch import save_file
 
 UI = ("-m", "attnswitch", "ui", "--device", "cpu")
 SMALL = {"Queries": 256, "Keys": 256, "Heads": 2}
@@ -54,11 +74,15 @@ def test_a_benchmark_shows_each_backend_and_bad_input_loses_nothing(open_tab):
     expect(rows.nth(3)).to_contain_text("refused it needs an NVIDIA GPU")
     expect(rows.filter(has_text="over budget").locator("th")).to_have_text(["downcast"])
     expect(page.locator(".mask")).to_contain_text("50% skipped")
-    cpu = json.loads(downloaded(page, "JSON").read_bytes())["results"][2]
+    exported = json.loads(downloaded(page, "JSON").read_bytes())
+    assert not exported["partial"] and {row["mask"] for row in exported["results"]} == {"padding"}
+    assert [row["backend"] for row in exported["results"] if row["over_budget"]] == ["downcast"]
+    cpu = exported["results"][2]
     assert cpu["detail"] == "cpu/split" and cpu["ms"] > 0 and cpu["peak_mb"] > 0 and 0 < cpu["error"] < 1e-5
 
     for values, message in [
         ({"Queries": 10**7, "Batch": 10**4}, "That shape needs"),
+        ({"Queries": 490_000, "Keys": 490_000, "Batch": 1, "Heads": 1, "Head size": 1}, "takes as long as"),
         ({"Queries": ""}, "Queries is empty"),
         ({"Queries": 2.5}, "Queries is 2.5"),
         ({"Error budget, %": 0}, "The error budget is a percentage"),
@@ -82,6 +106,8 @@ def test_a_bad_upload_is_explained_and_a_captures_names_stay_text(open_tab, tmp_
     (tmp_path / "holiday.jpg").write_bytes(b"\xff\xd8 not tensors")
     measure(tmp_path / "holiday.jpg")
     expect(status(page, "benchmark", "failed")).to_contain_text("holiday.jpg is damaged or not a capture")
+    expect(status(page, "benchmark", "failed").locator("code")).to_contain_text(sys.executable)
+    expect(status(page, "benchmark", "failed")).not_to_contain_text("`")
 
     capture = Capture()
     capture.add(Call(*torch.ones(3, 1, 2, 64, 16), None, Options(0.25)), f"{MARKUP} {Path.home() / 'model'}")
@@ -93,6 +119,10 @@ def test_a_bad_upload_is_explained_and_a_captures_names_stay_text(open_tab, tmp_
     expect(page.locator("#injected")).to_have_count(0)
     rows = list(csv.DictReader(downloaded(page, "CSV").read_text("utf-8-sig").splitlines()))
     assert rows[0]["workload"] == f"1: {MARKUP} {Path('~', 'model')}"
+    expect(page.locator(".workload .heading")).to_contain_text("float32")
+    pick(page, "Number format", "bfloat16")
+    press(page, "Run benchmark")
+    expect(page.locator(".workload .heading")).to_contain_text("bfloat16")
 
 
 def test_two_tabs_take_turns_keep_their_own_results_and_cancel_only_their_own(open_tab):
@@ -117,6 +147,7 @@ def test_two_tabs_take_turns_keep_their_own_results_and_cancel_only_their_own(op
     expect(status(first, "generate", "cancelled")).to_be_visible()
     expect(status(second, "benchmark", "done")).to_be_visible()
     expect(second.locator(".workload h2")).to_have_text(["64 tokens", "128 tokens"])
+    expect(second.locator("#benchmark-results .heading").first).to_contain_text("mask: padding, 50% skipped")
     expect(second.locator("svg .series-stock circle")).to_have_count(4)
     first.get_by_role("tab", name="Benchmark").click()
     expect(first.locator("#benchmark-results .welcome")).to_be_visible()
@@ -152,14 +183,126 @@ def test_a_generation_compares_pictures_and_keeps_the_first_steps_exact(open_tab
     expect(rows.locator("th")).to_have_text(["stock", "auto", "chunked", "downcast"])
     expect(rows.nth(1)).to_contain_text("identical")
     assert float(re.search(r"([\d.]+) dB", rows.nth(3).inner_text())[1]) > 40
-    expect(page.locator(".pictures").nth(1)).to_contain_text("too little to see")
-    expect(page.get_by_role("img", name="difference").last).to_have_js_property("naturalWidth", 32)
+    expect(page.locator(".differences figure").nth(1)).to_contain_text("too little to see")
+    expect(page.locator(".differences img").last).to_have_js_property("naturalWidth", 32)
+    expect(page.locator("#generate-results .heading").first).to_contain_text("fast within 5% from step 2")
     expect(page.locator(".report").last).to_contain_text("18 attention calls: 12 on downcast, 6 on stock")
+    expect(page.locator(".report").last.locator("[data-label=Error]", has_text="%").first).to_be_visible()
     assert isinstance(Plan.load(downloaded(page, "Plan")), Plan)
+
+
+def generate(page, model, state="done", **values):
+    type_model(page, str(model))
+    fill(page, values)
+    page.locator("#generate-status .status").evaluate_all("old => old.forEach(line => line.className = 'status')")
+    press(page, "Generate and compare")
+    expect(status(page, "generate", state)).to_be_visible()
+    return status(page, "generate", state)
+
+
+def generate_tab(open_tab):
+    page = open_tab()
+    page.get_by_role("tab", name="Generate").click()
+    page.get_by_text("Size and checkpoint settings").click()
+    fill(page, {"Steps": 2})
+    return page
+
+
+def test_a_model_is_read_again_when_it_changes_on_disk_and_its_faults_are_named(open_tab, tmp_path):
+    page, seen = generate_tab(open_tab), set()
+    for seed in (0, 1):
+        tiny_pipelines.ddpm(seed).save_pretrained(tmp_path, variant="fp16")
+        generate(page, tmp_path, Width=16)
+        seen.add(downloaded(page, "Save stock").read_bytes())
+    assert len(seen) == 2 and Image.open(io.BytesIO(seen.pop())).size == (16, 8)
+    expect(generate(page, tmp_path, "failed", Width=15)).to_contain_text("try width 14 for 15")
+    expect(generate(page, tmp_path / "unet", "failed", Width=0)).to_contain_text("a LoRA, one part of a model")
+    tiny_pipelines.gives_nan().save_pretrained(tmp_path, variant="fp16")
+    expect(generate(page, tmp_path, "failed")).to_contain_text("gave NaN")
+
+
+def test_a_clip_can_be_paused_enlarged_compared_and_saved(open_tab, tmp_path):
+    tiny_pipelines.wan().save_pretrained(tmp_path)
+    page = generate_tab(open_tab)
+    generate(page, tmp_path, Width=32, Height=16, Frames=4)
+    expect(page.locator("#generate-results")).to_contain_text("Frames was set to 4, and this model made 5 instead.")
+    shown = "clip => [...clip.children].findIndex(image => !image.hidden)"
+    page.wait_for_function(f"({shown})(document.querySelector('.frames')) > 0")
+    press(page, "Pause")
+    field(page, "Frame").fill("3")
+    page.wait_for_timeout(200)  # three frames, were it playing
+    assert [clip.evaluate(shown) for clip in page.locator(".frames").all()] == [3, 3]
+    clip = Image.open(downloaded(page, "Save auto"))
+    assert clip.size == (32, 16) and clip.n_frames == 5
+
+    small = page.locator(".enlarge").first.bounding_box()
+    press(page, "Enlarge auto")
+    expect(page.locator("dialog img:visible")).to_have_count(2)
+    box = page.locator(".stage").bounding_box()
+    assert box["width"] > 2 * small["width"]
+    page.mouse.click(box["x"] + 0.25 * box["width"], box["y"] + 0.5 * box["height"])
+    expect(page.locator(".layers .frames").last).to_have_css("clip-path", re.compile(r" 2[3-6][.\d]*%"))
+    page.keyboard.press("Escape")
+    expect(page.locator("dialog")).to_be_hidden()
+
+
+def test_several_budgets_are_plotted_with_their_pictures_side_by_side(open_tab, tmp_path):
+    tiny_pipelines.ddpm().save_pretrained(tmp_path)
+    page = generate_tab(open_tab)
+    choose(page, "Sparse")
+    generate(page, tmp_path, **{"Error budget, %": "5, 10, 20"})
+    expect(page.locator(".tradeoff g text")).to_have_text(["5%", "10%", "20%"])
+    pictures = page.locator(".pictures").first.locator("img").all()
+    assert [picture.get_attribute("alt") for picture in pictures] == [
+        "stock",
+        "auto at 5%",
+        "auto at 10%",
+        "auto at 20%",
+    ]
+    assert len({picture.bounding_box()["y"] for picture in pictures}) == 1
+    expect(page.locator(".report").last).to_contain_text('precision="sparse", error_budget=0.2)')
+    expect(page.locator(".report").last.locator("thead")).to_contain_text(re.compile(r"Density\s*Error"))
+
+
+def test_cancelled_results_and_their_exports_say_that_they_are_partial(open_tab):
+    page = open_tab()
+    press(page, "Run benchmark")
+    expect(page.locator(".workload")).to_contain_text("A CPU gets a smaller shape")
+    press(page, "Cancel")
+    expect(status(page, "benchmark", "cancelled")).to_contain_text("partial")
+    expect(page.locator(".partial")).to_contain_text("of 2 measured in full")
+    assert json.loads(downloaded(page, "JSON").read_bytes())["partial"]
+    assert "Partial results" in downloaded(page, "Markdown").read_text("utf-8")
+    assert next(csv.DictReader(downloaded(page, "CSV").read_text("utf-8-sig").splitlines()))["partial"] == "True"
+
+
+def test_on_a_phone_no_remedy_is_off_the_screen(open_tab):
+    page = open_tab()
+    choose(page, "Shape")
+    fill(page, SMALL)
+    only(page, "flash2", "downcast")
+    press(page, "Run benchmark")
+    expect(status(page, "benchmark", "done")).to_be_visible()
+    expect(page.locator("#benchmark-results")).not_to_contain_text("strict")
+    page.set_viewport_size({"width": 390, "height": 800})
+    rightmost = "cells => Math.max(...cells.map(cell => cell.getBoundingClientRect().right))"
+    assert 0 < page.locator("#benchmark-results td").evaluate_all(rightmost) <= 390
+    page.set_viewport_size({"width": 1366, "height": 768})  # a phone has this tab in a menu
+    page.get_by_role("tab", name="This machine").click()
+    expect(page.locator(".findings tr", has_text="cudnn")).to_be_visible()
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert 0 < page.locator(".findings td").evaluate_all(rightmost) <= 390
 
 
 def test_the_app_answers_only_to_its_own_name(open_tab, url):
     assert open_tab().request.get(url, headers={"Host": "elsewhere.invalid"}).status == 400
+
+
+def sign_in(page):
+    page.locator("input[type=text]").fill("attnswitch")
+    page.locator("input[type=password]").fill("sésame")
+    press(page, "Login")
+    expect(page.get_by_role("tab", name="Generate")).to_be_visible()
 
 
 def test_listening_asks_for_the_password_and_keeps_to_the_models_folder(browser, tmp_path):
@@ -167,13 +310,13 @@ def test_listening_asks_for_the_password_and_keeps_to_the_models_folder(browser,
     for place in ("models/tiny", "private"):
         DDPMPipeline(unet, DDPMScheduler()).save_pretrained(tmp_path / place)
     arguments = (*UI, "--listen", "127.0.0.1", "--models", "models")
-    with server(tmp_path, *arguments, ATTNSWITCH_PASSWORD="sésame") as url, tabs(browser, url) as open_tab:
+    save_file({"unet.lora_A.weight": torch.ones(1)}, tmp_path / "models/a-lora.safetensors")
+    start = partial(server, tmp_path, *arguments, port=free_port(), ATTNSWITCH_PASSWORD="sésame")
+    with contextlib.ExitStack() as running, tabs(browser, url := running.enter_context(start())) as open_tab:
         page = open_tab()
         assert page.request.get(f"{url}/config").status == 401
         assert page.request.post(f"{url}/login", form={"username": "attnswitch", "password": "x"}).status == 400
-        page.locator("input[type=text]").fill("attnswitch")
-        page.locator("input[type=password]").fill("sésame")
-        press(page, "Login")
+        sign_in(page)
         page.get_by_role("tab", name="Generate").click()
         expect(field(page, "Model")).to_have_value("tiny")
         fill(page, {"Steps": 2})
@@ -188,11 +331,25 @@ def test_listening_asks_for_the_password_and_keeps_to_the_models_folder(browser,
         for path in (uploaded, tmp_path / "models/tiny/model_index.json", tmp_path / "private/model_index.json"):
             assert page.request.get(f"{url}/gradio_api/file={path}").status == 403
 
+        expect(page.get_by_role("button", name="Generate and compare")).to_be_enabled()
+        running.close()
+        running.enter_context(start())
+        press(page, "Generate and compare")
+        with page.context.expect_page() as opened:
+            page.get_by_role("link", name="Sign in again").click()
+        sign_in(opened.value)
+        generate(page, "tiny", Steps=2)
+        expect(page.locator(".connection:visible")).to_have_count(0)
+        expect(page.get_by_role("button", name="Generate and compare")).to_be_enabled()
+        running.close()
+        press(page, "Generate and compare")
+        expect(page.locator("#unreachable")).to_be_visible()
+
 
 def test_the_example_reads_out_each_backend_that_is_picked(browser, tmp_path):
     example = Path(__file__).parents[2] / "examples" / "gradio_speed_readout.py"
     with server(tmp_path, str(example)) as url, tabs(browser, url) as open_tab:
-        page = open_tab()
+        visitor, page = open_tab(), open_tab()
         readout = page.locator(".readout")
         fill(page, {"number input for Steps": 3})
         for backend in ("stock", "chunked"):
@@ -203,3 +360,11 @@ def test_the_example_reads_out_each_backend_that_is_picked(browser, tmp_path):
             expect(page.locator(".image-frame img")).to_be_visible()
         expect(readout).to_contain_text("18 attention calls: 18 on chunked")
         expect(readout.locator(".best")).to_contain_text("×")
+
+        expect(field(visitor, "Attention backend")).to_have_value("chunked")
+        pick(page, "Attention backend", "stock")
+        field(visitor, "Attention backend").focus()
+        visitor.keyboard.press("Tab")
+        for each in (visitor, page):
+            expect(field(each, "Attention backend")).to_have_value("stock")
+            expect(each.locator(".readout .best th")).to_have_text("stock")

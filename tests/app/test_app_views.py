@@ -1,19 +1,21 @@
 import base64
 import csv
 import io
+import itertools
 from pathlib import Path
 
 import pytest
 import torch
+from attnswitch import InputError
 from attnswitch.bench import generation, workloads
 from attnswitch.bench.calls import Result
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.lowering import lower
 from attnswitch.web import pictures
-from attnswitch.web.charts import sweep_chart
+from attnswitch.web.charts import sweep_chart, tradeoff_chart
 from attnswitch.web.exports import exports
-from attnswitch.web.generate_tab import Card
-from attnswitch.web.markup import render
+from attnswitch.web.generate_tab import card
+from attnswitch.web.markup import prose, render
 from attnswitch.web.sections import Section
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,22 +46,25 @@ def test_the_difference_of_two_clips_is_a_clip_that_is_bright_where_they_differ(
     stock = generation.Generation("stock", torch.zeros(2, 32, 32, 3), 1, 1, None, 0)
     other = generation.Generation("auto", stock.frames.clone(), 1, 1, None, 0)
     other.frames[1, :16] = 1e-4
-    clip = Image.open(io.BytesIO(base64.b64decode(pictures.of_difference(other, stock).partition(",")[2])))
-    assert clip.n_frames == 2 and clip.convert("L").getextrema()[1] < 8
-    clip.seek(1)
-    assert clip.convert("L").getpixel((4, 4)) > 247 and clip.convert("L").getpixel((4, 28)) < 8
+    clip = pictures.of_difference(other, stock)
+    first, second, whole = (
+        Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in (*clip.frames, clip.file)
+    )
+    assert whole.n_frames == 2 and first.convert("L").getextrema()[1] < 8
+    assert second.convert("L").getpixel((4, 4)) > 247 and second.convert("L").getpixel((4, 28)) < 8
 
 
 def test_a_model_name_and_a_prompt_stay_text():
-    card = Card(generation.Generation("stock", torch.zeros(1, 8, 8, 3), 1, 1, None, 0), "", None, None, True)
+    stock = generation.Generation("stock", torch.zeros(1, 8, 8, 3), 1, 1, None, 0)
     about = {"model": "<b>m", "prompt": "<script>p", "asked": generation.Job(), "routing": {"precision": "exact"}}
-    html = render("generate", cards=[card], **about)
+    html = render("generate", cards=[card(stock, stock)], runs=1, budgets=[], tradeoff=None, **about)
     assert "&lt;b&gt;m" in html and "&lt;script&gt;p" in html and "<script>" not in html
 
 
 def section(*rows, **more):
     results = [
-        Result("w", name, detail=route, ms=1 / gain, speedup=gain, error=error) for name, route, gain, error in rows
+        Result("w", name, detail=route, ms=1 / gain, spread_ms=0, speedup=gain, error=error)
+        for name, route, gain, error in rows
     ]
     return Section("w", "w", results=results, **more)
 
@@ -72,6 +77,47 @@ def test_the_verdict_names_no_peer_no_noise_and_nothing_over_budget():
     assert section(*rows[1:], budget=0.05, exact_share=0.25).speedup_over_a_run == pytest.approx(
         20 / (5 / 2.1 + 15 / 4)
     )
+
+
+def test_the_verdict_prefers_auto_to_another_timing_of_its_own_route_and_says_how_to_use_the_winner():
+    same = section(("auto", "cpu/split", 2, 0), ("cpu", "cpu/split", 3, 0))
+    assert (same.best.backend, same.usage) == ("auto", "attnswitch.patch(pipe)")
+    assert section(("auto", "cpu/dense", 1.02, 0), ("cpu", "cpu/dense", 1.3, 0)).best is None
+    other = section(("auto", "cpu/split", 2, 0), ("sage", "sage/split", 3, 0), budget=0.05, precision="fast")
+    assert other.usage == 'attnswitch.patch(pipe, backend="sage", precision="fast", error_budget=0.05)'
+    assert other.comfyui_usage == "the AttnSwitch Model node with backend sage and precision fast"
+    won = section(("auto", "cpu/split", 2, 0), finished=True)
+    html = render("benchmark", sections=[won], sweep=None, exports={}, done=1, total=1)
+    assert "<code>auto</code> is the default" in html and "<code>attnswitch.patch(pipe)</code>" in html
+
+
+@quick
+@given(st.text("a`<>&\"'", max_size=12))
+def test_backticks_become_code_and_nothing_else_becomes_markup(text):
+    assert not set("<>\"'") & set(str(prose(text)).replace("<code>", "").replace("</code>", ""))
+    assert prose("run `a <b>` now") == "run <code>a &lt;b&gt;</code> now"
+
+
+@quick
+@given(st.lists(st.tuples(st.none() | st.floats(5, 160), st.floats(0.05, 20)), min_size=1, max_size=8))
+def test_speed_against_psnr_keeps_every_point_inside_and_in_order(figures):
+    results = [
+        generation.Generation("auto", torch.zeros(1), 1, 1, None, 0, speedup, psnr, error_budget=(1 + n) / 100)
+        for n, (psnr, speedup) in enumerate(figures)
+    ]
+    points = tradeoff_chart(results).lines["auto"]
+    assert [point.label for point in points] == [f"{n + 1}%" for n in range(len(figures))]
+    assert all(52 <= point.x <= 400 and 10 <= point.y <= 220 for point in points)
+    for (one, (psnr, speedup)), (other, theirs) in itertools.permutations(zip(points, figures, strict=True), 2):
+        assert one.x <= other.x or (psnr or 999) > (theirs[0] or 999)
+        assert one.y >= other.y or speedup > theirs[1]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 490_000, 490_000, 1), (1, 1, 100_000, 100_000, 8), (2**12, 2**12, 1, 1, 1)])
+def test_a_thin_shape_is_charged_for_the_time_that_it_takes(shape, monkeypatch):
+    monkeypatch.setattr(workloads, "free_bytes", lambda device: 2**40)
+    with pytest.raises(InputError, match="takes as long as"):
+        workloads.check_affordable(shape, False, torch.float32, CPU)
 
 
 def test_a_machine_whose_speed_changed_is_pointed_out():
