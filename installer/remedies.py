@@ -44,7 +44,7 @@ def remedy(backend: str, machine: Machine, error: str | None = None, commands: C
     try:
         build = builds.match(backend, machine)
     except builds.NoBuild as reason:
-        return f"{title} {state}, and no build is known to fit: {reason}."
+        return f"{title} {state}, and the installer has none to offer: {reason}."
     command = f"`{kernel_command(backend, build, machine, commands or here())}`"
     what = f"{build}, built by {build.publisher} and not by its authors" if build.publisher else build
     caveat = f", though {build.pointless}" if build.pointless else ""
