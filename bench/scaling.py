@@ -38,13 +38,13 @@ def _blocks(factor: int) -> Workload:
 
 
 def _sequences(factor: int) -> Workload:
-    lengths = _lengths(20 * factor)
+    lengths = _lengths(12 * factor)
     tokens = sum(lengths)
     return Workload("", (1, 16, tokens, tokens, 64), (1, 2, tokens, tokens, 64), lengths=lengths)
 
 
 def _tokens(factor: int) -> Workload:
-    tokens = 800 * factor
+    tokens = 500 * factor
     return Workload("", (1, 16, tokens, tokens, 64), (1, 2, tokens, tokens, 64), lengths=(tokens,), window=(64, 64))
 
 

@@ -1,5 +1,6 @@
 """Work and memory grow with the live scores, forward and backward. Bytes are counted, and nothing is timed."""
 
+import json
 from dataclasses import replace
 from unittest import mock
 
@@ -8,7 +9,8 @@ import torch
 from attnswitch.bench import scaling
 from attnswitch.bench.calls import Result
 from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.workloads import frame_causal
+from attnswitch.bench.workloads import custom, frame_causal
+from attnswitch.cli.main import main
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.execution import strategies
@@ -105,3 +107,13 @@ def test_the_benchmark_flags_growth(ours, stock, flagged):
     ]
     found = [(growth.axis, growth.measure, growth.flagged) for growth in scaling.growths(results)]
     assert found == [("batch", "time", flagged), ("batch", "memory", False)]
+
+
+def test_the_command_compares_both_passes(monkeypatch, capsys):
+    monkeypatch.setattr(scaling, "AXES", {"batch": lambda factor: custom((factor, 2, 64, 64, 8), "padding")})
+    assert main(["bench", "scaling", "--seconds", "0", "--device", "cpu", "--json"]) == 0
+    printed = capsys.readouterr()
+    memory = {row["passes"]: row for row in json.loads(printed.out)["growth"] if row["measure"] == "memory"}
+    assert list(memory) == ["forward", "backward"]
+    assert all(1 < row["ours"] < 11 and not row["flagged"] for row in memory.values())
+    assert "ten times the" in printed.err
