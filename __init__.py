@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from .patcher import __version__ as __version__
 
 if TYPE_CHECKING:
     from .flash_compat.provider import provide_flash_attn
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .patcher.patching import Handle, patch, unpatch
     from .patcher.report import Report
     from .patcher.routing.plan import Plan
+    from .patcher.routing.router import retune
 
 __all__ = [
     "AttnSwitchError",
@@ -29,6 +30,7 @@ __all__ = [
     "provide_flash_attn",
     "register_transformers",
     "report",
+    "retune",
     "unpad",
     "unpatch",
     "varlen_attention",
@@ -43,6 +45,7 @@ _HOMES = {
     "patcher.masks.offsets": ("offsets_from_position_ids", "pad", "unpad"),
     "patcher.patching": ("Handle", "patch", "unpatch"),
     "patcher.routing.plan": ("Plan",),
+    "patcher.routing.router": ("retune",),
     "patcher.report": ("Report",),
 }
 

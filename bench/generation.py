@@ -235,7 +235,7 @@ def variants(backends: Sequence[str], budgets: Sequence[float], **options: Any) 
     budgets = list(dict.fromkeys(budgets))
     if len(budgets) > MOST_BUDGETS:
         raise InputError(f"{len(budgets)} error budgets were given. Give up to {MOST_BUDGETS}.")
-    if len(budgets) > 1 and options.get("precision", "exact") == "exact":
+    if len(budgets) > 1 and not settings.parse(precision=options.get("precision"), plan=options.get("plan")).fast:
         raise InputError("Exact precision has no error budget to vary. Choose fast or sparse precision.")
     each = [{**options, "error_budget": budget} for budget in budgets] or [options]
     runs = list(itertools.product(backends, each))

@@ -48,8 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--precision",
         choices=("exact", "fast", "sparse"),
-        default="exact",
-        help="fast allows quantised kernels; sparse also skips the scores that matter least",
+        help="exact by default; fast allows quantised kernels; sparse also skips the scores that matter least",
     )
     run.add_argument(
         "--error-budget",
@@ -60,8 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--exact-steps", type=int, metavar="N", help="keep the first N steps exact (default: 0, or a fifth for sparse)"
     )
-    run.add_argument("--plan", metavar="FILE", help="pin a saved plan")
-    run.add_argument("--save-plan", metavar="FILE", help="save the choices made")
+    run.add_argument("--plan", metavar="FILE", help="pin a saved plan, which also gives the options left out")
+    run.add_argument("--save-plan", metavar="FILE", help="save the options and the choices made")
     run.add_argument("--capture", metavar="FILE", help="save the model's attention calls, for `bench FILE`")
     run.add_argument("--config", help="for a checkpoint: a hub id or folder with its settings (default: inferred)")
     run.add_argument("--output", default="attnswitch-output", metavar="FOLDER", help="default: attnswitch-output")
@@ -75,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--seconds", type=float, default=0.5, help="time spent on each row (default: 0.5)")
 
     commands.add_parser("doctor", parents=[shared], help="show which backends work here, and how to mend the others")
+    commands.add_parser("retune", help="forget the cached timings, so that the next run times its calls again")
 
     ui = commands.add_parser("ui", help="benchmark, generate and check this machine in a browser")
     ui.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the first GPU, else the CPU)")

@@ -119,9 +119,11 @@ def varlen_attention(
     token = router_token(backend, precision, strict, error_budget)
     longest = [-1 if length is None else int(length) for length in (max_seqlen_q, max_seqlen_k)]
     band, cap = _window(window, causal), float(softcap or 0)
-    if torch.compiler.is_compiling() or sdpa.unreadable(q, k, v):
+    compiling = torch.compiler.is_compiling()
+    transformed = not compiling and (torch_private.is_functorch_active() or torch_private.in_forward_ad())
+    if compiling or transformed or sdpa.unreadable(q, k, v):
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
-        if not dropout_p and (torch.compiler.is_compiling() or not torch_private.is_functorch_active()):
+        if not (dropout_p or transformed):
             return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -14,6 +14,7 @@ from .call import Options, from_sdpa
 from .execution.launch import new_output, token_major
 from .hosts.stock import PACKED, TORCH
 from .masks.offsets import masked_attention, packed_call
+from .routing import switches
 from .routing.context import COMPILED
 from .routing.router import ROUTERS, Router
 
@@ -62,6 +63,8 @@ def stays_in_graph(token: str, training: bool, unusual: bool) -> bool:
         router.note("Compiled calls with dropout, a learned bias or unusual tensors stay on stock, uncounted.")
     elif training and not router.settings.backends:
         router.note("Compiled calls that need gradients stay on stock, uncounted, unless a backend is named.")
+    elif switches.Switches(*switches.read()).narrowed and not router.settings.backends:
+        router.note("Compiled calls for which the caller chose torch's kernel stay on stock, uncounted.")
     else:
         return False
     return True

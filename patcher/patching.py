@@ -23,7 +23,7 @@ class Handle:
 
     def __init__(self, router: Router, models: dict[str, nn.Module], pipeline: Any = None) -> None:
         self.router = router
-        self._pipeline = pipeline if router.settings.fast else None
+        self._pipeline = pipeline
         steps.attach(self._pipeline, router)
         self._layers: list[tuple[Layer, nn.Module]] = []
         for name, model in models.items():
@@ -57,7 +57,7 @@ class Handle:
         return self.router.plan
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
-        """Write the choices made so far, to pin with `patch(..., plan=path)`."""
+        """Write the settings and the choices made so far, to pin with `patch(..., plan=path)`."""
         self.plan.save(path)
 
     def remove(self) -> None:
@@ -84,7 +84,7 @@ def _why_not_reached(module: nn.Module) -> str:
 def patch(
     target: Any,
     backend: BackendArg = "auto",
-    precision: str = "exact",
+    precision: str | None = None,
     plan: PlanArg = None,
     strict: bool = False,
     *,
@@ -94,7 +94,8 @@ def patch(
     """Route the attention of a diffusers pipeline or any torch.nn.Module. An earlier patch is replaced.
 
     `backend` is "auto", a name, or names in order of preference; one that refuses a call falls down the
-    chain unless `strict`. `plan` is a saved plan to pin. `precision="fast"` allows approximate kernels, in
+    chain unless `strict`. `plan` is a saved plan to pin, which also gives each argument that is left out.
+    `precision` is "exact" by default. `"fast"` allows approximate kernels, in
     layers whose relative error is within `error_budget` and in the steps `range(*fast_steps)`.
     `precision="sparse"` also skips the scores that matter least, by default after the first 20% of the steps.
     """

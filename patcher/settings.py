@@ -3,7 +3,8 @@
 import difflib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from . import device
 from .backends import BACKENDS
@@ -34,6 +35,26 @@ class Settings:
     @property
     def precision(self) -> str:
         return "sparse" if self.sparse else "fast" if self.fast else "exact"
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Those that can change a result, as a plan stores them and `parse` takes them."""
+        found: dict[str, Any] = {"backend": list(self.backends) or "auto", "precision": self.precision}
+        if self.fast:
+            found |= {"error_budget": self.error_budget, "fast_steps": list(self.fast_steps)}
+        if self.sparse:
+            found["sparse_share"] = list(self.sparse_share)
+        return found
+
+    def conflicts(self) -> str:
+        """How these settings differ from those that their plan was saved with, if they do."""
+        saved, own = self.plan and self.plan.settings or {}, self.arguments
+        names = [name for name in own if name in saved and saved[name] != own[name]]
+        then, now = (", ".join(f"{name}={values[name]!r}" for name in names) for values in (saved, own))
+        return then and (
+            f"The plan was saved with {then}, and this run asks for {now}. What you ask for wins, so the result "
+            "may differ from the saved run's. Ask for the plan's values to repeat that run."
+        )
 
 
 def backend_names(backend: BackendArg) -> tuple[str, ...]:
@@ -71,16 +92,42 @@ def _pinned(plan: PlanArg) -> Plan | None:
 
 def parse(
     backend: BackendArg = "auto",
-    precision: str = "exact",
+    precision: str | None = None,
     plan: PlanArg = None,
     strict: bool = False,
     error_budget: float | None = None,
     fast_steps: tuple[int, int | None] | None = None,
+    sparse_share: tuple[float, float] | None = None,
 ) -> Settings:
-    """Checks `patch`'s arguments. None stands for the precision's default."""
+    """Checks `patch`'s arguments. None, and the backend "auto", stand for the plan's value or else the default."""
+    pinned = _pinned(plan)
+    values = {"precision": precision, "error_budget": error_budget, "fast_steps": fast_steps}
+    given = {name: value for name, value in {**values, "sparse_share": sparse_share}.items() if value is not None}
+    if pinned is None or not pinned.settings:
+        return replace(_checked(backend_names(backend), **given), plan=pinned, strict=strict)
+    try:
+        stored = dict(pinned.settings)
+        names = stored.pop("backend")
+        saved = _checked(() if names == "auto" else backend_names(names), **stored)
+    except (InputError, KeyError, TypeError) as error:
+        raise InputError(f"The plan's settings cannot be used. {error} Save a new plan, or leave it out.") from None
+    if precision not in (None, saved.precision):  # its budget and steps were for another precision
+        stored = {}
+    elif fast_steps is not None and fast_steps != saved.fast_steps:
+        stored.pop("sparse_share", None)
+    backends = saved.backends if backend in (None, "auto") else backend_names(backend)
+    return replace(_checked(backends, **stored | given), plan=pinned, strict=strict)
+
+
+def _checked(
+    backends: tuple[str, ...], precision: Any = "exact", error_budget: Any = None,
+    fast_steps: Any = None, sparse_share: Any = None,
+) -> Settings:  # fmt: skip
     if precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. Choose 'exact', 'fast' or 'sparse'.")
-    sparse, share = precision == "sparse", DEFAULT_SPARSE_SHARE if fast_steps is None else (0.0, 1.0)
+    fast, sparse = precision != "exact", precision == "sparse"
+    if sparse_share is None:
+        sparse_share = DEFAULT_SPARSE_SHARE if fast_steps is None else (0.0, 1.0)
     if error_budget is None:
         error_budget = DEFAULT_SPARSE_BUDGET if sparse else DEFAULT_ERROR_BUDGET
     fast_steps = (0, None) if fast_steps is None else fast_steps
@@ -95,5 +142,9 @@ def parse(
             raise InputError(
                 f"fast_steps is {fast_steps!r}. Pass (first step, step to stop at or None), like (2, None)."
             )
-    fast = precision != "exact"
-    return Settings(backend_names(backend), fast, _pinned(plan), strict, error_budget, fast_steps, sparse, share)
+    match sparse_share:
+        case (int() | float() as start, int() | float() as end) if 0 <= start <= end <= 1:
+            pass
+        case _:
+            raise InputError(f"sparse_share is {sparse_share!r}. Pass two rising shares from 0 to 1, like (0.2, 1).")
+    return Settings(backends, fast, None, False, error_budget, tuple(fast_steps), sparse, (start, end))

@@ -28,6 +28,7 @@ def _find(path: str, fallback: Callable[..., Any] | None = None) -> Any:
 # torch's own, even where another package has put its function in place of F.scaled_dot_product_attention.
 sdpa = _find("torch:_C._nn.scaled_dot_product_attention", torch.nn.functional.scaled_dot_product_attention)
 is_forward_grad_enabled = _find("torch:_C._is_fwd_grad_enabled", lambda: True)
+_find("torch.autograd.forward_ad:_current_level")  # a variable, so it is read at each use
 is_any_autocast_enabled = _find("torch:_C._is_any_autocast_enabled", lambda: True)
 is_functorch_active = _find("torch:_C._are_functorch_transforms_active", lambda: False)
 tracing_state = _find("torch:_C._get_tracing_state", lambda: torch.jit.is_tracing() or None)
@@ -49,6 +50,11 @@ _force_keys = _find("torch:_C._ForceDispatchKeyGuard")
 _profiler_config = _find("torch:_C._profiler._ExperimentalConfig")
 _enable_profiler = _find("torch:autograd._enable_profiler_legacy")
 _disable_profiler = _find("torch:autograd._disable_profiler_legacy")
+
+
+def in_forward_ad() -> bool:
+    """Whether tensors may carry tangents, which is inside torch.autograd.forward_ad.dual_level."""
+    return getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0
 
 
 def unrecorded() -> contextlib.AbstractContextManager[object]:

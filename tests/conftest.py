@@ -21,3 +21,12 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ATTNSWITCH_CACHE", str(folder))
     monkeypatch.delenv("ATTNSWITCH_BACKEND", raising=False)
     return folder
+
+
+@pytest.fixture
+def slow_stock():
+    """Takes the machine's noise out of a choice: stock loses every race, and `chunked` loses to all others."""
+    from fakes import racing
+
+    with racing({"stock": 1.0, "chunked": 0.2}, others=0.001):
+        yield

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from attnswitch.patcher.backends import BACKENDS
+from attnswitch.patcher.routing import tuner
 
 REAL = BACKENDS["cpu"].dense
 
@@ -15,6 +16,23 @@ REAL = BACKENDS["cpu"].dense
 def backend_as(name, dense, **changes):
     """Puts `dense` behind a backend's name, with the CPU kernel's limits."""
     with mock.patch.dict(BACKENDS, {name: replace(BACKENDS["cpu"], name=name, dense=dense, **changes)}):
+        yield
+
+
+@contextmanager
+def racing(seconds, others=None, first=(), busy=False):
+    """Races check and run their entrants as ever, with given times: by backend, or `seconds(name, probe)`."""
+    run = tuner._Race.run
+
+    def with_given_times(race):
+        run(race)
+        for name in race.best:
+            backend = name.partition("/")[0]
+            race.best[name] = seconds(name, race.probe) if callable(seconds) else seconds.get(backend, others)
+            race.first[name] = race.best[name] + dict(first).get(backend, 0)
+        race.busy = race.unsteady = busy
+
+    with mock.patch.object(tuner._Race, "run", with_given_times), mock.patch.object(tuner, "_SECONDS", 0):
         yield
 
 

@@ -3,25 +3,30 @@
 import hashlib
 import json
 import os
+import shutil
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import __version__
+from ..backends import BACKENDS
 from ..device import Device
 
 
 def folder() -> Path:
     if chosen := os.environ.get("ATTNSWITCH_CACHE"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     base = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
     return Path(base or os.path.expanduser("~/.cache")) / "attnswitch"
 
 
 def environment(device: Device) -> dict[str, str]:
     """Besides the hardware, what a timing or a proof depends on."""
-    facts = {"torch": str(torch.__version__), "system": device.system}
+    facts = {"attnswitch": __version__, "backends": ",".join(BACKENDS)}
+    facts |= {"torch": str(torch.__version__), "system": device.system}
     if device.kind == "cpu":
         return {**facts, "threads": str(torch.get_num_threads()), **dict(device.libraries)}
     return {**facts, "cudnn": str(device.cudnn), **dict(device.libraries)}
@@ -39,17 +44,34 @@ def read(path: Path) -> Any:
         return None
 
 
+def write_json(path: Path, data: Any) -> None:
+    """Writes the whole file or nothing, so that a full disk leaves the old one as it was."""
+    text = json.dumps(data, indent=1) + "\n"
+    if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
+        path.write_text(text, encoding="utf-8")
+        return
+    path = Path(os.path.realpath(path))  # a link stays a link
+    draft = path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def update(path: Path, change: Callable[[Any], Any]) -> str:
     """Replace the file's JSON by `change` of it, under a lock. Returns why that failed, if it did."""
     from filelock import FileLock
 
+    trouble = "The cache cannot be written ({}), so each process tunes anew. Set ATTNSWITCH_CACHE to a folder."
+    if str(path).startswith("~"):
+        return trouble.format(f"there is no home folder for {path.parts[0]}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock"), timeout=2):
-            draft = path.with_suffix(".tmp")
-            draft.write_text(json.dumps(change(read(path)), indent=1), encoding="utf-8")
-            draft.replace(path)
+            write_json(path, change(read(path)))
     except (OSError, NotImplementedError) as error:
-        cause = getattr(error, "strerror", None) or type(error).__name__
-        return f"The cache cannot be written ({cause}), so each process tunes anew. Set ATTNSWITCH_CACHE to a folder."
+        return trouble.format(getattr(error, "strerror", None) or type(error).__name__)
     return ""

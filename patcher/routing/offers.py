@@ -1,6 +1,7 @@
 """Which routes a described device offers for a described call. Nothing here touches a tensor."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -92,6 +93,11 @@ def chain(device: Device, spec: CallSpec, fast: bool = False) -> list[str]:
     spec = spec._replace(bias=spec.bias or spec.form == "bias")
     routes = [r for b in BACKENDS.values() if b.automatic for r in offers(b, device, spec, whole, fast)[0]]
     return list(dict.fromkeys(route.family for route in routes))
+
+
+def in_pieces(route: Route) -> Route:
+    """The route with each launch kept small, for a kernel that builds all the scores that it is given."""
+    return route._replace(backend=replace(route.backend, max_scores=_TOLERATED_SCORES))
 
 
 def stock_hazard(device: Device, sizes: tuple[int, int, int, int], masked: bool, kernel: str | None) -> str:

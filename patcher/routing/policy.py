@@ -1,6 +1,7 @@
 """Decides which routes to try for a kind of call, and in what order. It touches no tensor, clock or file."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..backends import BACKENDS
@@ -32,6 +33,8 @@ class Facts(NamedTuple):
     stock_is_wrong: bool = False  # stock would give a wrong result
     stock_is_unsafe: bool = False  # that, or it would take too much memory
     stock_kernel: str | None = None  # the backend whose dense route is the very call that stock makes
+    math_chosen: bool = False  # the caller switched torch's fused kernels off
+    sdpa_is_math: bool = False  # torch has no fused kernel here, so the `sdpa` backend builds scores too
 
     @property
     def with_stock(self) -> bool:
@@ -44,6 +47,8 @@ def stays_on_stock(settings: Settings, facts: Facts) -> str:
         return "asked for"
     if settings.backends or not facts.with_stock:
         return ""
+    if facts.math_chosen:
+        return "the caller chose torch's math kernel"
     return "too small to gain" if facts.small else "only stock draws the same dropout" if facts.dropout else ""
 
 
@@ -89,9 +94,9 @@ class Policy(NamedTuple):
         exact = [route for route in offered if route.exact]
         if facts.small and not facts.with_stock:
             return _fallbacks(exact, "first in the chain")
-        if facts.with_stock and (facts.small or facts.dropout):
+        if facts.with_stock and (facts.small or facts.dropout or facts.math_chosen):
             return [Candidate(None, "stock is the default"), *_fallbacks(exact)]
-        rivals = [route for route in exact if route.backend.name != LAST_RESORT] or exact
+        rivals = [route for route in exact if route.backend.name != LAST_RESORT or facts.sdpa_is_math] or exact
         if facts.with_stock:
             rivals = [route for route in rivals if route.name != f"{facts.stock_kernel}/dense"]
         ending = "without stock" if facts.stock_is_unsafe else ""
@@ -102,6 +107,8 @@ class Policy(NamedTuple):
             chain = self._winner(self.race(f"{ending} fast".strip(), entrants, facts.with_stock), quantised) + chain
         if facts.with_stock:
             why = "nothing else is clearly faster" if rivals else f"it already runs the {facts.stock_kernel} kernel"
+            if choice and choice.route not in (STOCK, *(route.name for route in rivals)):
+                why = f"{choice.route} was chosen, and is not on offer"
             chain.append(Candidate(None, why if choice else "not in the pinned plan"))
         return chain + _fallbacks(route for route in exact if not choice or route.name not in choice.rejected)
 
@@ -134,6 +141,17 @@ def decide(
             # Stock pays for every score and the route for live ones, at no more than stock's price each.
             up_to = min(1.0, layout.live + (clear_gain - ratio) / min(1.0, ratio / layout.live))
     return Choice(best, up_to, layout.live, seconds, rejected)
+
+
+def with_planning(
+    choice: Choice, routes: Sequence[Route], calls_per_length: float, layout: Layout, on_cpu: bool
+) -> Choice | None:
+    """The choice once each kernel bears its planning for new lengths, or None if that changes nothing."""
+    planning = choice.planning or {}
+    seconds = {name: time + planning.get(name, 0) / calls_per_length for name, time in choice.seconds.items()}
+    charged = decide(routes, seconds, choice.rejected, replace(layout, live=choice.live), on_cpu)
+    before, after = (c.route if c.live <= c.up_to else STOCK for c in (choice, charged))
+    return None if before == after else replace(charged, expires=choice.expires)
 
 
 def losers(choice: Choice) -> dict[str, str]:

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,14 +17,15 @@ from .. import torch_private
 from ..call import Call
 from ..checks import guard, reference
 from ..device import Device
-from ..errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
+from ..errors import BackendUnavailable, is_out_of_memory, must_propagate
 from ..execution import strategies
 from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
 from ..report import Report, Row
 from ..settings import Settings
-from . import kinds, policy, tuner
+from . import faults, kinds, plan, policy, switches, tuner
 from .context import Context, Host, Run
+from .mask_reads import MaskReads
 from .offers import STOCK, Route
 from .plan import Plan
 from .planner import FallbackChain, Planner, facts_of
@@ -39,7 +41,7 @@ _serials = itertools.count(1)
 ROUTERS: "weakref.WeakValueDictionary[str, Router]" = weakref.WeakValueDictionary()  # by token
 
 
-@dataclass
+@dataclass(eq=False)
 class _Signature:
     """What is known of the calls of exactly one shape, dtype and set of options."""
 
@@ -56,6 +58,23 @@ class _Fault(Exception):
     """A route's result failed its check."""
 
 
+def _clear(signatures: dict[Any, _Signature], shortcuts: Shortcuts) -> None:
+    """Not a method, which would keep a router and its token alive in a cycle."""
+    signatures.clear()
+    shortcuts.clear()
+
+
+def retune() -> int:
+    """Forgets every timing, in the cache and in this process, so that each kind of call is timed again.
+
+    Pinned plans stay. Returns how many cached choices were dropped.
+    """
+    dropped = plan.forget_all()
+    for router in list(ROUTERS.values()):
+        router._planner.forget()
+    return dropped
+
+
 class Router:
     """Routes the calls of one patch."""
 
@@ -68,8 +87,8 @@ class Router:
         ROUTERS[self.token] = self
         self.compiled = False
         self._tally = Tally()
-        self._planner = Planner(settings, self._tally)
         self._signatures: dict[tuple[Any, ...], _Signature] = {}
+        self._planner = Planner(settings, self._tally, partial(_clear, self._signatures, self.shortcuts))
         self._checked: dict[tuple[str, str], int] = {}  # the largest call on which a route has proved right
         self._thread, self._latest_run = _Thread(), Run()
 
@@ -82,10 +101,13 @@ class Router:
         return self._planner.plan
 
     def report(self) -> Report:
-        return self._tally.report()
+        report = self._tally.report()
+        report.notes += self._planner.notes(has_run=bool(report.calls))
+        return report
 
     def reset(self) -> None:
         """Starts the report, and what is known of each layer, afresh. Choices stay."""
+        self._planner.keep_counts()
         self._tally.reset()
         self._thread, self._latest_run = _Thread(), Run(self._latest_run.step, self._latest_run.steps)
 
@@ -128,26 +150,33 @@ class Router:
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             self.count_stock(call, context, "a CUDA graph is being captured")
             return host.stock(call)
+        if torch_private.in_forward_ad():
+            self.count_stock(call, context, "only stock has forward-mode derivatives")
+            return host.stock(call)
         key = (
             q.shape, k.shape, call.v.shape[3], q.dtype, q.device, q.stride(3), k.stride(3), call.v.stride(3),
             None if mask is None else (mask.shape, mask.dtype, mask.requires_grad),
             call.options, call.offsets is None, call.exact_only, host.name, host.kernel, context.component,
-            kinds.is_training(call), torch.are_deterministic_algorithms_enabled(),
+            kinds.is_training(call), torch.are_deterministic_algorithms_enabled(), switches.read(),
         )  # fmt: skip
         signature = self._signatures.get(key) or self._add_signature(key, call, host, context)
         self.shortcuts.saw(signature.stock_row)
-        if signature.stock_row is not None:
+        stock_row, reads = signature.stock_row, None
+        if stock_row is None and mask is not None and (reads := MaskReads.of(context)):
+            stock_row = reads.settled(signature, context.step)
+        if stock_row is not None:
             try:
                 out = host.stock(call)
-                signature.stock_row.count += 1
+                stock_row.count += 1
                 return out
             except Exception as error:
                 if not (signature.chains and is_out_of_memory(error)):  # else the chain has something smaller
                     raise
+        call.math_gradients = call.needs_grad and host.kernel(call) == "math"
         layout = NONE
         if mask is not None or call.offsets is not None:
             with torch_private.unrecorded():
-                layout = lower(call)
+                layout = lower(call, reads.known(context) if reads else None)
         if torch_private.is_any_autocast_enabled() and torch.is_autocast_enabled(kind := q.device.type):
             # Hosts have cast already, and a route's float32 steps must stay so.
             as_called = torch.autocast(kind, torch.get_autocast_dtype(kind))
@@ -204,7 +233,7 @@ class Router:
                     continue
                 if route is None or must_propagate(error):
                     raise
-                reason = str(error) if isinstance(error, _Fault) else f"it raised {first_line(error)}"
+                reason = str(error) if isinstance(error, _Fault) else faults.explain(error, route)
                 self._planner.rule_out(route, chain.kind, reason)
                 signature.chains.pop(shape, None)  # another thread may have met the same fault
                 break
@@ -217,6 +246,9 @@ class Router:
             row.live = layout.live
             if route is None and index == 0 and call.mask is None and call.offsets is None:
                 signature.stock_row = row  # with no mask to read, every such call will go the same way
+            elif call.mask is not None and (reads := MaskReads.of(context)):
+                stock_won = route is None and all(layout.live > c.up_to for c in chain.candidates[:index])
+                reads.record(signature, context.step, row if stock_won else None)
             if measured:
                 row.add_measurement(*measured)
             return out

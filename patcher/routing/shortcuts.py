@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ..errors import is_out_of_memory
 from ..report import Row
+from . import switches
 
 T = TypeVar("T")
 Key = tuple[Any, ...]
@@ -26,7 +27,7 @@ class Shortcuts:
 
     def take(self, key: Key, stock: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
         """Runs the host's own function and counts its calls, or returns None if they have to be routed."""
-        if (rows := self._rows.get(key)) is None:
+        if (rows := self._rows.get((key, switches.read()))) is None:
             return None
         try:
             out = stock(*args, **kwargs)
@@ -51,7 +52,7 @@ class Shortcuts:
         if key is not None and rows and all(rows):
             if len(self._rows) >= _MOST_KEYS:
                 self.clear()
-            self._rows[key] = list(filter(None, rows))
+            self._rows[key, switches.read()] = list(filter(None, rows))
 
     def saw(self, row: Row | None) -> None:
         """Records a call: by its row if it is settled on stock, else as None."""

@@ -53,7 +53,7 @@ def test_calls_that_a_pinned_plan_lacks_stay_on_stock():
         (VERSION_1[:200], "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ('{"nodes": []}', "not an attnswitch plan"),
-        (VERSION_1.replace('"version": 1', '"version": 2'), "Update attnswitch"),
+        (VERSION_1.replace('"version": 1', '"version": 3'), "Update attnswitch"),
         (VERSION_1.replace('"cpu/split",', "7,"), "damaged"),
         (VERSION_1.replace("0.005", '"fast"'), "damaged"),
         (VERSION_1.replace(HERE, "RTX 4090"), "made for RTX 4090"),
