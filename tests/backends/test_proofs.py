@@ -55,7 +55,7 @@ def test_patching_proves_in_one_child_says_so_and_starts_no_cuda(children, caplo
     assert asked(children) == [["flash2", "xformers"]]
     assert "testing flash2, xformers" in caplog.text
     attnswitch.patch(Attend(), precision="fast")
-    assert asked(children)[1:] == [["kitchen"]]
+    assert [set(names) for names in asked(children)[1:]] == [{"kitchen", "sol"}]
     children.opened = True
     assert proof.prove("flash2", GPU).status == "working"
     new_process()
