@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
@@ -79,7 +80,7 @@ def _sections(options: argparse.Namespace, device: torch.device) -> Iterator[tup
             else:
                 yield _of_case(case, _DESCRIPTIONS[name], options)
         else:
-            for case in capture.load(name, device):
+            for case in capture.load(name, device, options.dtype and getattr(torch, options.dtype)):
                 yield _of_case(case, f"from {Path(name).name}", options)
 
 
@@ -89,7 +90,7 @@ def main(options: argparse.Namespace) -> int:
         print(json.dumps(_DESCRIPTIONS, indent=1) if options.json else table(("workload", "what it is"), rows))
         return 0
     for name in options.workloads:
-        if name not in _DESCRIPTIONS and not Path(name).is_file():
+        if name not in _DESCRIPTIONS and not os.path.isfile(name):
             raise InputError(f"{name!r} is neither a workload nor a capture file. See `attnswitch bench --list`.")
     if not 0 <= options.seconds <= 600:
         raise InputError(f"--seconds is {options.seconds}. Give a number from 0 to 600.")

@@ -30,15 +30,17 @@ def speed_panel(pipe: Any, backend: str = "auto") -> Any:
     choices = list(dict.fromkeys([STOCK, *exact, backend]))
     picker = gr.Dropdown(choices, value=lambda: meter.wanted, label="Attention backend", interactive=True)
     view = gr.HTML(readout(), apply_default_css=False)
-    shown = gr.State(lambda: meter.wanted)  # what this visitor's picker was last set to from here
+    shown = gr.Textbox(lambda: meter.wanted, visible=False)  # the last choice that this visitor's page knows of
 
-    def choose(event: gr.SelectData) -> None:
-        meter.choose(event.value)
+    def choose(value: str, last: str) -> str:
+        if value != last:  # Gradio also reports an input when the focus only passes through
+            meter.choose(value)
+        return value
 
-    def refresh(last: str) -> tuple[Any, str, str]:
-        wanted = meter.wanted
-        return gr.skip() if wanted == last else wanted, wanted, readout()
+    def refresh(last: str) -> tuple[Any, Any, str]:
+        choice = gr.skip() if meter.wanted == last else meter.wanted
+        return choice, choice, readout()
 
-    picker.select(choose, **QUIET)  # `input` also fires when the focus only passes through
+    picker.input(choose, [picker, shown], shown, **QUIET)
     gr.Timer(1).tick(refresh, shown, [picker, shown, view], **QUIET)
     return picker

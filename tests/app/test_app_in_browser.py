@@ -362,9 +362,15 @@ def test_the_example_reads_out_each_backend_that_is_picked(browser, tmp_path):
         expect(readout.locator(".best")).to_contain_text("×")
 
         expect(field(visitor, "Attention backend")).to_have_value("chunked")
-        pick(page, "Attention backend", "stock")
+        # The visitor's page stops refreshing, as a tab in the background does, so its picker goes out of date.
+        visitor.evaluate("() => { for (let timer = setInterval(() => {}, 1e6); timer; timer--) clearInterval(timer) }")
+        fill(page, {"Attention backend": "stock"})
+        page.keyboard.press("Enter")
+        expect(readout.locator(".best th")).to_have_text("stock")
+        expect(field(visitor, "Attention backend")).to_have_value("chunked")
         field(visitor, "Attention backend").focus()
         visitor.keyboard.press("Tab")
-        for each in (visitor, page):
-            expect(field(each, "Attention backend")).to_have_value("stock")
-            expect(each.locator(".readout .best th")).to_have_text("stock")
+        visitor.wait_for_timeout(1000)  # for a wrong switch to reach the server
+        page.bring_to_front()
+        assert readout.locator(".best th").inner_text() == "stock"
+        expect(field(open_tab(), "Attention backend")).to_have_value("stock")

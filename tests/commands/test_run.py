@@ -139,6 +139,7 @@ def test_only_a_gain_that_cannot_be_real_is_called_noise(backend, speedup, share
         (f"run model --save-plan {LONG}", "Choose another name"),
         (f"run model --output {LONG}", "Cannot make the folder"),
         (f"ui --models {LONG}", "is not a folder"),
+        (f"bench {LONG}", "bench --list"),
         ("bench nested.safetensors", "damaged or not a capture"),
         ("bench huge.safetensors", "damaged or not a capture"),
     ],
