@@ -1,9 +1,14 @@
 """What ran, how fast, and why the others did not."""
 
+import re
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
+
+_WIDTH = 120
+_OPTIONAL = ("part", "density", "error")  # columns that show only where a row has them
 
 
 @dataclass
@@ -25,12 +30,24 @@ class Row:
     component: str = ""  # the pipeline's model, such as "transformer" or "vae"
     density: float | None = None  # of a sparse route: the mean share of live scores that it computed
     error: float | None = None  # of an approximate route: the largest measured in any head
+    seconds: float | None = None  # a call, from a timed sample of them
+    sampling_count: int = 0  # the calls that were made within a sampling loop
 
     def add_measurement(self, error: float, density: float | None) -> None:
         """Of the call that was just counted."""
         self.error = max(error, self.error or 0.0)
         if density is not None:
             self.density = density if self.density is None else self.density + (density - self.density) / self.count
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """The text in lines that fit a console. A `command` stays in one piece, so that it can be copied."""
+    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", "\0"), text)
+    lines = textwrap.fill(
+        glued, _WIDTH, initial_indent=indent, subsequent_indent=indent + "  ",
+        break_long_words=False, break_on_hyphens=False,
+    )  # fmt: skip
+    return lines.replace("\0", " ")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -45,6 +62,12 @@ class Report:
     notes: list[str] = field(default_factory=list)
     not_reached: dict[str, str] = field(default_factory=dict)  # by module name
     tuning_seconds: float = 0.0
+    # Each of these four is None where it could not be measured.
+    attention_seconds: float | None = None
+    sampling_seconds: float | None = None  # of the sampling loops, without tuning
+    attention_share: float | None = None  # of that time
+    saved_seconds: float | None = None  # against stock
+    verdict: list[str] = field(default_factory=list)  # the same in words, and what would help next
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -60,27 +83,26 @@ class Report:
         return f"{counts.total()} attention call{'s' * (counts.total() > 1)}: {parts}"
 
     def __str__(self) -> str:
-        lines = [self.summary() + (f"; tuning took {self.tuning_seconds:.2f} s" if self.tuning_seconds else "")]
+        lines = [*map(wrapped, self.verdict), ""] if self.verdict else []
+        tuning = f"; tuning took {self.tuning_seconds:.2f} s" if self.tuning_seconds else ""
+        lines.append(wrapped(self.summary() + tuning))
         if self.calls:
-            header = (
-                "calls",
-                "batch x heads x queries x keys x size",
-                "dtype",
-                "mask",
-                "route",
-                "gain",
-                "why",
-            )
-            lines += ["", table(header, [_cells(row) for row in self.calls])]
-        if refusals := self._refusals():
-            lines += ["", "Not used:", *refusals]
-        if self.not_reached:
-            lines += ["", "Not reached:"]
-            for reason in dict.fromkeys(self.not_reached.values()):
-                names = [name for name, why in self.not_reached.items() if why == reason]
-                more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-                lines.append(f"  {', '.join(names[:3])}{more}: {reason}")
-        return "\n".join(lines + (["", *self.notes] if self.notes else []))
+            cells = [_cells(row) for row in self.calls]
+            header = [name for name in cells[0] if name not in _OPTIONAL or any(row[name] for row in cells)]
+            lines += ["", table(header, [[row[name] for name in header] for row in cells])]
+        for heading, items in (("Not used:", self._refusals()), ("Not reached:", self.missed())):
+            if items:
+                lines += ["", heading, *(wrapped(item, "  ") for item in items)]
+        return "\n".join(lines + (["", *map(wrapped, self.notes)] if self.notes else []))
+
+    def missed(self) -> list[str]:
+        """A line for each reason why some attention was not reached."""
+        lines = []
+        for reason in dict.fromkeys(self.not_reached.values()):
+            names = [name for name, why in self.not_reached.items() if why == reason]
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            lines.append(f"{', '.join(names[:3])}{more}: {reason}")
+        return lines
 
     def _refusals(self) -> list[str]:
         by_reason: dict[str, dict[str, None]] = {}
@@ -89,11 +111,19 @@ class Report:
             for name, reason in row.refused.items():
                 where = f" for {'x'.join(map(str, row.shape))}" if name in used or "/" in name else ""
                 by_reason.setdefault(reason, {})[name + where] = None
-        return [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
+        return [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]
 
 
-def _cells(row: Row) -> list[str]:
-    mask = row.mask if row.live == 1 else f"{row.mask}, {row.live:.0%} live"
-    gain = "" if row.gain is None else f"{row.gain:.2f}x"
-    shape = " ".join(filter(None, ["x".join(map(str, row.shape)), row.options]))
-    return [str(row.count), shape, row.dtype, mask, row.route, gain, row.reason]
+def _cells(row: Row) -> dict[str, str]:
+    return {
+        "part": row.component,
+        "calls": str(row.count),
+        "batch x heads x queries x keys x size": " ".join(filter(None, ["x".join(map(str, row.shape)), row.options])),
+        "dtype": row.dtype,
+        "mask": row.mask if row.live == 1 else f"{row.mask}, {row.live:.0%} live",
+        "route": row.route,
+        "gain": "" if row.gain is None else f"{row.gain:.2f}x",
+        "density": "" if row.density is None else f"{row.density:.0%}",
+        "error": "" if row.error is None else f"{row.error:.2%}",
+        "why": row.reason,
+    }

@@ -12,6 +12,7 @@ from ..routing.router import Router
 class _CountingBar:
     def __init__(self, bar: Any, router: Router) -> None:
         self._bar, self._done = bar, 0
+        self._sampling, self._timed = router.sampling, router.sampling()
         self._run = router.start_run(getattr(bar, "total", None) or None)
 
     def __getattr__(self, name: str) -> Any:
@@ -23,15 +24,18 @@ class _CountingBar:
         self._bar.update(steps)
 
     def __iter__(self) -> Iterator[Any]:
-        for step, item in enumerate(self._bar):
-            self._run.step = step
-            yield item
+        with self._sampling():
+            for step, item in enumerate(self._bar):
+                self._run.step = step
+                yield item
 
     def __enter__(self) -> "_CountingBar":
         self._bar.__enter__()
+        self._timed.__enter__()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, *exception: Any) -> None:
+        self._timed.__exit__(*exception)
         self._bar.__exit__(*exception)
 
 

@@ -23,6 +23,7 @@ from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
 from ..report import Report, Row
 from ..settings import Settings
+from ..verdict import Wording, with_verdict
 from . import faults, kinds, plan, policy, switches, tuner
 from .context import Context, Host, Run
 from .mask_reads import MaskReads
@@ -87,6 +88,7 @@ class Router:
         ROUTERS[self.token] = self
         self.compiled = False
         self._tally = Tally()
+        self.sampling, self.stopwatch = self._tally.sampling, self._tally.stopwatch
         self._signatures: dict[tuple[Any, ...], _Signature] = {}
         self._planner = Planner(settings, self._tally, partial(_clear, self._signatures, self.shortcuts))
         self._checked: dict[tuple[str, str], int] = {}  # the largest call on which a route has proved right
@@ -100,10 +102,10 @@ class Router:
         """The choices that were used."""
         return self._planner.plan
 
-    def report(self) -> Report:
+    def report(self, wording: Wording | None = None) -> Report:
         report = self._tally.report()
         report.notes += self._planner.notes(has_run=bool(report.calls))
-        return report
+        return with_verdict(report, self.settings, wording)
 
     def reset(self) -> None:
         """Starts the report, and what is known of each layer, afresh. Choices stay."""
@@ -161,13 +163,14 @@ class Router:
         )  # fmt: skip
         signature = self._signatures.get(key) or self._add_signature(key, call, host, context)
         self.shortcuts.saw(signature.stock_row)
+        self._tally.start_call(id(signature), call)
         stock_row, reads = signature.stock_row, None
         if stock_row is None and mask is not None and (reads := MaskReads.of(context)):
             stock_row = reads.settled(signature, context.step)
         if stock_row is not None:
             try:
                 out = host.stock(call)
-                stock_row.count += 1
+                self._tally.count(stock_row)
                 return out
             except Exception as error:
                 if not (signature.chains and is_out_of_memory(error)):  # else the chain has something smaller
@@ -242,7 +245,7 @@ class Router:
                 row = chain.rows[index, skipped] = self._tally.row(
                     call, layout, context.component, shown, chain.refused
                 )
-            row.count += 1
+            self._tally.count(row)
             row.live = layout.live
             if route is None and index == 0 and call.mask is None and call.offsets is None:
                 signature.stock_row = row  # with no mask to read, every such call will go the same way

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ..errors import is_out_of_memory
 from ..report import Row
 from . import switches
+from .stopwatch import wants_sample
 
 T = TypeVar("T")
 Key = tuple[Any, ...]
@@ -27,7 +28,7 @@ class Shortcuts:
 
     def take(self, key: Key, stock: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
         """Runs the host's own function and counts its calls, or returns None if they have to be routed."""
-        if (rows := self._rows.get((key, switches.read()))) is None:
+        if (rows := self._rows.get((key, switches.read()))) is None or any(map(wants_sample, rows)):
             return None
         try:
             out = stock(*args, **kwargs)

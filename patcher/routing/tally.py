@@ -1,8 +1,9 @@
 """Counts calls into the rows of a report."""
 
+import contextlib
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 from ..backends.base import dtype_name
 from ..call import Call
@@ -11,6 +12,7 @@ from ..report import Report, Row
 from . import kinds
 from .offers import STOCK
 from .policy import Candidate
+from .stopwatch import Stopwatch
 
 _log = logging.getLogger("attnswitch")
 _MOST_ROWS = 200
@@ -19,6 +21,7 @@ _MOST_ROWS = 200
 class Tally:
     def __init__(self) -> None:
         self.tuning_seconds = 0.0
+        self.stopwatch = Stopwatch()
         self._rows: dict[tuple[str, ...], Row] = {}
         self._notes: dict[str, None] = {}
 
@@ -47,12 +50,33 @@ class Tally:
         row.refused.update({name: why for name, why in refused.items() if name != route})
         return row
 
+    def start_call(self, signature: Hashable, call: Call) -> None:
+        self.stopwatch.start_call(signature, call.q.device, self.tuning_seconds)
+
+    def count(self, row: Row) -> None:
+        """Ends the call that this thread started."""
+        row.count += 1
+        self.stopwatch.stop_call(row, self.tuning_seconds)
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Around a sampling loop, whose time attention's share is taken of."""
+        self.stopwatch.start_loop(list(self._rows.values()), self.tuning_seconds)
+        yield
+        self.stopwatch.stop_loop(list(self._rows.values()), self.tuning_seconds)
+
     def report(self) -> Report:
-        rows = [copy.deepcopy(row) for row in list(self._rows.values()) if row.count]
-        return Report(rows, list(self._notes), tuning_seconds=self.tuning_seconds)
+        rows, watch = [], self.stopwatch
+        for row in list(self._rows.values()):
+            if row.count:
+                rows.append(copy.deepcopy(row))
+                rows[-1].seconds, rows[-1].sampling_count = watch.seconds_a_call(row), watch.loop_counts[id(row)]
+        sampling = watch.loop_seconds or None
+        return Report(rows, list(self._notes), tuning_seconds=self.tuning_seconds, sampling_seconds=sampling)
 
     def reset(self) -> None:
         for row in list(self._rows.values()):
             row.count, row.density, row.error = 0, None, None
         self._notes.clear()
+        self.stopwatch.reset()
         self.tuning_seconds = 0.0

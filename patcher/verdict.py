@@ -1,0 +1,129 @@
+"""The lines that open a report: attention's share of the run, the time saved, and what would help next.
+
+Each figure comes from timings on this machine. Where one is missing, its sentence is left out.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from . import device as devices
+from .report import Report, Row
+from .routing.offers import STOCK
+from .settings import Settings
+
+_UNTIMED_WORK = 0.05  # the share of the work that may lack a timing
+_WORTH_MORE = 0.15  # below this share of the run, no kernel would make a difference that shows
+_SPARSE_TOKENS = 4096
+_size_and_place = operator.attrgetter("component", "shape", "dtype", "mask")
+
+
+class Wording(NamedTuple):
+    """How a front end's user asks for each thing."""
+
+    sparse: str = 'pass precision="sparse"'
+    fast: str = 'pass precision="fast"'
+    budget: str = "raise error_budget"
+    measure: str = "`attnswitch bench` compares it with stock"
+
+
+def _work(row: Row) -> float:
+    return row.count * math.prod(row.shape) * row.live
+
+
+def _timed(rows: Sequence[Row]) -> bool:
+    """Whether nearly all of these rows' work has a timing."""
+    untimed = sum(_work(row) for row in rows if row.seconds is None)
+    return any(row.seconds is not None for row in rows) and untimed <= _UNTIMED_WORK * sum(map(_work, rows))
+
+
+def _stock_seconds(row: Row, rows: Sequence[Row]) -> float | None:
+    """What stock takes for a call of this row: as timed in this run if it was, else by the race's ratio."""
+    if row.backend == STOCK:
+        return row.seconds
+    like = [other for other in rows if _size_and_place(other) == _size_and_place(row)]
+    for other in like:
+        if other.backend == STOCK and other.seconds:
+            return other.seconds
+    # A sparse route's gain changes with each call's density, so only a dense one's can stand for the row.
+    return next((r.seconds * r.gain for r in (row, *like) if r.seconds and r.gain and r.density is None), None)
+
+
+def _add_totals(report: Report) -> None:
+    """Fills in the report's totals from its rows."""
+    rows = [row for row in report.calls if row.sampling_count] or report.calls  # a VAE's one call has no timing
+    if not _timed(rows):
+        return
+    timed = [(row, row.seconds) for row in rows if row.seconds is not None]
+    report.attention_seconds = sum(row.count * seconds for row, seconds in timed)
+    sampling = sum(row.sampling_count * seconds for row, seconds in timed)
+    if report.sampling_seconds and 0 < sampling <= report.sampling_seconds:
+        report.attention_share = sampling / report.sampling_seconds
+    stock = [_stock_seconds(row, rows) for row, _ in timed]
+    if None not in stock:
+        report.saved_seconds = sum(row.count * ((t or 0) - own) for (row, own), t in zip(timed, stock, strict=True))
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1e3:.0f} ms" if seconds >= 1e-3 else "under 1 ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} minutes"
+
+
+def _share_line(report: Report) -> str:
+    if report.attention_share is not None and report.sampling_seconds:
+        share = f"about {report.attention_share:.0%}" if report.attention_share >= 0.01 else "under 1%"
+        return f"Attention took {share} of the sampling time, which was {_duration(report.sampling_seconds)}."
+    return "" if report.attention_seconds is None else f"Attention took {_duration(report.attention_seconds)} in all."
+
+
+def _saving_line(report: Report, wording: Wording) -> str:
+    if all(row.backend == STOCK for row in report.calls):
+        return "No time was saved: every call ran on stock, the attention that you had already."
+    if report.saved_seconds is None:
+        return f"The time saved is not known, as stock was not timed on these calls. {wording.measure}."
+    if report.saved_seconds < 0:
+        return f"That is about {_duration(-report.saved_seconds)} more than stock would have taken."
+    return f"attnswitch saved about {_duration(report.saved_seconds)}, going by its timings of stock."
+
+
+@functools.cache
+def _package(device: devices.Device, fast: bool) -> str:
+    """The sentence that recommends a kernel package for this card, if one is worth having."""
+    if device.kind != "nvidia":
+        return ""
+    from ..installer.suggestions import suggest_kernel  # only the installer knows what can be installed
+
+    found = suggest_kernel(device, torch.__version__, torch.version.cuda, fast)
+    return found.sentence if found else ""
+
+
+def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
+    if report.attention_share is not None and report.attention_share < _WORTH_MORE:
+        return "Attention is too small a part of this run for a faster kernel to show. It grows with size and length."
+    heaviest = max(report.calls, key=_work)
+    device = devices.describe(torch.device(heaviest.device))
+    long = min(heaviest.shape[2:4]) >= _SPARSE_TOKENS and not {"grad", "exact_only"} & set(heaviest.options.split())
+    if long and not settings.sparse:
+        return f"Next: try sparse attention, which suits calls this long and changes details: {wording.sparse}."
+    if package := _package(device, settings.fast):
+        return f"Next: {package}"
+    if not settings.fast and any("it is approximate" in why for why in heaviest.refused.values()):
+        return f"Next: try the quantised kernel that is installed, which changes details: {wording.fast}."
+    if long and not any(row.density is not None for row in report.calls):
+        return f"Next: no call ran sparse. To allow more error, {wording.budget}."
+    return "attnswitch knows of nothing else that would speed up these calls on this machine."
+
+
+def with_verdict(report: Report, settings: Settings, wording: Wording | None = None) -> Report:
+    """The same report, with its totals and its opening lines filled in."""
+    if report.calls:
+        wording = wording or Wording()
+        _add_totals(report)
+        lines = (_share_line(report), _saving_line(report, wording), _next_step(report, settings, wording))
+        report.verdict = list(filter(None, lines))
+    return report

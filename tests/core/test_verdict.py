@@ -1,0 +1,82 @@
+"""The report's opening lines. A clock that only the fake work moves stands in for time."""
+
+import types
+
+import attnswitch
+import pytest
+import torch
+import torch.nn.functional as F
+from attnswitch.patcher import settings, verdict
+from attnswitch.patcher.report import Report, Row
+from attnswitch.patcher.routing import stopwatch
+
+
+def row(route="stock", count=10, seconds=1.0, tokens=1024, **more):
+    shape = [1, 2, tokens, tokens, 64]
+    more = {"seconds": seconds, "sampling_count": count, **more}
+    return Row(route.split("/")[0], "none", count, route, shape, "float32", "cpu", "", **more)
+
+
+def judged(*rows, sampling=20.0, precision="exact"):
+    return verdict.with_verdict(Report(list(rows), sampling_seconds=sampling), settings.parse(precision=precision))
+
+
+def test_the_share_is_of_the_sampling_loop_alone(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+
+    class Slow(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            clock.now += 3.0 * ("scaled_dot_product" in str(func))
+            return func(*args, **(kwargs or {}))
+
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            clock.now += 1.0
+            return F.scaled_dot_product_attention(x, x, x)
+
+    model, x = Attention(), torch.ones(1, 2, 8, 16)
+    with attnswitch.patch(model) as handle, Slow():
+        model(x)
+        clock.now += 500.0
+        with handle.router.sampling():
+            for _ in range(50):
+                model(x)
+    report = handle.report()
+    assert (report.attention_seconds, report.sampling_seconds, report.attention_share) == (153.0, 200.0, 0.75)
+    assert str(report).startswith("Attention took about 75% of the sampling time, which was 3.3 minutes.\nNo time")
+
+
+def test_time_saved_comes_from_the_race_or_from_stocks_own_calls_in_the_run():
+    assert judged(row("cpu/split", gain=3.0)).saved_seconds == 20.0
+    assert judged(row(count=2, seconds=4.0), row("cpu/sparse", count=8, gain=9.0, density=0.2)).saved_seconds == 24.0
+    assert "more than stock" in judged(row(seconds=0.5), row("cpu/dense")).verdict[1]
+
+
+@pytest.mark.parametrize("unknown", [row("chunked/dense"), row("cpu/sparse", gain=9.0, density=0.2)])
+def test_a_saving_that_was_not_measured_is_not_guessed(unknown):
+    report = judged(unknown)
+    assert report.saved_seconds is None and "not known" in report.verdict[1]
+
+
+def test_no_share_is_given_where_much_of_the_work_has_no_timing_or_the_times_disagree():
+    assert judged(row(), row(seconds=None, tokens=2048)).attention_seconds is None
+    assert judged(row(), sampling=5.0).attention_share is None
+    assert judged(row(), row(seconds=None, tokens=16)).attention_share == 0.5
+
+
+def test_the_next_step_fits_the_run():
+    assert 'precision="sparse"' in judged(row(tokens=8192)).verdict[2]
+    assert "too small a part" in judged(row(tokens=8192), sampling=500.0).verdict[2]
+    assert "raise error_budget" in judged(row(tokens=8192), precision="sparse").verdict[2]
+    assert 'precision="fast"' in judged(row(refused={"sage": "it is approximate, so it needs"})).verdict[2]
+
+
+def test_columns_show_where_a_row_has_them_and_long_lines_wrap_around_commands():
+    command = "`" + "python -m pip install " * 3 + "x`"
+    assert "density" not in str(judged(row()))
+    report = judged(row("cpu/sparse", density=0.15, error=0.0712, component="transformer"))
+    report.notes.append("word " * 40 + command)
+    text = str(report)
+    assert all(cell in text for cell in ("transformer", "15%", "7.12%", command))
+    assert max(map(len, text.splitlines())) <= 120
