@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..patcher.backends import BACKENDS
 from ..patcher.masks.lowering import lower
@@ -19,6 +20,16 @@ class Target:
     @property
     def met(self) -> bool:
         return self.measured >= self.least
+
+
+class Outcome(NamedTuple):
+    """Of a workload that judges itself."""
+
+    results: list[Result]
+    targets: list[Target]
+
+    def judge(self, results: list[Result]) -> list[Target]:
+        return self.targets
 
 
 def _ratio(ours: Result, theirs: Result) -> float:

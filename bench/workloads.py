@@ -84,6 +84,18 @@ def frame_causal(frames: int) -> MaskMaker:
     return make
 
 
+def block_sparse(block: int, density: float) -> MaskMaker:
+    """Each head keeps its own random share of square blocks, and those on the diagonal."""
+
+    def make(shape: Shape, device: torch.device) -> Tensor:
+        rows, columns = (torch.arange(n, device=device) // block for n in shape[2:4])
+        sizes = (1, shape[1], int(rows[-1]) + 1, int(columns[-1]) + 1)
+        kept = torch.rand(sizes, generator=torch.Generator().manual_seed(0)).to(device) < density
+        return kept[:, :, rows][..., columns] | (rows[:, None] == columns)
+
+    return make
+
+
 def zero_one_bias(shape: Shape, device: torch.device) -> Tensor:
     """Chroma's: ones and zeros that are added to the scores, and so hide nothing."""
     rows, columns = (torch.arange(n, device=device) for n in shape[2:4])
@@ -193,6 +205,13 @@ WORKLOADS = {
         _square(1, 16, 2048, 64),
         samples(300 / 2048, 1100 / 2048),
         goal=2.5,
+    ),
+    "block-sparse": Workload(
+        "A block-sparse mask with a pattern for each head",
+        _square(1, 8, 16384, 128),
+        _square(1, 4, 4160, 64),
+        block_sparse(64, 0.15),
+        goal=3.0,
     ),
     "varlen": Workload(
         "Three packed samples, as offsets",

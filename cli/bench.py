@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ..bench import capture, models, scaling, targets
+from ..bench import capture, models, overhead, scaling, sparse, targets
 from ..bench.calls import Result, measure_case
 from ..bench.workloads import WORKLOADS, Case
 from ..patcher import settings
@@ -25,6 +25,8 @@ from ..patcher.routing import cache
 Judge = Callable[[list[Result]], Iterable[targets.Target]]
 _DESCRIPTIONS = {name: w.description for name, w in WORKLOADS.items()} | {n: m[0] for n, m in models.MODELS.items()}
 _DESCRIPTIONS[scaling.NAME] = scaling.DESCRIPTION
+_BY_NAME_ONLY = {**sparse.WORKLOADS, "overhead": ("What a patch adds to each call", overhead.measure)}
+_DESCRIPTIONS |= {name: description for name, (description, _) in _BY_NAME_ONLY.items()}
 _LINE = "  {:<28}{:>18}{:>9}{:>10}{:>9}{:>9}{:>9}  {}"
 
 
@@ -64,6 +66,10 @@ def _sections(options: argparse.Namespace, device: torch.device) -> Iterator[tup
             dtype = options.dtype and getattr(torch, options.dtype)
             for case in scaling.cases(device, dtype) if options.workloads else ():
                 yield *_of_case(case, "a call to compare", routed)[:2], lambda _: ()
+        elif name in _BY_NAME_ONLY:
+            if options.workloads:
+                outcome = _BY_NAME_ONLY[name][1](name, device, options.seconds)
+                yield f"{name}: {_DESCRIPTIONS[name]}", outcome.results, outcome.judge
         elif name in models.MODELS:
             if options.workloads or importlib.util.find_spec("diffusers"):
                 results = models.measure_model(name, device, seconds=options.seconds)
@@ -113,7 +119,7 @@ def main(options: argparse.Namespace) -> int:
         cells = [
             [t.workload, t.ratio, f"{t.least:.2f}", f"{t.measured:.2f}", "met" if t.met else "MISSED"] for t in verdicts
         ]
-        show("\n" + table(("workload", "speed of", "target", "measured", ""), cells))
+        show("\n" + table(("workload", "measure", "target", "measured", ""), cells))
     growths = list(scaling.growths(everything))
     if growths:
         show("\n" + _growth_table(growths))

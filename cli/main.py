@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import __version__
 
-_EXTRAS = {"gradio": "app", "pandas": "app"}
+_EXTRAS = {"gradio": "app", "pandas": "app", "scikit-image": "bench"}
 _EXTRAS |= dict.fromkeys(
     ["diffusers", "transformers", "accelerate", "safetensors", "PIL", "psutil", "tqdm"], "diffusers"
 )

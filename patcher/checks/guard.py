@@ -54,13 +54,18 @@ class _History:
         return self.calls < _MOST_LAYERS or self.calls * _GOLDEN_RATIO % 1 < 1 / interval
 
 
+def check_step(context: Context, settings: Settings) -> None:
+    """Raises Declined outside `fast_steps`."""
+    first, stop = settings.fast_steps
+    if context.step is not None and (context.step < first or (stop is not None and context.step >= stop)):
+        raise Declined("outside the fast steps")
+
+
 def run(
     route: Route, call: Call, layout: Layout, context: Context, kind: str, settings: Settings
 ) -> tuple[Tensor, Measurement | None]:
     """The route's result and, if it was checked, its error. Raises Declined where the call must be exact."""
-    first, stop = settings.fast_steps
-    if context.step is not None and (context.step < first or (stop is not None and context.step >= stop)):
-        raise Declined("outside the fast steps")
+    check_step(context, settings)
     history = context.run.state(_History, context.layer, kind, route.name)
     if history.demoted:
         raise Declined(_DEMOTED)

@@ -13,7 +13,7 @@ from ..backends.base import Backend
 from ..call import Call, stored
 from ..device import Device
 from ..masks.layout import Block, Layout, count, positions
-from ..routing.offers import Route
+from ..routing.offers import SPARSE, Route
 from . import block_sparse, gradients, launch
 from .packing import packs
 from .pieces import Place, fill, join, new_output, take, token_major
@@ -44,7 +44,7 @@ def run(route: Route, call: Call, layout: Layout) -> Tensor:
 def launches_kernel(route: Route, call: Call, layout: Layout, device: Device) -> bool:
     """Whether `run` would launch the backend's own kernel at all, and not hand every block to torch."""
     suits, queries = route.backend.suits, call.q.shape[2]
-    if suits is None:
+    if suits is None or route.strategy == SPARSE:
         return True
     if layout.whole:
         return suits(device, queries, call.k.shape[2], call.options)
@@ -117,7 +117,7 @@ def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:
         out = new_output(call.q, size)
         if layout.whole or layout.blocks:
             backend.fused(call, layout, out)
-        return _fill_dead(call, layout, out)
+        return fill_dead(call, layout, out)
     q, k, v = (launch.fit(backend, tensor, dtype, call.q.shape[1]) for tensor in (call.q, call.k, call.v))
     call = Call(q, k, v, call.mask, call.options)
     if layout.whole:
@@ -148,7 +148,7 @@ def _dead_results(call: Call, layout: Layout) -> Iterator[Tensor]:
             yield launch.dense(chunked.BACKEND, q, k, v, block.bias, call.options)
 
 
-def _fill_dead(call: Call, layout: Layout, out: Tensor) -> Tensor:
+def fill_dead(call: Call, layout: Layout, out: Tensor) -> Tensor:
     """Completes an output whose dead rows are still unwritten."""
     if not layout.dead:
         return out
@@ -253,4 +253,4 @@ def _varlen(backend: Backend, call: Call, layout: Layout) -> Tensor:
         out = q.new_empty(len(q), heads, v.shape[2]) if out is None else out
         out[pack.queries] = piece
     out = q.new_empty(len(q), heads, v.shape[2]) if out is None else out
-    return _fill_dead(call, layout, out.unflatten(0, (batch, queries)).transpose(1, 2))
+    return fill_dead(call, layout, out.unflatten(0, (batch, queries)).transpose(1, 2))

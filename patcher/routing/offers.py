@@ -13,6 +13,8 @@ from ..device import Device
 STOCK = "stock"
 DOWNCAST = "downcast"  # any exact backend, given a float32 call in half precision
 LAST_RESORT = "chunked"
+SPARSE = "sparse"  # the strategy of patcher/sparse/
+FEWEST_SPARSE_TOKENS = 2048  # below that, finding the blocks costs more than it saves
 NAMES = (STOCK, *BACKENDS, DOWNCAST)
 
 _MPS_SCORE_LIMIT = 2**30
@@ -31,11 +33,11 @@ class Route(NamedTuple):
     @property
     def family(self) -> str:
         """The name by which a user asks for it."""
-        return DOWNCAST if self.backend.exact and not self.exact else self.backend.name
+        return DOWNCAST if self.cast not in (None, torch.float32) else self.backend.name
 
     @property
     def exact(self) -> bool:
-        return self.backend.exact and self.cast in (None, torch.float32)
+        return self.backend.exact and self.cast in (None, torch.float32) and self.strategy != SPARSE
 
 
 def _strategies(backend: Backend, device: Device, spec: CallSpec, whole: bool) -> Iterator[CallSpec]:
@@ -85,6 +87,32 @@ def offers(
     if any(route.family == backend.name for route in routes):
         return routes, ""
     return routes, "; ".join(objections[0] if objections else ["it has no kernel for this form of mask"])
+
+
+def sparse_obstacle(spec: CallSpec) -> str:
+    """Why no backend can make such a call sparse, if none can."""
+    if min(spec.queries, spec.keys) < FEWEST_SPARSE_TOKENS:
+        return f"it gains nothing under {FEWEST_SPARSE_TOKENS:,} queries and keys"
+    if spec.grad or spec.exact_only:
+        return "the call needs gradients or full precision"
+    if spec.bias or spec.causal or spec.window or spec.softcap or spec.dropout:
+        return "the call has a bias, a causal mask, a window, a softcap or dropout"
+    return ""
+
+
+def sparse_offers(backend: Backend, device: Device, spec: CallSpec) -> tuple[list[Route], str]:
+    """The backend's sparse route for such a call, or why it has none."""
+    if obstacle := sparse_obstacle(spec):
+        return [], obstacle
+    gathers = not (backend.sparse or backend.blocks)
+    if gathers and not (backend.exact and backend.dense and not backend.replans):
+        return [], "it cannot run gathered blocks"
+    reasons: list[str] = []
+    for cast in _casts(backend, device, spec.dtype, fast=False):
+        variant = spec._replace(dtype=cast or spec.dtype, strategy=SPARSE, bias=gathers)
+        if not (reasons := backend.refusals(device, variant)):
+            return [Route(backend, SPARSE, cast)], ""
+    return [], "; ".join(reasons)
 
 
 def chain(device: Device, spec: CallSpec, fast: bool = False) -> list[str]:

@@ -17,10 +17,11 @@ from ..hosts.stock import sdpa_kernel
 from ..masks.layout import Layout
 from ..report import Row
 from ..settings import Settings, is_approximate
+from ..sparse import race as sparse_race
 from . import kinds, plan, policy, switches, tuner
 from .context import Host
 from .lengths import Lengths
-from .offers import DOWNCAST, STOCK, Route, in_pieces, offers, stock_hazard
+from .offers import DOWNCAST, SPARSE, STOCK, Route, in_pieces, offers, sparse_obstacle, sparse_offers, stock_hazard
 from .plan import Choice, Plan
 from .policy import Candidate, Facts, Policy
 from .switches import Switches
@@ -98,8 +99,12 @@ class Planner:
             facts = facts._replace(stock_kernel=host.kernel(call))
         routes = partial(self._routes, chain, call, layout, device, facts)
         race = partial(self._race, chain, call, layout, host, device)
-        chain.candidates = Policy(self.settings, facts, routes, race).chain()
+        chain.candidates = Policy(self.settings, facts, routes, race, partial(routes, sparse=True)).chain()
         first = chain.candidates[0].route if chain.candidates else None
+        if self.settings.sparse and not (first and first.strategy == SPARSE):
+            chain.refused[SPARSE] = sparse_obstacle(spec) or "no sparse route is clearly faster than dense here"
+        elif first and first.backend.sparse:
+            chain.refused.pop(first.family, None)  # it was refused as a dense backend
         for name in self.settings.backends:
             if name == (first.family if first else STOCK):
                 break
@@ -147,7 +152,7 @@ class Planner:
 
     def _routes(
         self, chain: FallbackChain, call: Call, layout: Layout, device: Device,
-        facts: Facts, names: Iterable[str] | None,
+        facts: Facts, names: Iterable[str] | None, sparse: bool = False,
     ) -> list[Route]:  # fmt: skip
         """What these backends offer, less what has failed here before or in its proof."""
         automatic = names is None
@@ -155,7 +160,10 @@ class Planner:
             names = [n for n, b in BACKENDS.items() if b.automatic and (not b.devices or device.kind in b.devices)]
         routes, failed = [], self._failed.get(chain.kind, {})
         for name in names:
-            offered, refusal = offers(BACKENDS[name], device, chain.spec, layout.whole, self.settings.fast)
+            if sparse:
+                offered, refusal = sparse_offers(BACKENDS[name], device, chain.spec)
+            else:
+                offered, refusal = offers(BACKENDS[name], device, chain.spec, layout.whole, self.settings.fast)
             if offered and automatic and not chain.switches.allow(name):
                 offered, refusal = [], f"the caller switched off torch's kernels: {chain.switches.off}"
             if name == "sdpa" and facts.sdpa_is_math:
@@ -167,7 +175,7 @@ class Planner:
                 if result.status != "working":
                     chain.complete &= result.status == "broken"
                     offered, refusal = [], f"it failed its proof: {result.detail}"
-            if refusal:
+            if refusal and (not sparse or BACKENDS[name].sparse):  # any other has its reason as a dense backend
                 chain.refused[name] = refusal
             chain.refused.update({route.name: failed[route.name] for route in offered if route.name in failed})
             routes += [route for route in offered if route.name not in failed]
@@ -250,6 +258,9 @@ class Planner:
         if len(routes) + (host is not None) < 2:
             return Choice(routes[0].name if routes else STOCK), ""
         start = time.perf_counter()
-        result = tuner.tune(call, layout, routes, host, device)
+        if any(route.strategy == SPARSE for route in routes):
+            result = sparse_race.tune(call, layout, routes, host.run if host else None)
+        else:
+            result = tuner.tune(call, layout, routes, host, device)
         self.tally.tuning_seconds += time.perf_counter() - start
         return result

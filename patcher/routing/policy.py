@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..backends import BACKENDS
 from ..masks.layout import Layout
 from ..settings import Settings
-from .offers import DOWNCAST, LAST_RESORT, STOCK, Route
+from .offers import DOWNCAST, LAST_RESORT, SPARSE, STOCK, Route
 from .plan import Choice
 
 
@@ -18,6 +18,7 @@ class Candidate(NamedTuple):
     reason: str
     up_to: float = 1.0  # the largest share of live scores for which it is used
     gain: float | None = None
+    densest: float = 0.5  # on a sparse route, a head that needs a higher density runs dense
 
     @property
     def exact(self) -> bool:
@@ -59,9 +60,24 @@ class Policy(NamedTuple):
     routes: Callable[[Iterable[str] | None], list[Route]]
     # (the plan key's ending, routes, whether stock takes part) -> the winner, or None if a pinned plan lacks it.
     race: Callable[[str, list[Route], bool], Choice | None]
+    sparse_routes: Callable[[Iterable[str] | None], list[Route]] = lambda names: []
 
     def chain(self) -> list[Candidate]:
         """The candidates in order. Empty if `strict` is set and every named backend refuses."""
+        asked, dense = self.settings.backends, self._dense_chain()
+        if not self.settings.sparse or asked[:1] == (STOCK,):
+            return dense
+        if named := self.sparse_routes(name for name in asked if name in BACKENDS):
+            return [Candidate(named[0], "asked for"), *(dense or self._automatic(approximate=False))]
+        if not dense or not (routes := self.sparse_routes(None)):
+            return dense
+        rival = dense[0].route
+        ending = SPARSE + (f" against {rival.name}" if rival else "")
+        choice = self.race(ending, [*routes, *filter(None, [rival])], rival is None)
+        # The gain depends on the density, which only the run can show.
+        return [c._replace(up_to=1.0, gain=None, densest=c.up_to) for c in self._winner(choice, routes)] + dense
+
+    def _dense_chain(self) -> list[Candidate]:
         named, asked = self._named(), self.settings.backends
         exact = any(candidate.exact for candidate in named)
         if self.settings.strict and asked:

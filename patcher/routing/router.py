@@ -23,11 +23,12 @@ from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
 from ..report import Report, Row
 from ..settings import Settings
+from ..sparse import schedule
 from ..verdict import Wording, with_verdict
 from . import faults, kinds, plan, policy, switches, tuner
 from .context import Context, Host, Run
 from .mask_reads import MaskReads
-from .offers import STOCK, Route
+from .offers import SPARSE, STOCK, Route
 from .plan import Plan
 from .planner import FallbackChain, Planner, facts_of
 from .policy import Candidate
@@ -222,6 +223,9 @@ class Router:
                     out = host.stock(call)
                 elif route.exact:
                     out = self._run_exact(route, call, layout, chain.kind, signature.device)
+                elif route.strategy == SPARSE:
+                    dense = next(c.route for c in chain.candidates if c.exact) or host.run
+                    out, measured = schedule.attend(candidate, call, layout, context, chain.kind, self.settings, dense)
                 else:
                     out, measured = guard.run(route, call, layout, context, chain.kind, self.settings)
             except guard.Declined as declined:

@@ -1,0 +1,1 @@
+"""Sparse attention under an error budget. docs/sparse.md explains the method."""

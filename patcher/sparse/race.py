@@ -1,0 +1,82 @@
+"""Times the sparse routes against the best dense one, and finds the density at which they stop gaining."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from .. import timing, torch_private
+from ..call import Call
+from ..errors import first_line, is_out_of_memory, must_propagate
+from ..execution.pieces import new_output
+from ..masks.layout import Layout
+from ..routing.offers import SPARSE, STOCK, Route
+from ..routing.plan import Choice
+from . import pooling, run
+from .methods import Heads
+
+DENSITY = 0.08  # at which routes are compared; trained models need about that at the default budget
+_CLEAR_GAIN = 0.9
+_DENSE_QUERIES = {"cpu": 1024}  # dense time is linear in them; a GPU needs all to stay busy
+Work = Callable[[], object]
+
+
+def decide(dense: float, fixed: dict[str, float], listed: dict[str, float]) -> tuple[str | None, float]:
+    """The winner, if any, and the density up to which it beats `dense` once its `fixed` seconds are spent.
+
+    `listed` are each route's further seconds at DENSITY.
+    """
+    best = min(fixed, key=lambda name: fixed[name] + listed[name], default=None)
+    if best is None or fixed[best] + listed[best] > _CLEAR_GAIN * dense:
+        return None, 1.0
+    return best, min(0.7, DENSITY * _CLEAR_GAIN * dense / listed[best])
+
+
+def works(route: Route, heads: Heads, density: float = DENSITY) -> tuple[Work, Work]:
+    """What the route does at any density, and what this one adds to that."""
+    if route.backend.sparse:  # its choosing cannot be timed apart
+        return (lambda: None), partial(run.method(route), heads, math.inf, 1.0)
+    blocks = pooling.pool(*heads[:3], heads.scale, heads.of_q, heads.of_k)
+    counts = torch.full_like(blocks.places[..., 0], round(density * blocks.pooled_k.shape[1]))
+    k, v = (x[:, : blocks.pooled_keys].contiguous() for x in (blocks.k, blocks.v))
+    lists = pooling.block_lists(blocks, counts)._replace(extra=None)
+    listed = partial(run.block_kernel(route), blocks.q.flatten(1, 2), k, v, lists, heads.scale)
+    return partial(run.method(route), heads, 1e9, 1.0), listed
+
+
+@torch.no_grad()
+def tune(call: Call, layout: Layout, routes: Sequence[Route], stock: run.Dense | None) -> tuple[Choice, str]:
+    """The choice, and why it is not fit to cache, if it is not. Unless `stock` is given, one route is dense."""
+    rival = next((route for route in routes if route.strategy != SPARSE), None)
+    rival_name, dense = (rival.name, run.dense_on(rival)) if rival else (STOCK, stock)
+    if dense is None or not (blocks := run.long_blocks(call, layout)):
+        return Choice(rival_name), "no block of the call was long enough to time sparse attention on"
+    device, block, sparse = call.q.device, blocks[0], [route for route in routes if route is not rival]
+    fixed, listed, rejected, doubt = {}, {}, {}, ""
+    with torch_private.unrecorded():
+        part = run.piece(call, block, slice(0, min(run.heads_at_once(route, call, block) for route in sparse)))
+        fewer = replace(part, q=part.q[:, :, : _DENSE_QUERIES.get(device.type)])
+        splits, out = run.splits_of(call, block), new_output(part.q, part.v.shape[3])[0]
+        dense_seconds = math.inf
+        for route in sparse:  # one at a time, as each holds its own copies of the heads
+            try:
+                names, heads = ("fixed", "listed", "dense"), run.as_heads(route, part, out, splits)
+                each: list[Work] = [*works(route, heads), partial(dense, fewer)]
+                prepared = {name: partial(partial, work) for name, work in zip(names, each, strict=True)}
+                *_, samples = timing.in_turns(prepared, device, 2, 4, 0.2)
+            except Exception as error:
+                if must_propagate(error):
+                    raise
+                rejected[route.name] = f"it raised {first_line(error)}"
+                doubt = "memory ran out while they were timed" if is_out_of_memory(error) else doubt
+                continue
+            del each, heads, prepared
+            fixed[route.name], listed[route.name] = min(samples["fixed"]), min(samples["listed"])
+            dense_seconds = min(dense_seconds, min(samples["dense"]) * part.flops / fewer.flops)
+    best, densest = decide(dense_seconds, fixed, listed)
+    scale = call.flops * layout.live / part.flops
+    seconds = {name: (fixed[name] + listed[name]) * scale for name in fixed}
+    seconds |= {rival_name: dense_seconds * scale} if fixed else {}
+    return Choice(best or rival_name, densest, DENSITY, seconds, rejected), doubt

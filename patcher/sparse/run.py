@@ -1,0 +1,130 @@
+"""Runs a lowered call sparse: each long block of it, a few heads at a time, and all the rest dense."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.base import BlockKernel
+from ..call import Call
+from ..execution import gather, strategies
+from ..execution.pieces import Place, fill, new_output, take
+from ..masks.layout import NONE, Block, Layout, count, positions
+from ..routing.offers import FEWEST_SPARSE_TOKENS, Route
+from . import methods, outliers
+from .methods import Heads, Outcome
+from .pooling import KEY_BLOCK, query_block
+
+Dense = Callable[[Call], Tensor]
+_BYTES_AT_ONCE = {"cpu": 2**26}  # of the heads in work; elsewhere the workspace, less room for tiles of scores
+
+
+class Result(NamedTuple):
+    out: Tensor | None  # None where no head met the budget, and so nothing was computed
+    density: float = 1.0  # over the long blocks, with dense heads as 1
+    error: float = 0.0  # of the worst head
+    dense_share: float = 1.0  # of the long blocks' heads
+
+
+def block_kernel(route: Route) -> BlockKernel:
+    return route.backend.blocks or partial(gather.attend, route.backend)
+
+
+def dense_on(route: Route) -> Dense:
+    """The route's backend and cast, for a part of a call that has no mask."""
+    plain = route._replace(strategy="dense" if route.backend.dense else "fused")
+    return lambda part: strategies.run(plain, part, NONE)
+
+
+def long_blocks(call: Call, layout: Layout) -> list[Block]:
+    """The blocks that can be sparse, one for each batch item."""
+    whole = Block(slice(0, len(call.q)), slice(0, call.q.shape[2]), slice(0, call.k.shape[2]))
+    return [
+        block._replace(items=slice(item, item + 1))
+        for block in ([whole] if layout.form == "none" else layout.blocks)
+        if _is_long(block)
+        for item in range(block.items.start, block.items.stop)
+    ]
+
+
+def _is_long(block: Block) -> bool:
+    return min(count(block.queries), count(block.keys)) >= FEWEST_SPARSE_TOKENS
+
+
+def piece(call: Call, block: Block, heads: slice) -> Call:
+    """Some heads of a block, as a call of its own."""
+    part = call.part(block.items, heads)
+    sides = zip((part.q, part.k, part.v), (block.queries, block.keys, block.keys), strict=True)
+    q, k, v = (next(take(tensor, [Place(tokens=tokens)])) for tensor, tokens in sides)
+    return Call(q, k, v, None, call.options)
+
+
+def heads_at_once(route: Route, call: Call, block: Block) -> int:
+    queries, keys, size = count(block.queries), count(block.keys), max(call.q.shape[3], call.v.shape[3])
+    copies = (3 * queries + 3 * keys) * size * (route.cast or call.q.dtype).itemsize
+    features, ratings = (queries + keys) * 256, queries // query_block(queries) * (keys // KEY_BLOCK) * 32
+    allowed = _BYTES_AT_ONCE.get(call.q.device.type, strategies.WORKSPACE_BYTES * 3 // 4)
+    return call.head_step(min(call.q.shape[1], max(1, allowed // (copies + features + ratings))))
+
+
+def as_heads(route: Route, part: Call, out: Tensor, splits: tuple[outliers.Split, outliers.Split]) -> Heads:
+    q, k, v = (x[0].to(route.cast or x.dtype) for x in (part.q, part.k, part.v))
+    if len(k) < len(q):
+        k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+    return Heads(q, k, v, out, part.options.scale, *splits)
+
+
+def splits_of(call: Call, block: Block) -> tuple[outliers.Split, outliers.Split]:
+    """The block's outlying queries and keys."""
+    part = piece(call, block, slice(0, call.head_step(outliers.HEADS)))
+    of_q = outliers.find(part.q[0])
+    return of_q, of_q if part.q.shape[2] == part.k.shape[2] else outliers.find(part.k[0])
+
+
+def method(route: Route) -> Callable[[Heads, float, float], list[Outcome | None]]:
+    if route.backend.sparse:
+        return partial(methods.on_sparse_kernel, route.backend.sparse)
+    return partial(methods.on_block_lists, block_kernel(route))
+
+
+@torch.no_grad()
+def run(route: Route, call: Call, layout: Layout, dense: Route | Dense, budget: float, densest: float) -> Result:
+    """`dense` runs the heads that would need a density above `densest` to meet the budget."""
+    attend, exactly = method(route), dense_on(dense) if isinstance(dense, Route) else dense
+    out, outcomes, left = new_output(call.q, call.v.shape[3]), [], []
+    for block in long_blocks(call, layout):
+        splits, step = splits_of(call, block), heads_at_once(route, call, block)
+        unusual = block._replace(queries=positions(block.queries, call.q.device)[splits[0].outliers])
+        for first in range(0, call.q.shape[1], step):
+            heads = slice(first, first + step)
+            part, in_place = piece(call, block, heads), isinstance(block.queries, slice)
+            target = out[block.items, heads, block.queries] if in_place else new_output(part.q, out.shape[3])
+            found = attend(as_heads(route, part, target[0], splits), budget, densest)
+            if not in_place:
+                fill(out, [Place(block.items, heads, block.queries)], [target])
+            outcomes += found
+            left += [(block, some) for some in _dense_heads(call, first, found)]
+            left += [(unusual, heads)] if len(splits[0].outliers) and any(found) else []
+    if not (sparse := [outcome for outcome in outcomes if outcome]):
+        return Result(None)
+    for block, heads in left:
+        fill(out, [Place(block.items, heads, block.queries)], [exactly(piece(call, block, heads))])
+    for block in layout.blocks:
+        for first in range(0, call.q.shape[1], step) if not _is_long(block) else ():
+            heads = slice(first, first + step)
+            fill(out, [Place(block.items, heads, block.queries)], [exactly(piece(call, block, heads))])
+    dense_share = 1 - len(sparse) / len(outcomes)
+    density = dense_share + sum(outcome.density for outcome in sparse) / len(outcomes)
+    return Result(strategies.fill_dead(call, layout, out), density, max(o.error for o in sparse), dense_share)
+
+
+def _dense_heads(call: Call, first: int, outcomes: list[Outcome | None]) -> Iterator[slice]:
+    """Runs of heads without an outcome. With GQA, none crosses from one key head to the next."""
+    group = call.q.shape[1] // call.k.shape[1]
+    failed = [first + index for index, outcome in enumerate(outcomes) if outcome is None]
+    for _, run in groupby(enumerate(failed), lambda pair: (pair[1] - pair[0], group > 1 and pair[1] // group)):
+        heads = [head for _, head in run]
+        yield slice(heads[0], heads[-1] + 1)
