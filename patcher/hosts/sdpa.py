@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .. import ops, torch_private
 from ..call import Options, from_sdpa
@@ -37,6 +38,8 @@ def unreadable(*tensors: Tensor | None) -> str:
     for tensor in tensors:
         if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta or tensor.is_nested):
             return f"they hold no plain values ({type(tensor).__name__})"
+        if tensor is not None and unpack_dual(tensor).tangent is not None:
+            return "forward-mode autograd is active"
     return ""
 
 
@@ -88,6 +91,9 @@ def route(
     call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
     if call.q is q and call.k is k and (mask is None or mask.ndim != 3):
         return router.attend(call, TORCH, context)
+
+    if not (q.numel() and k.numel() and v.numel()):  # torch does not broadcast these, so its shape may differ
+        return torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
     def original() -> Tensor:
         out = torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import timing, torch_private
+from ..backends.cudnn import with_own_strides
 from ..call import Call
 from ..checks import reference
 from ..device import Device
@@ -246,6 +247,9 @@ def _time(
             if probe.mask is not None and probe.mask.dtype == torch.bool and probe.q.shape[1] < call.q.shape[1]:
                 # Stock converts a bool mask once for all heads; scaled up from a few, that would flatter us.
                 given = replace(probe, mask=additive(probe.mask, probe.q.dtype))
+            if probe.needs_grad and device.cudnn and device.torch < (2, 14):
+                # If stock is cuDNN, the model's own backward pass must not inherit the plan that this one leaves.
+                given = replace(given, k=with_own_strides(given.k))
             race.enter(STOCK, partial(host.run, given), None)
         for route in routes:
             race.enter(route.name, partial(strategies.run, route, probe, probe_layout), route)

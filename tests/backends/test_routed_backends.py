@@ -5,10 +5,14 @@ from contextlib import nullcontext
 import attnswitch
 import pytest
 import torch
+from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.errors import BackendUnavailable
+from attnswitch.patcher.masks.layout import NONE
+from attnswitch.patcher.routing import tuner
+from attnswitch.patcher.routing.context import Host
 from backends import routed_checks as checks
-from backends.adapter_checks import ADAPTERS
-from exact import tensors
+from backends.adapter_checks import ADAPTERS, assert_near
+from exact import exact, tensors
 from fakes import keep
 from standins import card, posing_as
 
@@ -80,6 +84,20 @@ def test_the_report_names_a_quantised_kernel_only_where_it_was_launched(name):
             (row,) = attnswitch.report(reset=True).calls
             assert (row.backend == name) == (name in {launch.kernel for launch in launches}) == launched
             assert launched or row.reason == f"{name} takes no block of this call"
+
+
+def test_timing_stock_leaves_no_cudnn_plan_for_the_models_own_backward_pass():
+    def stock(call):
+        return torch.ops.aten._scaled_dot_product_cudnn_attention(*call.tensors, None, True, scale=0.1)[0]
+
+    inputs = [x.requires_grad_() for x in tensors(2, 2, 24, 32, 64, torch.float16)]
+    call, upstream = Call(*inputs, None, Options(0.1)), tensors(2, 2, 24, 24, 64, torch.float16, seed=1)[0].contiguous()
+    hopper = card("H100", torch=(2, 13))
+    with posing_as(hopper):
+        tuner.tune(call, NONE, [], Host(stock, lambda _: "cudnn"), hopper)
+        found = torch.autograd.grad(stock(call), inputs, upstream)
+    for actual, wanted in zip(found, torch.autograd.grad(exact(*inputs, scale=0.1), inputs, upstream), strict=True):
+        assert_near(actual, wanted)
 
 
 def test_the_large_gpu_checks_hold_at_a_small_size():
