@@ -93,7 +93,7 @@ def sparse_obstacle(spec: CallSpec) -> str:
     """Why no backend can make such a call sparse, if none can."""
     if min(spec.queries, spec.keys) < FEWEST_SPARSE_TOKENS:
         return f"it gains nothing under {FEWEST_SPARSE_TOKENS:,} queries and keys"
-    if spec.grad or spec.exact_only:
+    if spec.grad or spec.exact_only or spec.dtype == torch.float64:
         return "the call needs gradients or full precision"
     if spec.bias or spec.causal or spec.window or spec.softcap or spec.dropout:
         return "the call has a bias, a causal mask, a window, a softcap or dropout"

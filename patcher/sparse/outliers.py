@@ -15,7 +15,7 @@ _TYPICAL_SHARE = 0.75
 _DISTANCE = 4.0  # squared, over the median token's
 _RUN = 16
 # Beyond these shares, far tokens are a part of the picture, and exact rows for them would cost too much.
-_MOST_SCATTERED = 1 / 64
+_MOST_SCATTERED = 1 / 128
 _MOST_IN_RUNS = 1 / 6
 
 
@@ -56,6 +56,7 @@ def find(tokens: Tensor) -> Split:
     distances = _distances(points, sample[:, typical])
     far = distances > _DISTANCE * distances.median()
     runs = _in_runs(far)
-    flags = (far & (far.sum() <= total * _MOST_SCATTERED)) | (runs & (runs.sum() <= total * _MOST_IN_RUNS))
+    furthest = distances > distances.topk(int(total * _MOST_SCATTERED)).values[-1]
+    flags = (far & furthest) | (runs & (runs.sum() <= total * _MOST_IN_RUNS))
     order, usual = flags.to(torch.uint8).argsort(stable=True), total - int(flags.sum())
     return Split(order[:usual], order[usual:])

@@ -51,7 +51,7 @@ def sparse_rows(report=None):
         (2, 1, 1, 2049, 40, torch.float16),
         (1, 4, 2, 2333, 72, torch.bfloat16),
         (1, 1, 1, 3071, 10, torch.float32),
-        (1, 1, 1, 2500, 256, torch.float64),
+        (1, 1, 1, 2500, 256, torch.float32),
     ],
 )
 def test_every_head_is_within_the_budget_and_the_same_bits_come_again(batch, heads, key_heads, tokens, size, dtype):
@@ -130,7 +130,7 @@ def test_text_tokens_get_the_budget_as_a_group(count, first, spread):
 
 
 def regional(tokens):
-    region = torch.cat([torch.arange(100) // 50, torch.arange(tokens - 100) % 2])
+    region = torch.cat([torch.arange(100) // 50, torch.arange(tokens - 100) // 30 % 2])
     image = torch.arange(tokens) >= 100
     return (region[:, None] == region) | (image[:, None] & image)
 
