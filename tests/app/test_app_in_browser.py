@@ -26,6 +26,7 @@ from app_browser import (
 )
 from attnswitch import Plan
 from attnswitch.bench.capture import Capture
+from attnswitch.bench.generation import Job, compare
 from attnswitch.patcher.call import Call, Options
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from PIL import Image
@@ -250,18 +251,39 @@ def test_several_budgets_are_plotted_with_their_pictures_side_by_side(open_tab, 
     tiny_pipelines.ddpm().save_pretrained(tmp_path)
     page = generate_tab(open_tab)
     choose(page, "Sparse")
-    generate(page, tmp_path, **{"Error budget, %": "5, 10, 20"})
+    pick(page, "Compare stock with", "auto", "cpu")  # in place of auto, whose choice would hang on a timing
+    generate(page, tmp_path, Width=48, Height=48, **{"Error budget, %": "5, 10, 20"})
     expect(page.locator(".tradeoff g text")).to_have_text(["5%", "10%", "20%"])
     pictures = page.locator(".pictures").first.locator("img").all()
     assert [picture.get_attribute("alt") for picture in pictures] == [
         "stock",
-        "auto at 5%",
-        "auto at 10%",
-        "auto at 20%",
+        "cpu at 5%",
+        "cpu at 10%",
+        "cpu at 20%",
     ]
     assert len({picture.bounding_box()["y"] for picture in pictures}) == 1
     expect(page.locator(".report").last).to_contain_text('precision="sparse", error_budget=0.2)')
-    expect(page.locator(".report").last.locator("thead")).to_contain_text(re.compile(r"Density\s*Error"))
+    row = page.locator(".report").last.locator("tr", has_text="cpu/sparse")
+    density, error = (float(row.locator(f"[data-label={name}]").inner_text()[:-1]) for name in ("Density", "Error"))
+    assert 0 < density < 100 and 0 < error <= 20
+
+
+def test_a_capture_is_benchmarked_sparse_with_its_density_and_error(open_tab, tmp_path):
+    capture = Capture()
+    next(iter(compare(tiny_pipelines.ddpm(), Job(steps=1, width=48, height=48), capture=capture)))
+    capture.save(tmp_path / "calls.safetensors")
+    page = open_tab()
+    choose(page, "Capture")
+    choose(page, "Sparse")
+    only(page, "cpu")
+    page.locator("input[type=file]").set_input_files(tmp_path / "calls.safetensors")
+    expect(page.locator(".file-preview")).to_contain_text("calls")
+    press(page, "Run benchmark")
+    expect(status(page, "benchmark", "done")).to_be_visible()
+    expect(page.locator("tr", has_text="cpu/sparse").locator("[data-label=Density]")).to_contain_text("%")
+    rows = json.loads(downloaded(page, "JSON").read_bytes())["results"]
+    (sparse,) = (row for row in rows if row["detail"] == "cpu/sparse")
+    assert 0 < sparse["density"] < 1 and 1e-5 < sparse["error"] <= sparse["error_budget"] == 0.1
 
 
 def test_cancelled_results_and_their_exports_say_that_they_are_partial(open_tab):

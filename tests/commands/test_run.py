@@ -40,6 +40,16 @@ def test_one_budget_gives_speed_psnr_and_contrast(capsys):
     assert f"PSNR {result['psnr']:.1f} dB" in text and f"Contrast: {result['contrast']:.3f} of stock's" in text
 
 
+def test_a_sparse_run_leaves_the_first_fifth_of_its_steps_alone_unless_told_otherwise(capsys):
+    for more, sparse_steps in (("", 4), ("--exact-steps 0", 5), ("--exact-steps 3", 2)):
+        result = json.loads(
+            run(capsys, f"--precision sparse --backend cpu --width 48 --height 48 --steps 5 --json {more}")
+        )
+        (row,) = (row for row in result["report"]["calls"] if row["route"] == "cpu/sparse")
+        assert row["count"] == sparse_steps and row["density"] < 1
+        assert result["psnr"] > 40 and result["contrast"] == pytest.approx(1, abs=0.02)
+
+
 def test_several_budgets_are_each_measured_against_one_stock_picture(capsys):
     arguments = "--precision fast --backend downcast --error-budget 1e-6,0.2"
     tight, loose = json.loads(run(capsys, f"{arguments} --json"))["budgets"]
