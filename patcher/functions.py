@@ -28,7 +28,8 @@ def router_token(
 ) -> str:
     key = (_situation(), repr(backend), precision, strict, error_budget)
     if key not in _routers:
-        _routers[key] = Router(settings.parse(backend, precision, strict=strict, error_budget=error_budget))
+        asked = settings.parse(backend, precision, strict=strict, error_budget=error_budget)
+        _routers[key] = Router(asked, owner="functions")
     return _routers[key].token
 
 

@@ -32,7 +32,7 @@ class Choice:
 
     def __post_init__(self) -> None:
         texts = [self.route, *self.rejected.values()]
-        numbers = (self.up_to, self.live, self.expires or 0)
+        numbers = (self.up_to, self.live, 0 if self.expires is None else self.expires)
         if not all(isinstance(text, str) for text in texts) or not all(map(math.isfinite, numbers)):
             raise ValueError("a choice holds a value of the wrong kind")
         times = [*self.seconds.values(), *(self.planning or {}).values()]

@@ -210,7 +210,10 @@ class Planner:
             if choice := pinned.get(device, key):
                 self._used.add(key)
                 if choice.route not in (STOCK, *(route.name for route in routes)):
-                    why = chain.refused.get(choice.route) or chain.refused.get(choice.route.partition("/")[0])
+                    backend = choice.route.partition("/")[0]
+                    why = chain.refused.get(choice.route) or chain.refused.get(backend)
+                    if not why and backend in BACKENDS:
+                        why = next(BACKENDS[backend].device_refusals(device), "")
                     self.tally.note(
                         f"The plan pins {choice.route}, which is not on offer here: {why or 'no such route fits'}. "
                         "Those calls take another route, so the result may differ from the saved run's.",

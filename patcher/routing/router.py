@@ -80,12 +80,12 @@ def retune() -> int:
 class Router:
     """Routes the calls of one patch."""
 
-    def __init__(self, settings: Settings, observer: Observer | None = None) -> None:
+    def __init__(self, settings: Settings, observer: Observer | None = None, owner: str = "patch") -> None:
         self.settings, self.observer = settings, observer
         self.shortcuts = Shortcuts()
-        # A compiled graph holds this in place of the router. With the settings in it, a graph that was saved
-        # cannot bind to another process's router that computes something else. A number could turn symbolic.
-        self.token = f"{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}-{next(_serials)}"
+        # A compiled graph holds this in place of the router. With the owner and the settings in it, a saved graph
+        # cannot bind to an unrelated router in another process. A number could turn symbolic.
+        self.token = f"{owner}-{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}-{next(_serials)}"
         ROUTERS[self.token] = self
         self.compiled = False
         self._tally = Tally()

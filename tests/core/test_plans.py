@@ -1,16 +1,23 @@
+import errno
 import json
+import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import attnswitch
 import pytest
 import torch
+from attnswitch.patcher import settings
 from attnswitch.patcher.device import describe
-from attnswitch.patcher.routing import tuner
+from attnswitch.patcher.routing import kinds, policy, tuner
+from attnswitch.patcher.routing.plan import Choice
+from attnswitch.patcher.routing.router import Router
 from exact import assert_exact, exact, tensors
-from fakes import Attend, keep, rows
+from fakes import Attend, keep, racing, rows
+from families import sd_pipeline
 
 INPUTS = (*tensors(2, 4, 512, 1024, 32), keep(1024, 9, 4))
 HERE = describe(torch.device("cpu")).name
@@ -104,3 +111,163 @@ print(attnswitch.report().tuning_seconds)
     (file,) = cache.glob("plan*.json")
     assert len(json.loads(file.read_text())["hardware"][HERE]["calls"]) == 3
     assert float(start("16", "24", "32").communicate()[0]) == 0
+
+
+def pinned_run(tmp_path, saved, **asked):
+    first, handle = run(**saved)
+    handle.save_plan(tmp_path / "plan.json")
+    with mock.patch.object(tuner, "tune", side_effect=AssertionError):
+        return first, handle, *run(plan=tmp_path / "plan.json", **asked)
+
+
+@pytest.mark.parametrize(
+    "options,backend",
+    [
+        ({"backend": "chunked"}, "chunked"),
+        ({"backend": ["flash2", "chunked"]}, "chunked"),
+        ({"precision": "fast"}, "downcast"),
+        ({"backend": "downcast", "precision": "fast", "error_budget": 0.2, "fast_steps": (0, 7)}, "downcast"),
+        ({"backend": "downcast", "precision": "fast", "error_budget": 1e-9}, "cpu"),
+    ],
+)
+def test_a_plan_alone_repeats_its_run(tmp_path, monkeypatch, options, backend):
+    with racing(lambda name, _: 1.0 if name == "stock" else 0.01 if name.endswith("/float16") else 0.1):
+        first, handle, second, pinned = pinned_run(tmp_path, options)
+    assert torch.equal(first, second)
+    assert rows(pinned.report()) == rows(handle.report()) == [(backend, "padding", 1)]
+    assert "plan" not in " ".join(pinned.report().notes)
+    monkeypatch.setenv("ATTNSWITCH_BACKEND", "stock")
+    assert settings.parse(plan=pinned.plan).arguments == handle.router.settings.arguments
+
+
+@pytest.mark.parametrize("asked", [{}, {"sparse_share": (0.3, 0.9)}, {"fast_steps": (2, None)}, {"error_budget": 0.2}])
+def test_a_plan_keeps_the_sparse_settings(asked):
+    saved = settings.parse(precision="sparse", **asked)
+    plan = attnswitch.Plan.from_dict(json.loads(json.dumps(Router(saved).plan.to_dict())))
+    for again in ({}, {"precision": "sparse", **asked}):
+        assert replace(settings.parse(plan=plan, **again), plan=None) == saved
+
+
+def test_a_plan_repeats_a_pipeline_with_its_steps_and_its_vae(tmp_path, monkeypatch):
+    pipe = sd_pipeline()
+
+    def generate(**options):
+        with attnswitch.patch(pipe, **options) as handle, mock.patch.object(kinds, "is_small", return_value=False):
+            image = pipe("a", num_inference_steps=3, generator=torch.Generator().manual_seed(0), output_type="pt")
+        return image.images, handle, [(row.component, row.route, row.count) for row in handle.report().calls]
+
+    with racing(lambda name, _: 0.01 if name.endswith("/float16") else 1.0):
+        first, handle, calls = generate(precision="fast", fast_steps=(1, None))
+    handle.save_plan(tmp_path / "plan.json")
+    monkeypatch.setenv("ATTNSWITCH_CACHE", str(tmp_path / "empty"))
+    second, pinned, pinned_calls = generate(plan=tmp_path / "plan.json")
+    assert torch.equal(first, second)
+    assert calls == pinned_calls
+    assert {("unet", "stock"), ("vae", "cpu/dense/float16")} <= {call[:2] for call in calls}
+    assert (pinned.report().notes, pinned.report().tuning_seconds) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    "asked,backend,words",
+    [
+        ({"precision": "exact", "backend": "cpu"}, "cpu", "precision='fast', and this run asks for backend=['cpu']"),
+        ({"error_budget": 1e-9}, "cpu", "error_budget=0.05, and this run asks for error_budget=1e-09"),
+    ],
+)
+def test_an_argument_wins_over_the_plan_and_the_report_says_so(tmp_path, slow_stock, asked, backend, words):
+    *_, pinned = pinned_run(tmp_path, {"backend": "downcast", "precision": "fast"}, **asked)
+    assert rows(pinned.report()) == [(backend, "padding", 1)]
+    assert words in str(pinned.report())
+
+
+def test_a_version_1_plan_sets_nothing_but_its_routes(monkeypatch):
+    plan = attnswitch.Plan.from_dict(json.loads(VERSION_1))
+    monkeypatch.setenv("ATTNSWITCH_BACKEND", "chunked")
+    assert settings.parse(plan=plan) == settings.Settings(("chunked",), plan=plan)
+
+
+def test_objects_that_were_pickled_without_the_newer_fields_still_work():
+    plan = attnswitch.Plan.from_dict(json.loads(VERSION_1))
+    old = settings.Settings(plan=plan)
+    (choice,) = plan.choices[HERE].values()
+    for owner, names in [(plan, ["settings"]), (choice, ["planning", "expires"]), (old, ["sparse", "sparse_share"])]:
+        for name in names:
+            del vars(owner)[name]
+    loaded = pickle.loads(pickle.dumps(Router(old)))
+    assert loaded.report().notes == []
+    _, handle = run(plan=loaded.settings.plan)
+    assert [(row.route, row.reason) for row in handle.report().calls] == [("cpu/split", "pinned")]
+    assert attnswitch.Plan.from_dict(handle.plan.to_dict()).choices == plan.choices
+
+
+def test_an_unused_entry_is_reported():
+    _, handle = run(plan=attnswitch.Plan.from_dict(json.loads(VERSION_1.replace("x32 ", "x64 "))))
+    assert handle.report().notes[0].startswith("1 of the plan's 1 choices went unused")
+
+
+@pytest.mark.parametrize("route,why", [("flash/split", "NVIDIA"), ("cpu/varlen", "no such"), ("new/split", "no such")])
+def test_a_pinned_route_that_is_not_on_offer_is_reported(route, why, caplog):
+    out, handle = run(plan=attnswitch.Plan.from_dict(json.loads(VERSION_1.replace("cpu/split", route))))
+    assert_exact(out, exact(*INPUTS))
+    (note,), (row,) = handle.report().notes, handle.report().calls
+    assert f"pins {route}, which is not on offer" in note and why in note and note in caplog.text
+    assert row.backend == "stock" and "not on offer" in row.reason
+
+
+def test_plans_of_several_patches_merge_into_one():
+    first, second = (json.loads(text) for text in (VERSION_1, VERSION_1.replace("x32 ", "x64 ")))
+    first["settings"] = {"backend": "auto", "precision": "fast"}
+    merged = attnswitch.Plan.from_dict(first).merged(attnswitch.Plan.from_dict(second))
+    assert (len(merged.choices[HERE]), merged.settings) == (2, first["settings"])
+
+
+def test_a_full_disk_leaves_the_old_plan(tmp_path):
+    def half_written(path, text, **options):
+        path.write_bytes(text[:9].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "plan.json").write_text(VERSION_1)
+    with mock.patch.object(Path, "write_text", half_written), pytest.raises(ValueError, match="No space left"):
+        attnswitch.Plan().save(tmp_path / "plan.json")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("plan.json", VERSION_1)]
+
+
+@pytest.mark.parametrize("name", ["x" * 300, "x\0", "missing/plan.json", "."], ids=range(4))
+def test_a_name_that_cannot_be_a_file_gives_one_line(tmp_path, name):
+    for use in (attnswitch.Plan().save, attnswitch.Plan.load):
+        with pytest.raises(attnswitch.InputError, match="Cannot (write|read) the plan"):
+            use(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("value", [10**400, -(10**400), "x", [], {"a": 1}, float("nan")], ids=range(6))
+def test_no_value_anywhere_in_a_plan_gives_a_raw_exception(value):
+    def places(node):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
+            yield node, key
+            yield from places(child)
+
+    data = json.loads(VERSION_1) | {"version": 2, "settings": settings.parse(["cpu"], "sparse").arguments}
+    next(iter(data["hardware"][HERE]["calls"].values())).update(planning={"stock": 0.1}, expires=5)
+    refused = 0
+    for node, key in list(places(data)):
+        before, node[key] = node[key], value
+        try:
+            router = Router(settings.parse(plan=attnswitch.Plan.from_dict(data)))
+            (choice,) = router.settings.plan.choices.get(HERE, {}).values() or [Choice("stock")]
+            str(router.report()), policy.losers(choice), choice.expired
+        except attnswitch.InputError as error:
+            refused += 1
+            assert len(str(error)) < 1000
+        node[key] = before
+    assert refused > 10
+
+
+def test_a_cache_in_the_home_of_no_user_is_only_a_note(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ATTNSWITCH_CACHE", "~no-such-user-of-attnswitch/x")
+    with racing({"stock": 1.0}, others=0.1):
+        out, handle = run()
+    assert_exact(out, exact(*INPUTS))
+    assert "no home folder" in str(handle.report())
+    assert (attnswitch.retune(), list(tmp_path.iterdir())) == (0, [])

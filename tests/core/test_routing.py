@@ -1,6 +1,8 @@
 import logging
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -9,8 +11,8 @@ import pytest
 import torch
 from attnswitch.bench.measure import with_peak_memory
 from attnswitch.patcher.device import EXAMPLES
-from attnswitch.patcher.masks.layout import NONE, Layout
-from attnswitch.patcher.routing import policy, tuner
+from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.routing import tuner
 from attnswitch.patcher.routing.offers import stock_hazard
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, Attend, backend_as, keep, rows
@@ -71,25 +73,6 @@ def test_tuning_does_not_raise_the_peak():
     )
     assert attnswitch.report().tuning_seconds > 0
     assert first <= second + 600 / 2**20  # the first call also keeps a copy of the 600-byte mask
-
-
-def decide(seconds, layout):
-    route = mock.Mock(exact=True)
-    route.name = "x"
-    return policy.decide([route], {"stock": 1.0, "x": seconds}, {}, layout, on_cpu=True)
-
-
-def test_stock_is_left_only_for_a_clear_gain():
-    assert [decide(seconds, NONE).route for seconds in (1.2, 0.97, 0.9)] == ["stock", "stock", "x"]
-
-
-def test_one_timing_settles_how_much_a_mask_must_hide():
-    def up_to(seconds, live):
-        return decide(seconds, Layout("padding", (None,), live=live)).up_to
-
-    assert 0.6 < up_to(0.3, 0.03) < 0.95  # a long prompt still gains, and a full one does not
-    assert 0.7 < up_to(1.1, 0.99) < 0.99  # it lost now, and would win with a shorter prompt
-    assert up_to(0.5, 0.99) == 1  # a faster kernel wins whatever is hidden
 
 
 def garbage(*arguments):
@@ -277,3 +260,37 @@ def test_varlen_gathers_stay_bounded_when_blocks_share_keys():
         assert_exact(attnswitch.attention(*inputs, mask, backend="flash", strict=True), exact(*inputs, mask))
     assert sum(gathered) == 64 * 65
     assert max(gathered) <= 4 * 128
+
+
+def test_two_threads_that_meet_one_failing_kernel_both_get_their_result():
+    inputs, both = tensors(1, 2, 8, 8, 8), threading.Barrier(2, timeout=60)
+
+    def failing(*arguments):
+        both.wait()
+        raise RuntimeError("no kernel image is available")
+
+    model, kernel = Attend(), mock.Mock(side_effect=REAL)
+    with backend_as("flash", kernel), ThreadPoolExecutor(2) as pool:
+        attnswitch.patch(model, "flash")
+        model(*inputs)
+        kernel.side_effect = failing
+        for result in [pool.submit(model, *inputs) for _ in range(2)]:
+            assert_exact(result.result(), exact(*inputs))
+    assert kernel.call_count == 3
+
+
+@pytest.mark.parametrize("backend", ["auto", "cpu"])
+def test_a_bug_of_ours_is_not_blamed_on_the_kernel_or_cached_and_keeps_its_traceback(backend, cache, caplog):
+    inputs = tensors(*SHAPE)
+    with mock.patch.object(strategies, "_heads_at_once", lambda *_: None):
+        assert_exact(attnswitch.attention(*inputs, SPARSE, backend=backend), exact(*inputs, SPARSE))
+    assert "attnswitch's own code raised TypeError" in attnswitch.report().calls[0].refused["cpu/split"]
+    assert "Traceback" in caplog.text and "strategies.py" in caplog.text
+    assert not list(cache.glob("plan*"))
+
+
+def test_a_kernels_own_error_is_the_kernels_whatever_its_type(caplog):
+    with backend_as("flash", lambda q, *rest: q.missing):
+        attnswitch.attention(*tensors(1, 2, 8, 8, 8), backend="flash")
+    assert attnswitch.report().calls[0].refused["flash/dense"].startswith("it raised AttributeError")
+    assert "Traceback" not in caplog.text
