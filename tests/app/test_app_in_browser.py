@@ -29,6 +29,7 @@ from attnswitch.bench.capture import Capture
 from attnswitch.bench.generation import Job, compare
 from attnswitch.patcher.call import Call, Options
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from hub import ddpm_folder
 from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import save_file
@@ -174,7 +175,7 @@ def test_a_generation_compares_pictures_and_keeps_the_first_steps_exact(open_tab
     press(page, "Generate and compare")
     expect(status(page, "generate", "failed")).to_contain_text(f"There is no model at './{MARKUP}'")
 
-    type_model(page, "https://huggingface.co/google/ddpm-cifar10-32/tree/main")
+    type_model(page, ddpm_folder())
     pick(page, "Compare stock with", "chunked", "downcast")
     choose(page, "Fast")
     fill(page, {"Steps": 3, "Exact first steps": 1})

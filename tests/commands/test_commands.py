@@ -14,6 +14,7 @@ from attnswitch.cli.main import main
 from attnswitch.patcher.checks import proof
 from attnswitch.patcher.masks.lowering import lower
 from families import sd_pipeline
+from hub import DDPM, ddpm_pinned
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -38,7 +39,8 @@ def command(capsys, *arguments):
 
 
 def test_the_main_job(capsys):
-    text = command(capsys, "run", "google/ddpm-cifar10-32", "--steps", "2")
+    with ddpm_pinned():
+        text = command(capsys, "run", DDPM, "--steps", "2")
     assert "Speed-up: " in text
     assert "Difference: none" in text
     assert "12 attention calls" in text

@@ -10,6 +10,7 @@ from diffusers import DiffusionPipeline
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep, rows
 from families import sd_pipeline
+from hub import ddpm_folder
 
 INPUTS = tensors(2, 2, 32, 32, 8)
 
@@ -112,7 +113,7 @@ def test_a_pipeline_tells_its_steps(compiled):
 
 
 def test_a_kernel_that_turns_bad_at_step_10_leaves_a_trained_models_image_right():
-    pipe = DiffusionPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe = DiffusionPipeline.from_pretrained(ddpm_folder())
     pipe.set_progress_bar_config(disable=True)
 
     def generate():
