@@ -95,8 +95,8 @@ def patch(
 
     `backend` is "auto", a name, or names in order of preference; one that refuses a call falls down the
     chain unless `strict`. `plan` is a saved plan to pin, which also gives each argument that is left out.
-    `precision` is "exact" by default. `"fast"` allows approximate kernels, in
-    layers whose relative error is within `error_budget` and in the steps `range(*fast_steps)`.
+    `precision` is "exact" by default. `"fast"` allows approximate kernels, in layers whose relative error is
+    within `error_budget` and in the steps `range(*fast_steps)`.
     `precision="sparse"` also skips the scores that matter least, by default after the first 20% of the steps.
     """
     router = Router(settings.parse(backend, precision, plan, strict, error_budget, fast_steps))

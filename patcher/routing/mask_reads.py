@@ -6,6 +6,8 @@ from typing import Any
 from ..report import Row
 from .context import COMPILED, Context
 
+_MOST_KNOWN = 256  # a step has no end if its loop was interrupted
+
 
 class MaskReads:
     """One run's. Nothing outlives the run, so its routes depend on its own masks alone, and its seed repeats."""
@@ -24,7 +26,7 @@ class MaskReads:
         """For `lower`: the masks that were read in this step."""
         if context.layer == COMPILED:  # a compiler reuses a buffer without torch noting the change
             return None
-        if self._known[0] != context.step:
+        if self._known[0] != context.step or len(self._known[1]) > _MOST_KNOWN:
             self._known = context.step, {}
         return self._known[1]
 

@@ -232,6 +232,7 @@ class Planner:
         if doubt := doubt or ("" if chain.complete else "a kernel's proof did not finish"):
             self.tally.note(f"Some choices were not cached, since {doubt}. They will be timed again, {_MAY_DIFFER}")
             return replace(choice, expires=None)
+        choice = replace(choice, expires=tuner.expiry()) if choice.seconds and not choice.expires else choice
         choice, trouble = plan.remember(device, key, choice, replacing=earlier)
         self.tally.note(trouble)
         return choice

@@ -226,8 +226,12 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], host: Host | None,
         "the machine was too busy for a clear timing": race.unsteady and surprising(choice),
         "attnswitch met a bug of its own": any(why.startswith(faults.OURS) for why in race.rejected.values()),
     }
-    expires = round(time.time() + (_BUSY_LIFETIME if race.busy else _LIFETIME))
-    return replace(choice, expires=expires), next((doubt for doubt, holds in doubts.items() if holds), "")
+    return replace(choice, expires=expiry(race.busy)), next((doubt for doubt, holds in doubts.items() if holds), "")
+
+
+def expiry(busy: bool = False) -> int:
+    """When a choice that was timed just now is to be timed again."""
+    return round(time.time() + (_BUSY_LIFETIME if busy else _LIFETIME))
 
 
 def _time(

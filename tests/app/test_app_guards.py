@@ -12,7 +12,7 @@ from attnswitch.bench.measure import Cancelled
 from attnswitch.cli.main import main
 from attnswitch.web.confinement import confined, models_in
 from attnswitch.web.jobs import Job, Runner
-from attnswitch.web.model_loader import SMALL, ModelLoader, download
+from attnswitch.web.model_loader import SMALL, ModelLoader, _as_pasted, download
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from safetensors.torch import save_file
 
@@ -148,3 +148,7 @@ def test_a_download_can_be_cancelled_once_it_has_begun(tmp_path):
 def test_importing_the_package_loads_neither_gradio_nor_torch():
     code = "import sys, attnswitch.web; assert not {'gradio', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parent)
+
+
+def test_the_address_of_a_models_hub_page_means_its_id():
+    assert _as_pasted(f' "https://huggingface.co/{SMALL}/tree/main" ') == SMALL

@@ -6,6 +6,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
+from attnswitch.patcher.routing import mask_reads
 from exact import assert_exact, exact, tensors
 from fakes import Attend, keep, racing, rows
 from families import sd_pipeline
@@ -113,3 +114,14 @@ def test_a_pipeline_tells_its_steps_at_exact_precision_too():
     pipe.unet.register_forward_hook(lambda *_: steps.append(handle.router.context().step))
     pipe("a", num_inference_steps=2)
     assert steps == [0, 1]
+
+
+def test_a_step_that_never_ends_keeps_no_growing_record(patch):
+    model, handle = patch
+    handle.set_step(0, 2)
+    masks = [SHORT.clone() for _ in range(9)]
+    with mock.patch.object(mask_reads, "_MOST_KNOWN", 3):
+        for mask in masks:
+            model(*INPUTS, mask)
+    context = handle.router.context()
+    assert 0 < len(mask_reads.MaskReads.of(context).known(context)) <= 4
