@@ -137,7 +137,19 @@ def test_forward_mode_derivatives_are_stocks(backend, slow_stock):
         dual = forward_ad.make_dual(q, v)
         own, stock = (forward_ad.unpack_dual(attend(dual, k, v, PADDED[0])).tangent for attend in (model, Attend()))
     assert torch.equal(own, stock)
-    assert [row.backend == "stock" for row in handle.report().calls] == [False, True]
+    assert [(row.backend == "stock", row.count) for row in handle.report().calls] == [(False, 1)]
+
+
+def test_a_tangent_on_v_alone_keeps_a_classic_processor_on_stock():
+    from diffusers.models.attention_processor import Attention, AttnProcessor
+
+    model, x = Attention(16, heads=2, dim_head=8, processor=AttnProcessor()), tensors(1, 2, 8, 8, 16)[0][0]
+    with forward_ad.dual_level():
+        model.to_v.register_forward_hook(lambda module, inputs, v: forward_ad.make_dual(v, v.sin()))
+        stock = forward_ad.unpack_dual(model(x)).tangent
+        handle = attnswitch.patch(model, "cpu")
+        assert torch.equal(forward_ad.unpack_dual(model(x)).tangent, stock)
+    assert [row.reason for row in handle.report().calls] == ["only stock has forward-mode derivatives"]
 
 
 def test_packed_sequences_have_forward_mode_derivatives():
