@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from .patcher import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .flash_compat.provider import provide_flash_attn
     from .patcher.errors import AttnSwitchError, BackendUnavailable, InputError
     from .patcher.functions import attention, report, varlen_attention
     from .patcher.hosts.transformers import register_transformers
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from .patcher.report import Report
     from .patcher.routing.plan import Plan
     from .patcher.routing.router import retune
+    from .stand_ins.provider import provide_flash_attn, provide_sageattention, provide_xformers
 
 __all__ = [
     "AttnSwitchError",
@@ -28,6 +28,8 @@ __all__ = [
     "pad",
     "patch",
     "provide_flash_attn",
+    "provide_sageattention",
+    "provide_xformers",
     "register_transformers",
     "report",
     "retune",
@@ -38,7 +40,7 @@ __all__ = [
 
 # Loaded at first use: `doctor` and the installer have to work where torch does not.
 _HOMES = {
-    "flash_compat.provider": ("provide_flash_attn",),
+    "stand_ins.provider": ("provide_flash_attn", "provide_sageattention", "provide_xformers"),
     "patcher.hosts.transformers": ("register_transformers",),
     "patcher.errors": ("AttnSwitchError", "BackendUnavailable", "InputError"),
     "patcher.functions": ("attention", "report", "varlen_attention"),

@@ -76,6 +76,26 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("doctor", parents=[shared], help="show which backends work here, and how to mend the others")
     commands.add_parser("retune", help="forget the cached timings, so that the next run times its calls again")
 
+    script = commands.add_parser(
+        "exec", allow_abbrev=False, help="run a Python script or web UI unchanged, with all its attention routed"
+    )
+    script.add_argument("--backend", default="auto", help="auto, a name, or names in order of preference")
+    script.add_argument("--strict", action="store_true", help="fail if the named backends refuse a call")
+    script.add_argument("--precision", choices=("exact", "fast", "sparse"), help="default: the plan's, or exact")
+    script.add_argument("--error-budget", type=float, metavar="ERROR", help="for fast and sparse: a layer's limit")
+    script.add_argument(
+        "--exact-steps", type=int, metavar="N", help="for fast and sparse: keep the first N steps exact"
+    )
+    script.add_argument("--plan", metavar="FILE", help="pin a saved plan")
+    script.add_argument("--save-plan", metavar="FILE", help="save the choices made")
+    script.add_argument("--report", metavar="FILE", help="write the report as JSON too")
+    script.add_argument(
+        "--without", action="append", default=[], choices=("flash_attn", "xformers", "sageattention"),
+        help="neither stand in for this package nor route its calls",
+    )  # fmt: skip
+    script.add_argument("-m", dest="as_module", action="store_true", help="the script is a module, as in python -m")
+    script.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its own arguments")
+
     ui = commands.add_parser("ui", help="benchmark, generate and check this machine in a browser")
     ui.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the first GPU, else the CPU)")
     ui.add_argument("--port", type=int, help="default: the first free one from 7860")
@@ -96,7 +116,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ImportError, OSError) as error:
         return _fail(f"torch does not load ({error}). Run `python install.py` for the command that mends it.")
     try:
-        return importlib.import_module(f".{options.command}", __package__).main(options)
+        result = importlib.import_module(f".{options.command}", __package__).main(options)
     except AttnSwitchError as error:
         return _fail(str(error))
     except ModuleNotFoundError as error:
@@ -111,6 +131,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not is_out_of_memory(error):
             raise
         return _fail("Out of memory. Close other programs, or ask for a smaller size.")
+    return result() if callable(result) else result  # a user's script runs out here, where its errors stay its own
 
 
 def _fail(message: str) -> int:

@@ -1,14 +1,20 @@
-"""Dense tensors are [batch, tokens, heads, size], and packed ones [tokens, heads, size]."""
+"""flash-attn 2's attention functions.
 
+Dense tensors are [batch, tokens, heads, size], and packed ones [tokens, heads, size].
+"""
+
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..patcher.errors import InputError, Unsupported
-from ..patcher.functions import attention, varlen_attention
+from ..patcher.hosts import libraries
+from .log_sum_exp import dense_log_sum_exp, packed_log_sum_exp
 
-Window = tuple[int, int]
+Window = tuple[int, int] | Tensor
+Result = Any  # the output, or with `return_attn_probs` the output, the log-sum-exp and an empty tensor
 
 
 def _refuse(**arguments: Any) -> None:
@@ -19,17 +25,29 @@ def _refuse(**arguments: Any) -> None:
             )
 
 
+def _sides(window_size: Window) -> tuple[int, int]:
+    if len(window_size) != 2:
+        raise InputError(f"window_size is {window_size!r}. Pass (keys to the left, keys to the right).")
+    return int(window_size[0]), int(window_size[1])
+
+
 def flash_attn_varlen_func(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
     softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False, block_table: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    _refuse(alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs, block_table=block_table)
-    return varlen_attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window_size, max(softcap, 0.0), softmax_scale,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, dropout_p=dropout_p, deterministic=deterministic,
+) -> Result:  # fmt: skip
+    _refuse(alibi_slopes=alibi_slopes, block_table=block_table)
+    _refuse(return_attn_probs=bool(return_attn_probs and dropout_p))  # it would have to give the dropout mask
+    window, softcap = _sides(window_size), max(softcap, 0.0)
+    out = libraries.packed(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, softcap, softmax_scale,
+        max_seqlen_q, max_seqlen_k, dropout_p, deterministic,
     ).contiguous()  # fmt: skip
+    if not return_attn_probs:
+        return out
+    sums = packed_log_sum_exp(q, k, cu_seqlens_q, cu_seqlens_k, softmax_scale, causal, window, softcap)
+    return out, sums, q.new_empty(0)
 
 
 def flash_attn_func(
@@ -37,8 +55,9 @@ def flash_attn_func(
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
     softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:  # fmt: skip
-    _refuse(alibi_slopes=alibi_slopes, return_attn_probs=return_attn_probs)
+) -> Result:  # fmt: skip
+    _refuse(alibi_slopes=alibi_slopes, return_attn_probs=bool(return_attn_probs and dropout_p))
+    window, softcap = _sides(window_size), max(softcap, 0.0)
     if not (q.ndim == k.ndim == v.ndim == 4 and len(q) == len(k) == len(v)):
         raise InputError(
             f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not fit. "
@@ -46,16 +65,19 @@ def flash_attn_func(
         )
     batch, queries, keys = len(q), q.shape[1], k.shape[1]
     # torch aligns its causal mask top-left and flash-attn bottom-right, which agree only for a square.
-    if max(window_size) < 0 and softcap <= 0 and not deterministic and (queries == keys or not causal):
-        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
-        out = attention(q, k, v, None, dropout_p, causal, softmax_scale, q.shape[1] != k.shape[1])
-        return out.transpose(1, 2).contiguous()
-    starts_q, starts_k = (torch.arange(batch + 1, device="cpu") * length for length in (queries, keys))
-    out = varlen_attention(
-        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts_q, starts_k,
-        causal, window_size, max(softcap, 0.0), softmax_scale, dropout_p=dropout_p, deterministic=deterministic,
-    )  # fmt: skip
-    return out.unflatten(0, (batch, queries)).contiguous()
+    if max(window) < 0 and not softcap and not deterministic and (queries == keys or not causal):
+        by_head = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = libraries.dense(*by_head, None, dropout_p, causal, softmax_scale, q.shape[2] != k.shape[2])
+        out = out.transpose(1, 2).contiguous()
+    else:
+        starts_q, starts_k = (torch.arange(batch + 1, device="cpu") * length for length in (queries, keys))
+        out = libraries.packed(
+            q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), starts_q, starts_k,
+            causal, window, softcap, softmax_scale, None, None, dropout_p, deterministic,
+        ).unflatten(0, (batch, queries)).contiguous()  # fmt: skip
+    if not return_attn_probs:
+        return out
+    return out, dense_log_sum_exp(q, k, softmax_scale, causal, window, softcap), q.new_empty(0)
 
 
 def flash_attn_qkvpacked_func(
@@ -63,7 +85,7 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
     softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Result:  # fmt: skip
     q, k, v = qkv.unbind(2)
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -75,7 +97,7 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
     softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Result:  # fmt: skip
     k, v = kv.unbind(2)
     return flash_attn_func(
         q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -87,7 +109,7 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
     softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Result:  # fmt: skip
     q, k, v = qkv.unbind(1)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen,
@@ -100,7 +122,7 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0, softmax_scale: float | None = None, causal: bool = False, window_size: Window = (-1, -1),
     softcap: float = 0.0, alibi_slopes: Tensor | None = None, deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:  # fmt: skip
+) -> Result:  # fmt: skip
     k, v = kv.unbind(1)
     return flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
@@ -108,6 +130,42 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
-def flash_attn_with_kvcache(*args: Any, **kwargs: Any) -> NoReturn:
-    """Here so that importing it works."""
-    raise Unsupported("attnswitch's flash_attn stand-in has no flash_attn_with_kvcache. Install flash-attn.")
+def _flash_attn_forward(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None, return_softmax: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Returns the output, the log-sum-exp as [batch, heads, queries], and placeholders for dropout's state."""
+    _refuse(return_softmax=bool(return_softmax), dropout_p=dropout_p or None)
+    window = window_size_left, window_size_right
+    out, sums, empty = flash_attn_func(q, k, v, 0.0, softmax_scale, causal, window, softcap, alibi_slopes, False, True)
+    return out, sums, empty, q.new_zeros(2, dtype=torch.int64)
+
+
+def _flash_attn_varlen_forward(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int = -1, window_size_right: int = -1,
+    softcap: float = 0.0, alibi_slopes: Tensor | None = None, return_softmax: bool = False,
+    block_table: Tensor | None = None, leftpad_k: Tensor | None = None, seqused_k: Tensor | None = None,
+    zero_tensors: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """Returns the output, the log-sum-exp as [heads, tokens], and placeholders for dropout's state."""
+    _refuse(return_softmax=bool(return_softmax), dropout_p=dropout_p or None, leftpad_k=leftpad_k, seqused_k=seqused_k)
+    out, sums, empty = flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, softmax_scale, causal,
+        (window_size_left, window_size_right), softcap, alibi_slopes, False, True, block_table,
+    )  # fmt: skip
+    return out, sums, empty, q.new_zeros(2, dtype=torch.int64)
+
+
+def _only_importable(name: str) -> Callable[..., NoReturn]:
+    """Models import these beside the functions that they use, and one missing name would lose them all."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(f"attnswitch's flash_attn stand-in has no {name}. Install flash-attn.")
+
+    return refuse
+
+
+flash_attn_with_kvcache = _only_importable("flash_attn_with_kvcache")
+_flash_attn_backward = _only_importable("_flash_attn_backward")
+_flash_attn_varlen_backward = _only_importable("_flash_attn_varlen_backward")

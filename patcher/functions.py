@@ -12,13 +12,15 @@ from .hosts import sdpa
 from .hosts.stock import PACKED
 from .masks.offsets import Offsets, check_packed, masked_attention, packed_call
 from .report import Report
+from .routing.context import Context
 from .routing.router import ROUTERS, Router
 from .settings import BackendArg
 
 _routers: dict[tuple[object, ...], Router] = {}
+script_router: Router | None = None  # set by `attnswitch exec`
 
 
-def _situation() -> tuple[str | None, str | None]:
+def _environment() -> tuple[str | None, str | None]:
     return os.environ.get("ATTNSWITCH_BACKEND"), os.environ.get("ATTNSWITCH_CACHE")
 
 
@@ -26,16 +28,27 @@ def _situation() -> tuple[str | None, str | None]:
 def router_token(
     backend: BackendArg = "auto", precision: str = "exact", strict: bool = False, error_budget: float | None = None
 ) -> str:
-    key = (_situation(), repr(backend), precision, strict, error_budget)
+    """The token of the shared router with these settings, which is made at first use."""
+    key = (_environment(), repr(backend), precision, strict, error_budget)
     if key not in _routers:
         asked = settings.parse(backend, precision, strict=strict, error_budget=error_budget)
         _routers[key] = Router(asked, owner="functions")
     return _routers[key].token
 
 
+@torch_private.at_trace_time
+def stand_in_token() -> str:
+    """The token of the router for stand-ins' calls outside any patch: `attnswitch exec`'s, or else a shared one."""
+    if script_router is not None:
+        return script_router.token
+    if (key := (_environment(), "stand-ins")) not in _routers:
+        _routers[key] = Router(settings.parse())
+    return _routers[key].token
+
+
 def report(reset: bool = False) -> Report:
-    """What ran through `attention`, `varlen_attention` and what is built on them, in this process."""
-    routers = [router for key, router in list(_routers.items()) if key[0] == _situation()]
+    """Reports what ran through `attention`, `varlen_attention` and what is built on them, in this process."""
+    routers = [router for key, router in list(_routers.items()) if key[0] == _environment()]
     parts = [router.report() for router in routers]
     for router in routers if reset else ():
         router.reset()
@@ -58,8 +71,16 @@ def attention(
     strict: bool = False,
     error_budget: float | None = None,
 ) -> Tensor:
-    """torch's scaled_dot_product_attention on [batch, heads, tokens, head size], by the fastest route."""
+    """Computes torch's scaled_dot_product_attention on [batch, heads, tokens, head size], by the fastest route."""
     token = router_token(backend, precision, strict, error_budget)
+    return route_dense(token, None, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def route_dense(
+    token: str, context: Context | None, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None,
+    dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool,
+) -> Tensor:  # fmt: skip
+    """Checks `attention`'s arguments and runs the call on the router that `token` names."""
     if torch.compiler.is_compiling():
         return sdpa.in_graph(token, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not all(isinstance(tensor, Tensor) for tensor in (q, k, v)):
@@ -71,9 +92,9 @@ def attention(
     arguments = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     router = ROUTERS[token]
     if sdpa.unreadable(q, k, v, attn_mask):
-        return sdpa.route(router, router.context(), *arguments)
+        return sdpa.route(router, context or router.context(), *arguments)
     with torch_private.without_torch_function():  # a patched module around this call must not route it again
-        return sdpa.route(router, router.context(), *arguments)
+        return sdpa.route(router, context or router.context(), *arguments)
 
 
 def _window(window: tuple[int | None, int | None] | None, causal: bool) -> list[int]:
@@ -105,11 +126,23 @@ def varlen_attention(
     strict: bool = False,
     error_budget: float | None = None,
 ) -> Tensor:
-    """Attention within each sequence of packed [tokens, heads, head size] tensors.
+    """Computes attention within each sequence of packed [tokens, heads, head size] tensors.
 
     `causal` and `window=(left, right)` are aligned bottom-right, as in flash-attn 2.1 and later. A query
     that sees no key gets zeros. k and v may have fewer heads than q.
     """
+    return route_packed(
+        router_token(backend, precision, strict, error_budget), None, q, k, v, cu_seqlens_q, cu_seqlens_k,
+        causal, window, softcap, scale, max_seqlen_q, max_seqlen_k, dropout_p, deterministic,
+    )  # fmt: skip
+
+
+def route_packed(
+    token: str, context: Context | None, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Offsets, cu_seqlens_k: Offsets,
+    causal: bool, window: tuple[int | None, int | None] | None, softcap: float | None, scale: float | None,
+    max_seqlen_q: int | None, max_seqlen_k: int | None, dropout_p: float, deterministic: bool,
+) -> Tensor:  # fmt: skip
+    """Checks `varlen_attention`'s arguments and runs the call on the router that `token` names."""
     if not 0 <= dropout_p <= 1:
         raise InputError(f"dropout_p is {dropout_p}. Pass a probability from 0 to 1.")
     if softcap is not None and not softcap >= 0:
@@ -117,7 +150,6 @@ def varlen_attention(
     if isinstance(q, Tensor):
         q, k, v = sdpa.autocast(q, k, v)
     check_packed(q, k, v)
-    token = router_token(backend, precision, strict, error_budget)
     longest = [-1 if length is None else int(length) for length in (max_seqlen_q, max_seqlen_k)]
     band, cap = _window(window, causal), float(softcap or 0)
     compiling = torch.compiler.is_compiling()
@@ -134,4 +166,4 @@ def varlen_attention(
     with torch_private.without_torch_function():
         call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, longest, scale, band, cap, dropout_p, deterministic)
         router = ROUTERS[token]
-        return router.attend(call, PACKED, router.context())[0].transpose(0, 1)
+        return router.attend(call, PACKED, context or router.context())[0].transpose(0, 1)

@@ -144,7 +144,7 @@ def _varlen_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
     return q.new_empty(*q.shape[:2], v.shape[2])
 
 
-_DENSE = _define("dense", "Tensor? mask, bool causal, float? scale, bool gqa, str token", _dense, _dense_output)
+DENSE = _define("dense", "Tensor? mask, bool causal, float? scale, bool gqa, str token", _dense, _dense_output)
 VARLEN = _define(
     "varlen",
     "Tensor cu_q, Tensor cu_k, SymInt[] longest, float? scale, int[] window, float softcap, bool deterministic, "
@@ -155,4 +155,4 @@ VARLEN = _define(
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return _DENSE(q, k, v, *rest, bool(token_major(q)))
+    return DENSE(q, k, v, *rest, bool(token_major(q)))

@@ -9,7 +9,7 @@ from torch import nn
 
 from . import settings
 from .checks import proof
-from .hosts import discovery, steps
+from .hosts import discovery, loop_timer, sdpa, steps
 from .hosts.layer import Layer, layer_of
 from .report import Report
 from .routing.offers import STOCK
@@ -23,8 +23,9 @@ class Handle:
 
     def __init__(self, router: Router, models: dict[str, nn.Module], pipeline: Any = None) -> None:
         self.router = router
-        self._pipeline = pipeline
-        steps.attach(self._pipeline, router)
+        self._models, self._pipeline = models, pipeline
+        loop_timer.attach(pipeline, router)
+        self._steps = steps.follow(router)
         self._layers: list[tuple[Layer, nn.Module]] = []
         for name, model in models.items():
             found = list(discovery.attention_modules(model, name))
@@ -35,20 +36,40 @@ class Handle:
                     self._layers.append((Layer(path or type(module).__name__, module, router, name), module))
 
     def report(self) -> Report:
+        """What ran, on which backend and why, and what was not reached."""
         report = self.router.report()
+        report.notes += self._steps.notes() + sdpa.replacement_notes()
+        # A model that ran has parts that a job does not need, such as a VAE's encoder.
+        used = {layer.component for layer, _ in self._layers if layer.ran}
         for layer, module in self._layers:
             if layer.ran and not layer.reached:
                 report.not_reached[layer.name] = _why_not_reached(module)
-            elif not layer.ran and not self.router.compiled:
+            elif layer.component not in used and not self.router.compiled:
                 report.not_reached[layer.name] = "it has not run"
+        if replaced := {layer.component or "the model": None for layer, _ in self._layers if layer.replaced}:
+            report.notes.append(
+                f"A later patch has replaced this one on {', '.join(replaced)}. Use that patch's handle for its calls."
+            )
+        if not isinstance(self._pipeline, nn.Module) and any(layer.router for layer, _ in self._layers):
+            report.not_reached |= self._added_models()
         return report
+
+    def _added_models(self) -> dict[str, str]:
+        """Names the unpatched models of this pipeline, and of the pipelines that share a model with it."""
+        return {
+            name: f"it joined a {type(pipeline).__name__} after the patch; patch that pipeline to reach it"
+            for pipeline in discovery.pipelines_sharing(self._models.values())
+            for name, model in discovery.models(pipeline).items()
+            if not _layers_of(model) and discovery.has_attention_code(model)
+        }
 
     def reset(self) -> None:
         """Count from zero again."""
         self.router.reset()
+        self._steps.unknown.clear()
 
     def set_step(self, step: int, steps: int | None = None) -> None:
-        """Say where a sampling loop of your own is: at `step`, from 0, of `steps`. Pipelines do so themselves."""
+        """Say where a sampling loop of your own is: at `step`, from 0, of `steps`. Most loops need not."""
         self.router.set_step(step, steps)
 
     @property
@@ -61,10 +82,11 @@ class Handle:
         self.plan.save(path)
 
     def remove(self) -> None:
+        """Take the patch off."""
         for layer, module in self._layers:
             layer.remove(module)
         if self._pipeline is not None:
-            steps.detach(self._pipeline, self.router)
+            loop_timer.detach(self._pipeline, self.router)
 
     def __enter__(self) -> "Handle":
         return self
@@ -78,6 +100,8 @@ def _why_not_reached(module: nn.Module) -> str:
     parallel = getattr(getattr(processor, "_parallel_config", None), "context_parallel_config", None)
     if (getattr(parallel, "ring_degree", None) or 1) > 1:
         return "ring attention needs the log-sum-exp, so the call stays stock"
+    if not discovery.has_attention_code(module):
+        return "no attention was found in it"
     return f"{type(module if processor is None else processor).__name__} has attention of its own, which stays stock"
 
 
@@ -103,6 +127,8 @@ def patch(
     models = discovery.models(target)
     if torch.cuda.device_count() and router.settings.backends[:1] != (STOCK,):
         proof.prepare(_likely_gpu(models.values()), approximate=router.settings.fast)
+    for layer, _ in _layers_of(target):
+        layer.replaced = True
     unpatch(target)
     return Handle(router, models, target)
 
@@ -113,10 +139,13 @@ def _likely_gpu(models: Iterable[nn.Module]) -> torch.device:
     return next(held, None) or torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
 
 
+def _layers_of(target: Any) -> list[tuple[Layer, nn.Module]]:
+    modules = (module for model in discovery.models(target).values() for module in model.modules())
+    return [(layer, module) for module in modules if (layer := layer_of(module))]
+
+
 def unpatch(target: Any) -> None:
     """Take any patch off a pipeline or module. Safe to call on one that has none."""
-    for model in discovery.models(target).values():
-        for module in model.modules():
-            if layer := layer_of(module):
-                layer.remove(module)
-    steps.detach(target)
+    for layer, module in _layers_of(target):
+        layer.remove(module)
+    loop_timer.detach(target)

@@ -39,6 +39,7 @@ cpu_flash_attention = _find("torch:_scaled_dot_product_flash_attention_for_cpu")
 make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 assert_async = _find("torch:_assert_async", lambda *_: None)
+register_script_builtin = _find("torch.jit._builtins:_register_builtin", lambda *_: None)
 version_of = _find("torch:Tensor._version.__get__")
 base_of = _find("torch:Tensor._base.__get__", lambda _: None)  # what a view is a view of; None for other tensors
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)

@@ -1,18 +1,23 @@
 """Finds the modules that compute attention, by what their code calls rather than by a list of classes."""
 
 import functools
+import gc
 import inspect
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
-from torch.nn.functional import scaled_dot_product_attention
 
+from .. import torch_private
 from ..errors import InputError
 
-_SDPA = scaled_dot_product_attention.__name__
+_ENTRY_POINT = re.compile(
+    r"scaled_dot_product_attention|dispatch_attention_fn|ALL_ATTENTION_FUNCTIONS"
+    r"|flash_attn_\w*func|_flash_attn_\w*forward|memory_efficient_attention|sageattn\w*"
+)
 _NAMED_LIKE_ATTENTION = re.compile(r"(attention|attn)(block)?\w{0,3}$", re.IGNORECASE)
 _DEPTH = 3
 
@@ -21,41 +26,42 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
 
-def _leads_to_sdpa(function: Any, depth: int = _DEPTH) -> bool:
-    if function is scaled_dot_product_attention:
+def _leads_to_attention(function: Any, depth: int = _DEPTH) -> bool:
+    """Whether a function calls SDPA or an attention library, itself or through at most `depth` others."""
+    if function is torch_private.sdpa:
         return True
     if isinstance(function, functools.partial):
-        return _leads_to_sdpa(function.func, depth)
+        return _leads_to_attention(function.func, depth)
     function = getattr(function, "__func__", function)
     if not inspect.isfunction(function) or not inspect.isfunction(function := inspect.unwrap(function)):
         return False
     if (function.__module__ or "").startswith("torch."):
         return False
     names = _names(function.__code__)
-    if _SDPA in names or names & {"dispatch_attention_fn", "ALL_ATTENTION_FUNCTIONS"}:
+    if any(map(_ENTRY_POINT.fullmatch, (*names, function.__name__))):
         return True
     used = [function.__globals__.get(name) for name in names]
     used += [vars(module).get(name) for module in used if isinstance(module, ModuleType) for name in names]
-    return depth > 0 and any(_leads_to_sdpa(other, depth - 1) for other in used)
+    return depth > 0 and any(_leads_to_attention(other, depth - 1) for other in used)
 
 
 @functools.lru_cache(maxsize=1024)
-def _class_calls_sdpa(kind: type) -> bool:
+def _class_calls_attention(kind: type) -> bool:
     own = (base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins")))
     methods = (vars(base).values() for base in own if "forward" in vars(base))
-    return any(_leads_to_sdpa(method) for group in methods for method in group)
+    return any(_leads_to_attention(method) for group in methods for method in group)
 
 
-def _calls_sdpa(module: nn.Module) -> bool:
+def _calls_attention(module: nn.Module) -> bool:
     if hasattr(module, "processor") and hasattr(module, "set_processor"):
         return True
     held = (value for name, value in vars(module).items() if callable(value) and "forward" not in name)
     kind: type = type(module)
-    return _class_calls_sdpa(kind) or any(map(_leads_to_sdpa, held))
+    return _class_calls_attention(kind) or any(map(_leads_to_attention, held))
 
 
 def attention_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Only these are watched, since every torch call inside a watched module costs a few microseconds."""
+    """Yields the modules to patch, by name. In each of them, every torch call costs a few microseconds more."""
     inside = [
         found
         for child_name, child in module.named_children()
@@ -63,13 +69,13 @@ def attention_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, 
         for found in attention_modules(child, f"{name}.{child_name}" if name else child_name)
     ]
     by_name = not inside and _NAMED_LIKE_ATTENTION.search(type(module).__name__)
-    if (_calls_sdpa(module) or by_name) and type(module).forward is not nn.Module.forward:
+    if (_calls_attention(module) or by_name) and type(module).forward is not nn.Module.forward:
         yield name, module
     yield from inside
 
 
 def models(target: Any) -> dict[str, nn.Module]:
-    """A module itself, or a pipeline's own models. Text encoders run once a job, and are left alone."""
+    """Returns a pipeline's models by name, or a module itself. Text encoders run once a job, and are left out."""
     if isinstance(target, nn.Module):
         return {"": target}
     components = getattr(target, "components", None)
@@ -78,6 +84,26 @@ def models(target: Any) -> dict[str, nn.Module]:
     return {
         name: model
         for name, model in components.items()
-        if isinstance(model, nn.Module)
-        and not any(base.__module__.startswith("transformers.") for base in type(model).__mro__)
+        if isinstance(model, nn.Module) and not is_from_transformers(type(model))
     }
+
+
+def is_from_transformers(kind: type) -> bool:
+    return any(base.__module__.startswith("transformers.") for base in kind.__mro__)
+
+
+def has_attention_code(module: nn.Module) -> bool:
+    return any(True for _ in attention_modules(module))
+
+
+def pipelines_sharing(shared: Collection[nn.Module]) -> list[Any]:
+    """Finds the diffusers pipelines that hold any of these models, such as those that `from_pipe` made."""
+    homes = {"pipelines.pipeline_utils": "DiffusionPipeline", "modular_pipelines.modular_pipeline": "ModularPipeline"}
+    bases = [getattr(sys.modules.get(f"diffusers.{home}"), name, None) for home, name in homes.items()]
+    kinds: list[Any] = [base for base in bases if isinstance(base, type)]
+    for kind in kinds:  # which grows, until it has every subclass
+        kinds += [sub for sub in kind.__subclasses__() if sub not in kinds]
+    # `from_pipe` tells the models nothing, but every object refers to its class.
+    pipelines = [held for held in gc.get_referrers(*kinds) if type(held) in kinds] if kinds else []
+    wanted = set(map(id, shared))
+    return [pipeline for pipeline in pipelines if not wanted.isdisjoint(map(id, list(vars(pipeline).values())))]

@@ -1,4 +1,7 @@
-"""One watched module: its forward runs in a torch function mode that hands SDPA calls to the router."""
+"""The patch on one module: its forward runs in a torch function mode that hands SDPA calls to the router.
+
+Pickled models name Layer, _forward, _scores and _replicate, so those keep their names and this file its path.
+"""
 
 import functools
 import inspect
@@ -8,47 +11,64 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention as SDPA
 from torch.overrides import TorchFunctionMode
 
-from .. import torch_private
+from .. import functions, ops, torch_private
 from ..errors import InputError
+from ..routing.context import Context
 from ..routing.router import Router
-from . import classic, sdpa
+from ..torch_private import sdpa as SDPA
+from . import classic, sdpa, steps
 
 _ATTRIBUTE = "_attnswitch_layer"
 _REPLICATE = "_replicate_for_data_parallel"
 _PYTHON_METHODS = frozenset(name for name, member in vars(Tensor).items() if inspect.isfunction(member))
 
 
-class _Watch(TorchFunctionMode):
+class _RoutingMode(TorchFunctionMode):
+    """Hands SDPA calls to the router of the innermost patched module."""
+
     def __init__(self, layer: "Layer") -> None:
         self.layer = layer
+        self.calls = 0  # in this run of the layer's forward
         self.hooks = torch_private.saved_tensor_hooks(True)
+
+    def claim(self) -> tuple[Router, Context] | None:
+        """The router and the context for an attention call that is being made, unless it has to stay unrouted."""
+        layer, router = self.layer, self.layer.router
+        layer.reached = True
+        if router is None:
+            return None
+        if self.hooks != torch_private.saved_tensor_hooks(True):
+            # Its recomputation will run outside this mode, and has to save the same tensors.
+            router.note(f"{layer.name} checkpoints its attention call itself, so that stays on stock.")
+            return None
+        self.calls += 1
+        return router, router.context(layer.component, numbered(layer.name, self.calls))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not SDPA:
             return func(*args, **kwargs) if kwargs else func(*args)
-        layer, kwargs = self.layer, kwargs or {}
-        layer.reached = True
-        if layer.router is not None and self.hooks == torch_private.saved_tensor_hooks(True):
+        if claimed := self.claim():
             try:
-                return sdpa.route(layer.router, layer.router.context(layer.component, layer.name), *args, **kwargs)
+                return sdpa.route(*claimed, *args, **(kwargs or {}))
             except InputError:
-                layer.router.shortcuts.saw(None)  # the model gets torch's own answer, or torch's own error
-        elif layer.router is not None:
-            # Its recomputation will run outside this mode, and has to save the same tensors.
-            layer.router.note(f"{layer.name} checkpoints its attention call itself, so that stays on stock.")
-        return func(*args, **kwargs)
+                claimed[0].shortcuts.saw(None)  # the model gets torch's own answer, or torch's own error
+        return func(*args, **(kwargs or {}))
 
 
-class _Trace(TorchFunctionMode):
+class _CompilingMode(TorchFunctionMode):
+    """Puts the patch's custom op in the graph, in place of SDPA and of the stand-ins' calls."""
+
     def __init__(self, token: str) -> None:
         self.token = token
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is SDPA:
             return sdpa.in_graph(self.token, *args, **(kwargs or {}))
+        if (func is ops.DENSE or func is ops.VARLEN) and args[-2] == functions.stand_in_token():
+            ops.stays_in_graph(self.token, False, False)  # tells the router that it has compiled calls
+            return func(*args[:-2], self.token, args[-1])
         name = getattr(func, "__name__", "")
         if name in _PYTHON_METHODS and getattr(Tensor, name) is func:
             # As a method, the compiler knows it. As a function, it would step into it and stop at super().
@@ -57,14 +77,27 @@ class _Trace(TorchFunctionMode):
 
 
 class _Thread(threading.local):
-    watch: _Watch | None = None
+    mode: _RoutingMode | None = None
 
 
 _thread = _Thread()
 
 
+def numbered(name: str, count: int) -> str:
+    """Tells apart the attention calls that one forward makes: "attn", "attn#2" and so on."""
+    return name if count == 1 else f"{name}#{count}"
+
+
+def enclosing_patch() -> tuple[Router, Context] | None:
+    """The router and the context for a stand-in's call, if it is made inside a patched module."""
+    if (mode := _thread.mode) is None or (claimed := mode.claim()) is None:
+        return None
+    claimed[0].shortcuts.saw(None)  # a shortcut runs the module with no mode, and the call would lose its patch
+    return claimed
+
+
 def _describe(value: Any) -> Any:
-    """What of an argument can change the attention calls that a diffusers processor makes."""
+    """Describes an argument by all that can change the attention calls of a diffusers processor."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype, value.device, type(value)
     if value is None or isinstance(value, (int, str)):
@@ -76,6 +109,7 @@ class Layer:
     """The patch on one module."""
 
     component = ""  # a model pickled by release 0.1.0 has none
+    replaced = False  # by a later patch
 
     def __init__(self, name: str, module: nn.Module, router: Router, component: str = "") -> None:
         self.name, self.component = name, component
@@ -83,7 +117,7 @@ class Layer:
         self.token = router.token
         self.ran = self.reached = False
         self.class_forward = type(module).forward  # the compiler cannot look it up on diffusers' classes
-        holder, slot = next(_slots(module))
+        holder, slot = next(_forward_slots(module))
         self.inner: Callable[..., Any] | None = vars(holder).get(slot)
         if getattr(self.inner, "__func__", None) is type(module).forward:
             self.inner = None
@@ -101,10 +135,13 @@ class Layer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, token=state["router"].token if state["router"] else "")
+        if self.router is not None:
+            steps.follow(self.router)
 
     def remove(self, module: nn.Module) -> None:
+        """Puts the module's own functions back."""
         self.router = None  # a wrapper that someone else has wrapped in turn stays, and does nothing
-        for holder, slot in _slots(module):
+        for holder, slot in _forward_slots(module):
             if self._owns(vars(holder).get(slot)):
                 if self.inner is None and holder is module and slot == "forward":
                     del module.forward
@@ -124,8 +161,8 @@ def layer_of(module: nn.Module) -> Layer | None:
     return vars(module).get(_ATTRIBUTE)
 
 
-def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
-    """Where a module's forward is kept, innermost first. There, a patch outlives the offload hooks around it."""
+def _forward_slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
+    """Yields where a module's forward is kept, innermost first. There, a patch outlives offload hooks around it."""
     if "_old_forward" in vars(module):  # accelerate
         yield module, "_old_forward"
     for hook in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
@@ -134,7 +171,7 @@ def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
 
 
 def _replicate(layer: Layer, module: nn.Module) -> nn.Module:
-    """nn.DataParallel copies a module's attributes, and ours would go on running the original's weights."""
+    """Makes nn.DataParallel's replica, with wrappers that run its own weights and not the original's."""
     replica = getattr(type(module), _REPLICATE)(module)
     for name, value in vars(module).items():
         if layer._owns(value):
@@ -142,51 +179,64 @@ def _replicate(layer: Layer, module: nn.Module) -> nn.Module:
     return replica
 
 
-def _inner(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _run_original(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if layer.inner is None:
         return layer.class_forward(module, *args, **kwargs)
     return layer.inner(*args, **kwargs)
 
 
 def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a patched module's forward with its attention routed."""
     if layer.router is None:
-        return _inner(layer, module, args, kwargs)
+        return _run_original(layer, module, args, kwargs)
     if torch.compiler.is_compiling():
-        with _Trace(layer.token):
-            return _inner(layer, module, args, kwargs)
+        with _CompilingMode(layer.token):
+            return _run_original(layer, module, args, kwargs)
     layer.ran = True
-    if (outer := _thread.watch) is not None:
-        around, outer.layer = outer.layer, layer
+    if (outer := _thread.mode) is not None:
+        around, calls = outer.layer, outer.calls
+        outer.layer, outer.calls = layer, 0
         if around.router is not None:
             around.router.shortcuts.saw(None)
         try:
-            return _inner(layer, module, args, kwargs)
+            return _run_original(layer, module, args, kwargs)
         finally:
-            outer.layer = around
+            outer.layer, outer.calls = around, calls
     # The mode slows every torch call under it. diffusers' own processors make the same calls for arguments of
     # the same shapes, so the module can run without it once those have settled on stock.
     processor, key = vars(module).get("processor"), None
     if type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
         backend, casts = vars(processor).get("_attention_backend"), torch_private.is_any_autocast_enabled()
-        key = (layer, type(processor), backend, casts, *map(_describe, args), *kwargs, *map(_describe, kwargs.values()))
-        if (out := layer.router.shortcuts.take(key, _inner, layer, module, args, kwargs)) is not None:
+        key = (
+            layer,
+            type(processor),
+            backend,
+            casts,
+            *map(_describe, args),
+            *kwargs,
+            *map(_describe, kwargs.values()),
+        )
+        if (out := layer.router.shortcuts.take(key, _run_original, layer, module, args, kwargs)) is not None:
             return out
-    watch = _thread.watch = _Watch(layer)
+    mode = _thread.mode = _RoutingMode(layer)
     try:
-        with layer.router.shortcuts.learn(key), watch:
-            return _inner(layer, module, args, kwargs)
+        with layer.router.shortcuts.learn(key), mode:
+            return _run_original(layer, module, args, kwargs)
     finally:
-        _thread.watch = None
+        _thread.mode = None
 
 
 def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    """Replaces diffusers' `get_attention_scores`, so that classic processors are routed too."""
     router = layer.router
     if router is None or torch.compiler.is_compiling() or sdpa.unreadable(query, key, attention_mask):
         return type(module).get_attention_scores(module, query, key, attention_mask)
 
     def route(call: Any, host: Any) -> Tensor:
         layer.reached = True
-        context = router.context(layer.component, layer.name)
+        if mode := _thread.mode:
+            mode.calls += 1
+        context = router.context(layer.component, numbered(layer.name, mode.calls if mode else 1))
         with torch_private.without_torch_function():
             if call.needs_grad and classic.has_dead_rows(call.mask):
                 router.count_stock(call, context, "fused kernels give wrong gradients for rows with no live key")

@@ -15,8 +15,22 @@ from .stock import MATERIALISING, TORCH
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
+def replacement_notes() -> list[str]:
+    """Says so if another package has put its own function in place of torch's SDPA."""
+    current = torch.nn.functional.scaled_dot_product_attention
+    home = getattr(current, "__module__", None) or type(current).__module__
+    if current is torch_private.sdpa or home.startswith(__name__.removesuffix("patcher.hosts.sdpa")):
+        return []
+    name = getattr(current, "__name__", type(current).__name__)
+    return [
+        f"torch's scaled_dot_product_attention has been replaced by {home}.{name}. "
+        "Only the calls that it passes on to torch are routed. It computes the others itself, unchecked. "
+        "To route them all, turn that replacement off and choose its kernel as the backend."
+    ]
+
+
 def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """What autocast does to the arguments of torch's own call."""
+    """Casts the arguments as autocast does for torch's own call."""
     if not torch.compiler.is_compiling() and not torch_private.is_any_autocast_enabled():
         return tensors
     kind = tensors[0].device.type
@@ -30,7 +44,7 @@ def autocast(*tensors: Any) -> tuple[Any, ...]:
 
 
 def unreadable(*tensors: Tensor | None) -> str:
-    """Why these tensors' values must not steer the code, if they must not."""
+    """Says why routing must not read these tensors' values, or returns "" if it may."""
     if torch_private.tracing_state() is not None or ops.is_exporting():
         return "the model is being traced or exported"
     if torch_private.is_functorch_active():
@@ -54,7 +68,7 @@ def in_graph(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Under torch.compile: one opaque op, which routes each time that it runs."""
+    """Puts an SDPA call into a compiled graph, as one opaque op that routes each time it runs."""
     tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     odd = query.ndim != 4 or dropout_p > 0 or any(type(tensor) not in _PLAIN for tensor in tensors)
@@ -79,7 +93,7 @@ def route(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Eagerly: SDPA's arguments go to the router, unless their values cannot be read."""
+    """Runs an SDPA call through the router, unless its tensors' values cannot be read."""
     if reason := unreadable(query, key, value, attn_mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
         return torch_private.sdpa(

@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
+from .. import torch_private
 from ..device import version_pair
 from ..errors import Unsupported
 from ..functions import attention, varlen_attention
@@ -15,7 +15,7 @@ NAME = "attnswitch"
 
 class _Reroute(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (attention if func is scaled_dot_product_attention else func)(*args, **(kwargs or {}))
+        return (attention if func is torch_private.sdpa else func)(*args, **(kwargs or {}))
 
 
 def _forward(

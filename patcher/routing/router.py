@@ -88,6 +88,7 @@ class Router:
         self.token = f"{owner}-{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}-{next(_serials)}"
         ROUTERS[self.token] = self
         self.compiled = False
+        self.locate: Callable[[Context], Context] | None = None  # adds what the host finds out, such as the step
         self._tally = Tally()
         self.sampling, self.stopwatch = self._tally.sampling, self._tally.stopwatch
         self._signatures: dict[tuple[Any, ...], _Signature] = {}
@@ -143,6 +144,8 @@ class Router:
 
     def attend(self, call: Call, host: Host, context: Context) -> Tensor:
         """The call's result, by the first route of its fallback chain that works."""
+        if self.locate is not None and (self.settings.fast or call.mask is not None):  # nothing else needs the step
+            context = self.locate(context)
         if self.observer is None:
             return self._attend(call, host, context)
         self.shortcuts.saw(None)

@@ -40,7 +40,8 @@ def attend(
     assert candidate.route is not None
     check_step(context, settings)
     start, end = settings.sparse_share
-    if context.step is not None and context.steps and not start - 1e-9 <= context.step / context.steps < end - 1e-9:
+    steps = context.steps or int(context.step == 0)  # the first step is the first of any number
+    if context.step is not None and steps and not start - 1e-9 <= context.step / steps < end - 1e-9:
         raise Declined("outside the sparse steps")
     if context.component.startswith(_AUTOENCODERS):
         raise Declined("a VAE stays dense, as no later step would smooth its error")

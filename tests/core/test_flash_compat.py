@@ -15,8 +15,8 @@ from exact import assert_exact, exact, exact_varlen, tensors
 def test_signatures_are_those_of_flash_attns_source(module):
     source = folder_of("flash-attn") / "flash_attn" / f"{module.__name__.rpartition('.')[2]}.py"
     functions = [node for node in ast.parse(source.read_text()).body if isinstance(node, ast.FunctionDef)]
-    public = [f for f in functions if f.name.endswith("_func") or "pad_input" in f.name]
-    assert len(public) in (3, 6)
+    public = [f for f in functions if f.name.endswith(("_func", "_forward")) or "pad_input" in f.name]
+    assert len(public) in (3, 8)
     for theirs in public:
         ours = inspect.signature(getattr(module, theirs.name)).parameters.values()
         assert [p.name for p in ours] == [argument.arg for argument in theirs.args.args]
@@ -30,6 +30,7 @@ def test_signatures_are_those_of_flash_attns_source(module):
     [
         ({}, {}),
         ({"causal": True}, {"window": (-1, 0)}),
+        ({"window_size": torch.tensor([3, 0])}, {"window": (3, 0)}),
         ({"window_size": (2, 1), "softcap": 2.0, "softmax_scale": 0.5}, {"window": (2, 1), "softcap": 2, "scale": 0.5}),
     ],
 )
@@ -55,6 +56,36 @@ def test_qkvpacked_and_varlen_functions_with_bert_padding():
     assert torch.equal(flash.bert_padding.pad_input(packed, places, 2, 6), qkv * mask[..., None, None, None])
 
 
+def merged(parts):
+    """Ring attention's merge of (output as [..., tokens, heads, size], log-sum-exp as [..., heads, tokens])."""
+    weights = torch.stack([sums for _, sums in parts]).nan_to_num(posinf=-torch.inf).softmax(0).mT[..., None]
+    return (torch.stack([out for out, _ in parts]) * weights).sum(0)
+
+
+@pytest.mark.parametrize("softcap", [0.0, 2.0])
+def test_the_log_sum_exp_merges_partial_results_as_ring_attention_does(softcap, monkeypatch):
+    monkeypatch.setattr(flash.log_sum_exp, "_SCORES_AT_ONCE", 40)
+    inputs = tensors(2, 4, 9, 12, 8, key_heads=2)
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    forward = flash.flash_attn_interface._flash_attn_forward
+    parts = [
+        forward(q, k[:, keys], v[:, keys], 0.0, 0.4, causal, -1, -1, softcap, None, False)[:2]
+        for keys, causal in [(slice(0, 3), False), (slice(3, 12), True)]
+    ]
+    assert_exact(merged(parts), exact(*inputs, scale=0.4, softcap=softcap, window=(-1, 0)).transpose(1, 2))
+
+
+def test_the_packed_log_sum_exp_keeps_to_sequences_and_windows():
+    q, k, v = (x[0].transpose(0, 1) for x in tensors(1, 2, 7, 5, 8))
+    cu_q, cu_k = torch.tensor([0, 1, 4, 7]), torch.tensor([0, 0, 2, 5])
+    out, sums, _, _ = flash.flash_attn_interface._flash_attn_varlen_forward(q, k, v, cu_q, cu_k, 3, 3, 0.0, 1, True, 1)
+    assert_exact(out, exact_varlen(q, k, v, cu_q.tolist(), cu_k.tolist(), scale=1, window=(1, 0)))
+    seen = [[], [], [0], [0, 1], [2], [2, 3], [3, 4]]
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k.double())
+    expected = torch.stack([scores[:, row, keys].logsumexp(1) for row, keys in enumerate(seen)], 1)
+    assert_exact(sums, expected.nan_to_num(neginf=torch.inf))
+
+
 def test_concatenated_sequences():
     lengths = torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
     packed, _, offsets, longest = flash.bert_padding.unpad_input_for_concatenated_sequences(
@@ -69,7 +100,7 @@ def test_concatenated_sequences():
 def test_what_it_cannot_honour_is_refused_by_name(name, value):
     q, offsets = torch.ones(4, 2, 8), torch.tensor([0, 4])
     with pytest.raises(NotImplementedError, match=name):
-        flash.flash_attn_varlen_func(q, q, q, offsets, offsets, 4, 4, **{name: value})
+        flash.flash_attn_varlen_func(q, q, q, offsets, offsets, 4, 4, 0.1, **{name: value})
 
 
 def run(script, *folders):
@@ -99,11 +130,12 @@ assert xformers.ops.memory_efficient_attention
 @pytest.mark.parametrize(
     "file,text,check",
     [
-        ("__init__.py", "flash_attn_func = 7", "assert not provided and flash_attn.flash_attn_func == 7"),
+        ("__init__.py", "flash_attn_func = print", "assert not provided and flash_attn.flash_attn_func is print"),
+        ("__init__.py", "flash_attn_func = None", "assert provided and flash_attn.flash_attn_func"),
         ("__init__.py", "raise ImportError('undefined symbol')", "assert provided and flash_attn.flash_attn_func"),
         ("cute.py", "", "import flash_attn.cute; assert provided"),
     ],
-    ids=["working", "broken", "version 4 alone"],
+    ids=["working", "dummy", "broken", "version 4 alone"],
 )
 def test_a_working_install_is_never_hidden(tmp_path, file, text, check):
     (tmp_path / "flash_attn").mkdir()

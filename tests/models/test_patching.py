@@ -41,7 +41,7 @@ def test_a_pipeline_has_its_denoiser_controlnet_and_vae_reached():
         before = {name.split(".")[0] for name in handle.report().not_reached}
         assert distance(generate(), stock) < 1e-4
     assert before == {"unet", "controlnet", "vae"}
-    assert handle.report().not_reached == {"vae.encoder.mid_block.attentions.0": "it has not run"}
+    assert handle.report().not_reached == {}  # text to image has no use for the VAE's encoder
     assert torch.equal(generate(), stock)
 
 
@@ -307,3 +307,10 @@ def test_a_data_parallel_replica_runs_its_own_weights():
     replica._modules["to_v"] = torch.nn.Identity()
     assert distance(replica(tokens), layer(tokens)) > 0.1
     assert total(handle) == 2
+
+
+def test_a_model_with_no_attention_is_not_said_to_have_any():
+    model = torch.nn.Linear(2, 2)
+    handle = attnswitch.patch(model)
+    model(torch.ones(2))
+    assert handle.report().not_reached == {"Linear": "no attention was found in it"}

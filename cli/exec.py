@@ -1,0 +1,127 @@
+"""`attnswitch exec`: runs a script in this process, so that its arguments, signals and exit code stay its own."""
+
+import argparse
+import atexit
+import contextlib
+import json
+import os
+import runpy
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ..patcher import functions, settings
+from ..patcher.errors import AttnSwitchError, InputError
+from ..patcher.hosts.script import route_process
+from ..patcher.report import Report
+from ..stand_ins.import_hook import ImportHook
+from . import spawned
+
+_NOTHING_REACHED = (
+    "The script made no call to torch's SDPA, flash_attn, xformers or sageattention in this process. "
+    "If it starts another Python to do the work, give that script to `attnswitch exec`."
+)
+
+
+class _Script:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.pid, self.finished = options, os.getpid(), False
+        self.arguments = options.script[1:] if options.script[:1] == ["--"] else options.script
+        if not self.arguments:
+            raise InputError("No script was given. Run `attnswitch exec script.py` or `attnswitch exec -m module`.")
+        if not options.as_module and not os.path.exists(self.arguments[0]):
+            raise InputError(f"There is no script {self.arguments[0]}. Give its path, with no `python` before it.")
+        self.report_file, self.plan_file = (self._output(name) for name in (options.report, options.save_plan))
+        steps = None if options.exact_steps is None else (options.exact_steps, None)
+        chosen = options.backend, options.precision, options.plan, options.strict, options.error_budget, steps
+        self.router = route_process(settings.parse(*chosen))
+        self.hook = ImportHook(self.router, options.without)
+
+    def _output(self, name: str | None) -> Path | None:
+        """Checks a file's path before the job, so that a bad one costs no work. Each rank after 0 gets its own."""
+        if name is None:
+            return None
+        try:
+            path = Path(name).resolve()  # the script may change the working folder
+            if path.is_dir() or path == Path(self.arguments[0]).resolve():
+                raise InputError(f"{name} is a folder or the script itself. Give the name of a new file.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot write {name}: {error.strerror}. Choose another file.") from None
+        return path.with_name(f"{path.stem}.rank{rank}{path.suffix}") if (rank := _rank()) else path
+
+    def __call__(self) -> int:
+        self.hook.install()
+        spawned.route_children(self.router.settings, self.options.without)
+        atexit.register(self.finish)  # which waits for the script's threads, such as a web server's
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._terminate)
+        name, sys.argv = self.arguments[0], list(self.arguments)
+        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+            sys.path[0] = os.getcwd() if self.options.as_module else str(Path(name).resolve().parent)
+        try:
+            if self.options.as_module:
+                runpy.run_module(name, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(os.path.abspath(name), run_name="__main__")
+        except Exception as error:
+            # Wan's code asserts that it is on CUDA. A part that a stand-in lacks is named in the error.
+            names_one = any(name in str(error) for name in self.hook.stood_in)
+            if names_one or (self.hook.stood_in and isinstance(error, AssertionError)):
+                self.router.note(_advice(self.hook.stood_in))
+            raise
+        return 0
+
+    def _terminate(self, number: int, frame: object) -> None:
+        try:
+            self.finish()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def finish(self) -> None:
+        """Prints the report and writes the files, once, and not in a forked worker."""
+        if self.finished or os.getpid() != self.pid:
+            return
+        self.finished = True
+        report = self._report()
+        with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+            print(f"\nattnswitch{f' (rank {_rank()})' if _rank() else ''}: {report}", file=sys.stderr, flush=True)
+        text = json.dumps(report.to_dict(), indent=1)
+        _write(self.report_file, lambda path: path.write_text(text, encoding="utf-8"))
+        _write(self.plan_file, self.router.plan.save)
+
+    def _report(self) -> Report:
+        report, direct = self.router.report(), functions.report()  # a script may call attnswitch itself
+        report.calls += direct.calls
+        report.notes += direct.notes
+        if not report.calls and not report.notes:
+            report.notes.append(_NOTHING_REACHED)
+        return report
+
+
+def _rank() -> int:
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
+
+
+def _write(path: Path | None, write: Callable[[Path], object]) -> None:
+    try:
+        if path is not None:
+            write(path)
+    except (OSError, AttnSwitchError) as error:
+        print(f"error: {path} was not written: {error}", file=sys.stderr)
+
+
+def _advice(packages: list[str]) -> str:
+    flags = " or ".join(f"`--without {name}`" for name in packages)
+    return (
+        f"The script failed while attnswitch stood in for {', '.join(packages)}. Some scripts assume an NVIDIA GPU, "
+        f"or a part that the stand-in lacks, once such a package imports. If it runs without them, add {flags}."
+    )
+
+
+def main(options: argparse.Namespace) -> Callable[[], int]:
+    """Checks the options, and returns the function that runs the script."""
+    return _Script(options)

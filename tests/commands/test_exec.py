@@ -1,0 +1,243 @@
+"""`attnswitch exec` on small scripts that call attention as the repositories of well-known models do."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import attnswitch
+import pytest
+import torch
+from attnswitch.cli.main import main
+from backends.libraries import folder_of
+
+ROOT = Path(attnswitch.__file__).parent
+PRELUDE = """
+import sys, torch, torch.nn.functional as F
+from exact import assert_exact, exact, tensors
+x = tensors(1, 2, 8, 8, 8)[0]
+by_token, expected = x.transpose(1, 2), exact(x, x, x)
+"""
+posix = pytest.mark.skipif(os.name != "posix", reason="uses POSIX signals or gloo's launcher")
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(script, *arguments, folders=(), launcher=(str(ROOT),)):
+        (tmp_path / "job.py").write_text(PRELUDE + script)
+        paths = [*map(str, folders), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+        done = subprocess.run(
+            [sys.executable, *launcher, "exec", "--report", "report.json", *(arguments or ["job.py"])],
+            cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            capture_output=True, text=True, timeout=300,
+        )  # fmt: skip
+        assert (tmp_path / "report.json").exists(), done.stderr
+        done.report = json.loads((tmp_path / "report.json").read_text())
+        return done
+
+    return run
+
+
+def counts(report, *fields):
+    found = Counter()
+    for row in report["calls"]:
+        found[tuple(row[field] for field in fields)] += row["count"]
+    return dict(found)
+
+
+EVERY_LIBRARY = """
+import os, threading
+from torch.nn.attention.bias import causal_lower_right
+try:
+    import flash_attn
+    from flash_attn.flash_attn_interface import _flash_attn_forward, flash_attn_varlen_func
+except ImportError:
+    flash_attn_varlen_func = None
+import xformers.ops
+from sageattention import sageattn
+
+def scripted(x):
+    return F.scaled_dot_product_attention(x, x, x)
+
+assert __name__ == "__main__" and sys.argv[1:] == ["--report", "a b", "--", "-m"], sys.argv
+assert sys.path[0] == os.path.dirname(__file__)
+os.chdir("..")
+offsets, blocks = torch.tensor([0, 8]), xformers.ops.fmha.BlockDiagonalMask.from_seqlens([8], [8])
+assert_exact(flash_attn_varlen_func(*[by_token[0]] * 3, offsets, offsets, 8, 8).transpose(0, 1), expected[0])
+assert_exact(xformers.ops.memory_efficient_attention(*[by_token] * 3, attn_bias=blocks).transpose(1, 2), expected)
+assert_exact(sageattn(x, x, x), expected)
+assert_exact(F.scaled_dot_product_attention(query=x, key=x, value=x), expected)
+assert_exact(F.scaled_dot_product_attention(x[:, :, 5:], x, x, causal_lower_right(3, 8)),
+             exact(x[:, :, 5:], x, x, window=(-1, 0)))
+assert_exact(torch.jit.script(scripted)(x), expected)
+try:
+    F.scaled_dot_product_attention(x, x.double(), x)
+except RuntimeError as error:
+    print(error)
+threading.Thread(target=lambda: (threading.main_thread().join(), scripted(x))).start()
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("target", [["job.py"], ["-m", "job"]])
+def test_a_script_runs_unchanged_with_every_library_routed(run, target):
+    done = run(EVERY_LIBRARY, "--backend", "chunked", *target, "--report", "a b", "--", "-m")
+    assert done.returncode == 7, done.stderr
+    assert counts(done.report, "backend") == {("chunked",): 6}
+    assert "same dtype" in done.stdout
+    assert "attnswitch: 6 attention calls" in done.stderr
+
+
+SAMPLER = """
+import attnswitch.patcher.functions as functions
+class Block(torch.nn.Module):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(F.scaled_dot_product_attention(x, x, x), x, x)
+class Denoiser(torch.nn.Sequential): pass
+class Words(torch.nn.Sequential):
+    def forward(self, ids):
+        return self[0](x)
+class Decoder(Block): pass
+model, seen = Denoiser(Block(), Block()), []
+Words(Block())(torch.ones(1, 8, dtype=torch.long))
+functions.script_router.observer = lambda call, at, run: seen.append(at[2:]) or run()
+def sample(timesteps):
+    for t in timesteps:
+        model(x), model(x)
+sample(torch.linspace(1, 0, 3))
+layers = ["Denoiser.0", "Denoiser.0#2", "Denoiser.1", "Denoiser.1#2"]
+assert seen == [(layer, step, 3, branch) for step in range(3) for branch in (0, 1) for layer in layers], seen
+Decoder()(x)
+"""
+
+
+def test_layers_and_steps_are_found_and_text_encoders_stay_exact(run, tmp_path):
+    options = "--backend downcast --precision fast --exact-steps 1 --save-plan plan.json job.py"
+    done = run(SAMPLER, *options.split())
+    assert done.returncode == 0, done.stderr
+    assert counts(done.report, "component", "backend") == {
+        ("text encoder", "stock"): 2,
+        ("Denoiser", "stock"): 8,
+        ("Denoiser", "downcast"): 16,
+        ("vae", "downcast"): 2,
+    }
+    (note,) = done.report["notes"]
+    assert "step is unknown for calls in vae:" in note
+    assert run(SAMPLER, "--plan", "plan.json", "job.py").report["calls"] == done.report["calls"]
+
+
+def test_a_script_that_assumes_cuda_once_flash_attn_imports_is_told_the_flag(run):
+    script = """
+try:
+    import flash_attn
+    assert x.is_cuda
+except ModuleNotFoundError:
+    F.scaled_dot_product_attention(x, x, x)
+"""
+    failed = run(script)
+    assert failed.returncode == 1
+    assert "AssertionError" in failed.stderr
+    assert "add `--without flash_attn`." in failed.stderr
+    done = run(script, "--without", "flash_attn", "job.py")
+    assert (done.returncode, counts(done.report, "backend")) == (0, {("stock",): 1})
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="xformers 0.0.35 needs torch 2.10")
+def test_installed_packages_are_routed_and_keep_their_other_parts(run, tmp_path):
+    (tmp_path / "sageattention.py").write_text("def sageattn(*args, **kwargs): return 'its own'")
+    script = """
+import flash_attn, sageattention, xformers.ops as ops
+from xformers.ops.fmha import attn_bias as masks
+assert ops.swiglu
+for mask in masks.LowerTriangularMask(), masks.BlockDiagonalMask.from_seqlens([3, 5]).make_causal():
+    out = ops.memory_efficient_attention(by_token, by_token, by_token, mask)
+    assert_exact(out.transpose(1, 2), exact(x, x, x, mask.materialize((8, 8))))
+from attnswitch.stand_ins.xformers import BlockDiagonalPaddedKeysMask as Ours
+real, ours = (kind.from_seqlens([5, 3], 4, [3, 1]) for kind in (masks.BlockDiagonalPaddedKeysMask, Ours))
+for mask in real, ours:
+    out = ops.memory_efficient_attention(by_token, by_token, by_token, mask)
+    assert_exact(out.transpose(1, 2), exact(x, x, x, real.materialize((8, 8))))
+assert_exact(sageattention.sageattn(x, x, x), expected)
+assert sageattention.sageattn(x, x, x, novelty=1) == "its own"
+from attnswitch.patcher.backends import sage
+from attnswitch.patcher.call import Options
+assert sage._dense(*tensors(1, 1, 8, 8192, 64), None, Options(1.0)) == "its own"
+"""
+    done = run(script, folders=[folder_of("xformers")])
+    assert done.returncode == 0, done.stderr
+    assert sum(counts(done.report).values()) == 5
+    assert "cannot honour novelty" in done.report["notes"][0]
+
+
+def test_a_replacement_of_sdpa_before_attnswitch_is_imported_changes_no_result():
+    script = """
+F.scaled_dot_product_attention = lambda q, k, v, *args, **kwargs: (q @ k.mT).softmax(-1) @ v
+import attnswitch
+from fakes import Attend
+mask = torch.arange(8) < 3
+for backend in "auto", "stock", "cpu", "chunked":
+    assert_exact(attnswitch.attention(x, x, x, mask[None], backend=backend, strict=True), exact(x, x, x, mask))
+model = torch.nn.Sequential(Attend())
+before = model[0](x, x, x)
+handle = attnswitch.patch(model)
+assert torch.equal(model[0](x, x, x), before)
+assert list(handle.report().not_reached) == ["0"] and "replaced by __main__.<lambda>" in handle.report().notes[0]
+"""
+    paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    subprocess.run([sys.executable, "-c", PRELUDE + script], check=True, env=os.environ | {"PYTHONPATH": paths})
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+def test_a_signal_ends_the_script_as_it_would_and_the_report_is_kept(run, name):
+    script = f"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+F.scaled_dot_product_attention(x, x, x)
+signal.raise_signal(signal.{name})
+"""
+    done = run(script)
+    assert (done.returncode, len(done.report["calls"])) == (-getattr(signal, name), 1)
+
+
+def test_a_spawned_process_is_routed_too(run):
+    script = """
+from flash_attn import flash_attn_func
+def work(rank):
+    flash_attn_func(by_token, by_token, by_token)
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work)
+"""
+    done = run(script, "--backend", "chunked", "job.py")
+    assert done.returncode == 0, done.stderr
+    assert "1 attention call: 1 on chunked" in done.stderr
+
+
+@posix
+def test_each_rank_of_torchrun_writes_its_own_report(run, tmp_path):
+    script = "import os\nfor _ in range(int(os.environ['RANK']) + 1): F.scaled_dot_product_attention(x, x, x)"
+    torchrun = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --nproc-per-node 2"
+    done = run(script, launcher=[*torchrun.split(), "--local-addr", "127.0.0.1", str(ROOT)])
+    second = json.loads((tmp_path / "report.rank1.json").read_text())
+    assert (done.returncode, counts(done.report), counts(second)) == (0, {(): 1}, {(): 2})
+
+
+@pytest.mark.parametrize(
+    "arguments,words",
+    [
+        ("", "No script was given"),
+        ("python job.py", "no `python` before it"),
+        ("--report job.py job.py", "the script itself"),
+        ("--report job.py/report.json job.py", "Cannot write"),
+        ("--backend flush job.py", "Unknown backend"),
+        ("--exact-steps -1 job.py", "fast_steps"),
+    ],
+)
+def test_bad_arguments_are_refused_before_the_script_runs(arguments, words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("job.py").write_text("raise SystemExit(9)")
+    assert main(["exec", *arguments.split()]) == 2
+    assert words in capsys.readouterr().err

@@ -1,0 +1,197 @@
+"""The step, the number of steps and the guidance branch follow a model, whatever drives it."""
+
+import gc
+import pickle
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import attnswitch
+import diffusers
+import pytest
+import torch
+from exact import tensors
+from fakes import Attend
+from families import build, sd_pipeline
+
+INPUTS = tensors(1, 2, 8, 8, 8)
+
+
+def watch(target, **options):
+    handle, seen = attnswitch.patch(target, "downcast", "fast", **options), []
+    handle.router.observer = lambda call, context, run: seen.append(context) or run()
+    return handle, seen
+
+
+def places(contexts):
+    return list(dict.fromkeys((context.step, context.steps, context.branch) for context in contexts))
+
+
+def through_a_tensor(model):
+    timesteps = torch.tensor([9, 5, 5, 5, 1])[1:4]
+    for _t in timesteps:
+        model(*INPUTS), model(*INPUTS)
+
+
+def through_pairs_of_a_list(model):
+    timesteps = torch.linspace(1, 0, 3).tolist()
+    for _now, _next in zip(timesteps, [*timesteps[1:], 0.0], strict=True):
+        model(*INPUTS), model(*INPUTS)
+
+
+def by_indexing_sigmas(model):
+    sigmas = torch.linspace(1, 0, 4)
+    for i in range(len(sigmas) - 1):
+        for _branch in range(2):
+            model(*INPUTS) * sigmas[i]
+
+
+def by_counting(model, num_inference_steps=3):
+    for _i in range(num_inference_steps):
+        model(*INPUTS), model(*INPUTS)
+
+
+@pytest.mark.parametrize("sample", [through_a_tensor, through_pairs_of_a_list, by_indexing_sigmas, by_counting])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_scripts_own_loop_gives_step_steps_and_branch(sample, mode):
+    model = Attend()
+    handle, seen = watch(model, fast_steps=(1, None))
+    with mode():
+        for _prompt in range(2):
+            sample(model)
+    expected = [(step, 3, branch) for step in range(3) for branch in range(2)]
+    assert [(c.step, c.steps, c.branch) for c in seen] == expected * 2
+    assert [c.run is seen[0].run for c in seen] == [True] * 6 + [False] * 6
+    assert not handle.report().notes
+
+
+def test_a_loop_over_something_else_is_not_taken_for_steps_and_the_report_says_so():
+    model = Attend()
+    handle, seen = watch(model, fast_steps=(2, None))
+    for _i, _prompt in enumerate("abc"):
+        model(*INPUTS)
+    assert places(seen) == [(None, None, None)]
+    assert "step is unknown" in handle.report().notes[0]
+    handle.reset()
+    handle.set_step(4, 9)
+    model(*INPUTS)
+    assert (seen[-1].step, seen[-1].steps, handle.report().notes) == (4, 9, [])
+
+
+def test_set_step_wins_in_its_own_run_and_not_in_the_next():
+    model, timesteps = Attend(), [2, 1]
+    handle, seen = watch(model)
+    for i, _t in enumerate(timesteps):
+        handle.set_step(10 + i, 20)
+        model(*INPUTS)
+    by_counting(model, 1)
+    assert places(seen) == [(10, 20, 0), (11, 20, 0), (0, 1, 0), (0, 1, 1)]
+
+
+def test_reading_a_loop_keeps_nothing_alive():
+    model = Attend()
+    watch(model)
+
+    def sample(timesteps):
+        big = torch.ones(1)
+        alive = weakref.ref(big)
+        for _t in timesteps:
+            model(*INPUTS)
+        del big
+        return alive()
+
+    assert sample([2, 1]) is None
+
+
+def test_two_generations_at_once_keep_their_own_steps():
+    model, barrier = Attend(), Barrier(2, timeout=60)
+    _, seen = watch(model)
+
+    def sample(timesteps):
+        for _t in timesteps:
+            model(*INPUTS)
+            if _t < 2:
+                barrier.wait()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(sample, [[0, 1], [0, 1, 2, 3]]))
+    assert sorted((c.steps, c.step) for c in seen) == [(2, 0), (2, 1), (4, 0), (4, 1), (4, 2), (4, 3)]
+
+
+def quiet(pipe):
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+@pytest.mark.parametrize("scheduler", ["EulerDiscrete", "HeunDiscrete", "PNDM", "DDIM"])
+def test_a_pipelines_steps_are_those_of_its_progress_bar(scheduler):
+    pipe, ends = quiet(sd_pipeline()), []
+    extra = {"skip_prk_steps": True} if scheduler == "PNDM" else {}
+    pipe.scheduler = getattr(diffusers, f"{scheduler}Scheduler")(steps_offset=1, **extra)
+    _, seen = watch(pipe)
+    bar = pipe.progress_bar(total=3)
+    bar.update = lambda: ends.append(len(seen))
+    pipe.progress_bar = lambda total: bar
+    pipe("a cat", num_inference_steps=3, output_type="pt")
+    assert [c.step for c in seen] == [sum(end <= call for end in ends) for call in range(len(seen))]
+    assert {c.steps for c in seen} == {3}
+    assert (seen[-1].component, seen[-1].step) == ("vae", 3)
+
+
+def test_the_step_follows_the_model_into_another_pipeline():
+    pipe = quiet(sd_pipeline())
+    handle = attnswitch.patch(pipe, "downcast", "fast", fast_steps=(2, None))
+    pipe("a cat", num_inference_steps=3, output_type="latent")
+    handle.reset()
+    other = quiet(diffusers.StableDiffusionImg2ImgPipeline.from_pipe(pipe))
+    other("a cat", torch.zeros(1, 4, 8, 8), strength=0.5, num_inference_steps=10, output_type="latent")
+    counts = {name: sum(r.count for r in handle.report().calls if r.backend == name) for name in ("stock", "downcast")}
+    assert counts == {"stock": 2 * 8, "downcast": 3 * 8}
+
+
+def test_a_modular_pipeline_gives_its_steps_and_branches():
+    from diffusers.modular_pipelines.stable_diffusion_xl.denoise import StableDiffusionXLDenoiseStep
+
+    unet, scheduler = build("sdxl")[0], diffusers.EulerDiscreteScheduler()
+    pipe = StableDiffusionXLDenoiseStep().init_pipeline()
+    pipe.update_components(unet=unet, scheduler=scheduler)
+    scheduler.set_timesteps(3)
+    _, seen = watch(quiet(pipe))
+    sizes = {"prompt_embeds": (1, 12, 24), "pooled_prompt_embeds": (1, 8), "add_time_ids": (1, 6)}
+    fields = {sign + name: torch.ones(size) for name, size in sizes.items() for sign in ("", "negative_")}
+    state = diffusers.modular_pipelines.PipelineState()
+    for name, value in fields.items():
+        state.set(name, value, "denoiser_input_fields")
+    pipe(state, latents=torch.ones(1, 4, 8, 8), timesteps=scheduler.timesteps, num_inference_steps=3)
+    assert places(seen) == [(step, 3, branch) for step in range(3) for branch in range(2)]
+
+
+def test_models_that_join_after_the_patch_are_named():
+    pipe, control = sd_pipeline(), sd_pipeline(controlnet=True).controlnet
+    handle = attnswitch.patch(pipe)
+
+    def joined():
+        gc.collect()
+        return {name for name, why in handle.report().not_reached.items() if "after the patch" in why}
+
+    assert joined() == set()
+    other = diffusers.StableDiffusionControlNetPipeline.from_pipe(pipe, controlnet=control)
+    assert joined() == {"controlnet"}
+    pipe.unet = build("sd15")[0]
+    assert joined() == {"controlnet", "unet"}
+    attnswitch.patch(other)
+    assert "A later patch has replaced this one on vae, unet." in handle.report().notes[0]
+
+
+def test_a_pipeline_that_release_0_1_0_patched_and_pickled_still_works():
+    """The file holds a minimal pipeline around an Attend, patched with "downcast", "fast" and fast_steps=(2, None)."""
+    pipe = pickle.loads(Path(__file__).with_name("patched-0.1.0.pickle").read_bytes())
+    model, timesteps = pipe.components["unet"], [4, 3, 2, 1]
+    stock, same = Attend()(*INPUTS), []
+    for _t in pipe.progress_bar(timesteps):
+        same.append(torch.equal(model(*INPUTS), stock))
+    assert same == [True, True, False, False]
+    attnswitch.unpatch(pipe)
+    assert pipe.progress_bar is list
+    assert "forward" not in vars(model)
