@@ -14,7 +14,7 @@ from attnswitch.cli.main import main
 from attnswitch.patcher.checks import proof
 from attnswitch.patcher.masks.lowering import lower
 from families import sd_pipeline
-from hub import DDPM, ddpm_pinned
+from hub import DDPM, ddpm_folder, ddpm_pinned
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -36,6 +36,16 @@ def folder(tmp_path_factory):
 def command(capsys, *arguments):
     assert main([*map(str, arguments), "--device", "cpu"]) == 0
     return capsys.readouterr().out
+
+
+def test_a_plan_alone_repeats_a_fast_run(capsys):
+    job = "run", ddpm_folder(), "--steps", "2", "--json"
+    fast = "--backend", "downcast", "--precision", "fast", "--exact-steps", "1"
+    first = json.loads(command(capsys, *job, *fast, "--save-plan", "plan.json", "--output", "first"))
+    second = json.loads(command(capsys, *job, "--plan", "plan.json", "--output", "second"))
+    routes = [[(row["backend"], row["count"]) for row in run["report"]["calls"]] for run in (first, second)]
+    assert routes[0] == routes[1] and {backend for backend, _ in routes[0]} == {"stock", "downcast"}
+    assert first["largest_difference"] == second["largest_difference"] > 0
 
 
 def test_the_main_job(capsys):

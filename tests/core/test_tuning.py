@@ -1,5 +1,6 @@
 """What is timed, what a timing is charged with, and for how long it is believed. No test here rests on a clock."""
 
+import random
 import time
 from unittest import mock
 
@@ -11,9 +12,12 @@ from attnswitch.patcher import timing, torch_private
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.device import EXAMPLES, describe
+from attnswitch.patcher.execution import strategies
 from attnswitch.patcher.hosts import stock
 from attnswitch.patcher.masks.layout import NONE
+from attnswitch.patcher.masks.lowering import lower
 from attnswitch.patcher.routing import cache, tuner
+from attnswitch.patcher.routing.offers import Route
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep, racing, rows
 
@@ -190,6 +194,24 @@ def test_a_slice_fills_the_cards_last_wave(card, multiprocessors, heads, key_hea
     for tile in (64, 128, 256):
         tiles = probe.q.shape[1] * -(-probe.q.shape[2] // tile)
         assert tiles / (tiles + -tiles % multiprocessors) >= 0.98
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_slice_in_whole_waves_is_a_sound_call_of_the_same_form(seed):
+    pick = random.Random(seed).choice
+    batch, (heads, key_heads), queries = pick([1, 2, 7]), pick([(1, 1), (6, 2), (5, 5)]), pick([200, 2100, 3333])
+    q, k, v = tensors(batch, heads, queries, 64, 8)
+    halves = torch.arange(queries)[:, None] * 2 // queries == torch.arange(64) // 32
+    mask = pick([None, keep(64, *range(9, 9 + batch)), halves[None, None]])
+    call = Call(q, k[:, :key_heads], v[:, :key_heads], mask, Options(0.3))
+    with (
+        mock.patch.object(tuner, "_multiprocessors", return_value=pick([3, 40])),
+        mock.patch.object(tuner, "slowness", return_value=10**8),
+    ):
+        probe, layout = tuner._slice(call, lower(call), describe(q.device))
+    assert probe.flops <= call.flops and layout.form == lower(call).form
+    out = strategies.run(Route(BACKENDS["cpu"], "dense" if layout.whole else "split"), probe, layout)
+    assert_exact(out, stock.run_sdpa(probe).double())
 
 
 @pytest.mark.parametrize("training", [False, True])
