@@ -6,10 +6,10 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher.routing import mask_reads
+from attnswitch.patcher.routing import kinds, mask_reads
 from exact import assert_exact, exact, tensors
 from fakes import Attend, keep, racing, rows
-from families import sd_pipeline
+from families import build, output
 
 INPUTS = tensors(2, 4, 512, 1024, 32)
 LONG, SHORT = keep(1024, 1020, 1000), keep(1024, 9, 4)
@@ -108,12 +108,22 @@ def test_outside_a_sampling_loop_each_masked_call_waits_once_and_no_other_does(p
         assert len(seen) == expected
 
 
-def test_a_pipeline_tells_its_steps_at_exact_precision_too():
-    pipe, steps = sd_pipeline(), []
-    handle = attnswitch.patch(pipe)
-    pipe.unet.register_forward_hook(lambda *_: steps.append(handle.router.context().step))
-    pipe("a", num_inference_steps=2)
-    assert steps == [0, 1]
+def test_a_real_model_in_a_plain_loop_stops_waiting_once_stock_has_won():
+    model, inputs = build("pixart")
+
+    def generate(timesteps):
+        counts = []
+        for _ in timesteps:
+            with waits() as seen:
+                output(model, inputs)
+            counts.append(len(seen))
+        return counts
+
+    stock = generate([3, 2, 1])
+    with mock.patch.object(kinds, "is_small", return_value=False), racing({"stock": 0.1}, others=10.0):
+        attnswitch.patch(model)
+        generate([3, 2, 1])
+        assert [own - theirs for own, theirs in zip(generate([3, 2, 1]), stock, strict=True)] == [2, 0, 0]
 
 
 def test_a_step_that_never_ends_keeps_no_growing_record(patch):
