@@ -27,6 +27,7 @@ _NOTHING_REACHED = (
 class _Script:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.pid, self.finished = options, os.getpid(), False
+        self.failed = False
         self.arguments = options.script[1:] if options.script[:1] == ["--"] else options.script
         if not self.arguments:
             raise InputError("No script was given. Run `attnswitch exec script.py` or `attnswitch exec -m module`.")
@@ -66,6 +67,7 @@ class _Script:
             else:
                 runpy.run_path(os.path.abspath(name), run_name="__main__")
         except Exception as error:
+            self.failed = True
             # Wan's code asserts that it is on CUDA. A part that a stand-in lacks is named in the error.
             names_one = any(name in str(error) for name in self.hook.stood_in)
             if names_one or (self.hook.stood_in and isinstance(error, AssertionError)):
@@ -96,7 +98,7 @@ class _Script:
         report, direct = self.router.report(), functions.report()  # a script may call attnswitch itself
         report.calls += direct.calls
         report.notes += direct.notes
-        if not report.calls and not report.notes:
+        if not (report.calls or report.notes or self.failed):
             report.notes.append(_NOTHING_REACHED)
         return report
 
