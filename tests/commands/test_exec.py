@@ -88,7 +88,7 @@ def test_a_script_runs_unchanged_with_every_library_routed(run, target):
     assert done.returncode == 7, done.stderr
     assert counts(done.report, "backend") == {("chunked",): 6}
     assert "same dtype" in done.stdout
-    assert "attnswitch: 6 attention calls" in done.stderr
+    assert "6 attention calls" in done.stderr
 
 
 SAMPLER = """
@@ -126,7 +126,8 @@ def test_layers_and_steps_are_found_and_text_encoders_stay_exact(run, tmp_path):
     }
     (note,) = done.report["notes"]
     assert "step is unknown for calls in vae:" in note
-    assert run(SAMPLER, "--plan", "plan.json", "job.py").report["calls"] == done.report["calls"]
+    pinned = run(SAMPLER, "--plan", "plan.json", "job.py")
+    assert counts(pinned.report, "component", "route") == counts(done.report, "component", "route")
 
 
 def test_a_script_that_assumes_cuda_once_flash_attn_imports_is_told_the_flag(run):

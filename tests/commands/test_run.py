@@ -68,13 +68,13 @@ def test_several_budgets_are_each_measured_against_one_stock_picture(capsys):
 )
 def test_the_warm_up_poses_as_both_kinds_of_step_and_leaves_the_run_nothing_to_tune(options, late_step, monkeypatch):
     stages, steps, tuned = [], defaultdict(set), set()
-    attend, chain = Router.attend, Planner.chain
+    attend, chain = Router._attend, Planner.chain
 
     def attend_noting_step(router, call, host, context):
         steps[stages[-1]].add((context.step, context.steps))
         return attend(router, call, host, context)
 
-    monkeypatch.setattr(Router, "attend", attend_noting_step)
+    monkeypatch.setattr(Router, "_attend", attend_noting_step)
     monkeypatch.setattr(Planner, "chain", lambda *arguments: tuned.add(stages[-1]) or chain(*arguments))
     pipe = tiny_pipelines.ddpm()
     list(compare(pipe, Job(steps=10), ["downcast"], progress=lambda stage, *_: stages.append(stage), **options))
