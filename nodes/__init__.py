@@ -1,8 +1,22 @@
 """The ComfyUI nodes. Loading them imports nothing heavy: the library is imported when a node is first used."""
 
-from .definitions import AttnSwitchBenchmark, AttnSwitchModel, AttnSwitchReport, AttnSwitchVAE
+from .definitions import (
+    AttnSwitchBenchmark,
+    AttnSwitchModel,
+    AttnSwitchReport,
+    AttnSwitchSparse,
+    AttnSwitchVAE,
+    AttnSwitchWanVideoWrapper,
+)
 
-_NODES = (AttnSwitchModel, AttnSwitchVAE, AttnSwitchReport, AttnSwitchBenchmark)
+_NODES = (
+    AttnSwitchModel,
+    AttnSwitchSparse,
+    AttnSwitchVAE,
+    AttnSwitchReport,
+    AttnSwitchBenchmark,
+    AttnSwitchWanVideoWrapper,
+)
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: name.replace("AttnSwitch", "AttnSwitch ") for name in NODE_CLASS_MAPPINGS}
 WEB_DIRECTORY = "web/comfyui"

@@ -1,14 +1,16 @@
 """ComfyUI's attention functions as a host: their arguments become a Call, and the result takes their layout."""
 
+import contextlib
+import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from comfy.ldm.modules.attention import get_attn_precision
 from torch import Tensor
 
 from ..patcher import ops, torch_private
-from ..patcher.call import Call, Options, from_sdpa
+from ..patcher.call import Call, Options, from_sdpa, stored
 from ..patcher.errors import InputError
 from ..patcher.hosts import sdpa
 from ..patcher.hosts.stock import sdpa_kernel
@@ -17,6 +19,44 @@ from ..patcher.routing.router import Router
 
 Attention = Callable[..., Tensor]
 HOOK = "optimized_attention_override"
+
+_EXACT = tuple(f"attention_{name}" for name in ("pytorch", "basic", "split", "sub_quad", "xformers", "flash"))
+_STOCK_WON = torch.empty(0)  # stands for stock's result while stock has yet to run
+
+
+class Stock(NamedTuple):
+    """What ComfyUI would have run for a call."""
+
+    name: str
+    function: Attention  # on tensors
+    consuming: Attention | None = None  # on containers of q, k and v, which it frees before its kernel runs
+
+    @property
+    def is_sparse(self) -> bool:
+        return not {"sol", "sparse"}.isdisjoint(self.name.split("_"))
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        return (self.consuming if self.consuming and has_containers(args) else self.function)(*args, **kwargs)
+
+
+def has_containers(args: tuple[Any, ...]) -> bool:
+    return bool(args) and not isinstance(args[0], Tensor)
+
+
+def peeked(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The arguments with tensors in place of containers."""
+    return (args[0].peek(), args[1].peek(), args[2].peek(), *args[3:]) if has_containers(args) else args
+
+
+def outside_recording() -> contextlib.AbstractContextManager[object]:
+    """Newer ComfyUI replays a step's allocations, so what outlives the step must be made outside the recording."""
+    return getattr(_prefetch, "pause_malloc_graph", contextlib.nullcontext)()
+
+
+try:
+    _prefetch: Any = importlib.import_module("comfy.model_prefetch")
+except ImportError:
+    _prefetch = None
 
 
 def _only_math(call: Call) -> str | None:
@@ -27,69 +67,117 @@ def unknown_kernel(call: Call) -> None:
     return None
 
 
-def _host(run: Callable[[Call], Tensor], stock: Attention, q: Tensor) -> Host:
-    name = getattr(stock, "__name__", "another node's attention")
+def _host(run: Callable[[Call], Tensor], name: str, q: Tensor) -> Host:
     if name != "attention_pytorch":
         return Host(run, unknown_kernel, f"ComfyUI {name}")
     # On CUDA, ComfyUI tries torch's kernels in an order of its own.
     return Host(run, _only_math, "ComfyUI attention_pytorch") if q.is_cuda else Host(run, sdpa_kernel)
 
 
-def _as_sdpa(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: int, has_heads: bool, gqa: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    if not has_heads:
-        batch, size = q.shape[0], q.shape[-1] // heads
-        q, k, v = (x.reshape(batch, -1, x.shape[-1] // size if gqa else heads, size).transpose(1, 2) for x in (q, k, v))
-    # A mask's first axis is the batch in ComfyUI, where torch would read heads.
-    return q, k, v, mask[:, None] if mask is not None and mask.ndim == 3 else mask
+class Arguments:
+    """Those of one of ComfyUI's attention functions, whose parameters' names and order these are."""
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, attn_precision: Any = None,
+        skip_reshape: bool = False, skip_output_reshape: bool = False, **extra: Any,
+    ) -> None:  # fmt: skip
+        self.q, self.k, self.v, self.heads, self.mask = q, k, v, heads, mask
+        self.precision, self.has_heads, self.keeps_heads = attn_precision, skip_reshape, skip_output_reshape
+        self.extra, self.gqa, self.scale = extra, bool(extra.get("enable_gqa")), extra.get("scale")
+        self.wants_float32 = get_attn_precision(attn_precision, q.dtype) == torch.float32
+        self.exact_only = self.wants_float32 or not extra.get("low_precision_attention", True)
+
+    def as_sdpa(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        q, k, v, mask = self.q, self.k, self.v, self.mask
+        if not self.has_heads:
+            batch, size = q.shape[0], q.shape[-1] // self.heads
+            q, k, v = (
+                x.reshape(batch, -1, x.shape[-1] // size if self.gqa else self.heads, size).transpose(1, 2)
+                for x in (q, k, v)
+            )
+        # A mask's first axis is the batch in ComfyUI, where torch would read heads.
+        return q, k, v, mask[:, None] if mask is not None and mask.ndim == 3 else mask
+
+    def call(self) -> Call:
+        q, k, v, mask = sdpa.autocast(*self.as_sdpa())
+        options = Options(q.shape[-1] ** -0.5 if self.scale is None else float(self.scale))
+        call, _ = from_sdpa(q, k, v, mask, options, self.gqa)
+        call.exact_only = self.exact_only
+        return call
+
+    def heads_first(self, out: Tensor) -> Tensor:
+        return out if out.ndim == 4 else out.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+    def laid_out(self, out: Tensor) -> Tensor:
+        return out if self.keeps_heads else out.transpose(1, 2).flatten(2)
 
 
-def _arguments(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, attn_precision: Any = None,
-    skip_reshape: bool = False, skip_output_reshape: bool = False, **extra: Any,
-) -> tuple[Any, ...]:  # fmt: skip
-    return q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape, extra
+def _cast(call: Call, dtype: torch.dtype) -> Call:
+    if call.q.dtype == dtype:
+        return call
+    mask = call.mask if call.mask is None or call.mask.dtype == torch.bool else stored(call.mask).to(dtype)
+    return Call(call.q.to(dtype), call.k.to(dtype), call.v.to(dtype), mask, call.options, exact_only=call.exact_only)
 
 
-def attend(router: Router | None, context: Context | None, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-    """What `stock(*args, **kwargs)` means, by the router's choice of route. A compiled call needs no router."""
-    q, k, v, heads, mask, upcast, has_heads, keeps_heads, extra = _arguments(*args, **kwargs)
-    gqa, scale = bool(extra.get("enable_gqa")), extra.get("scale")
-    exact_only = not extra.get("low_precision_attention", True) or get_attn_precision(upcast, q.dtype) == torch.float32
-    if router is None or context is None or torch.compiler.is_compiling():
-        if exact_only:  # the compiled op has no way to say so
-            return stock(*args, **kwargs)
-        out = sdpa.in_graph(ops.CURRENT, *_as_sdpa(q, k, v, mask, heads, has_heads, gqa), scale=scale, enable_gqa=gqa)
-        return out if keeps_heads else out.transpose(1, 2).flatten(2)
-    if reason := sdpa.unreadable(q, k, v, mask):
+def attend_in_graph(stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """Under torch.compile. There stock means torch's SDPA, which must not replace a quantised or sparse kernel."""
+    given = Arguments(*peeked(args), **kwargs)
+    if given.exact_only or stock.name not in _EXACT:
+        return stock.run(args, kwargs)
+    return given.laid_out(sdpa.in_graph(ops.CURRENT, *given.as_sdpa(), scale=given.scale, enable_gqa=given.gqa))
+
+
+def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """What `stock` means for these arguments, by the router's choice of route."""
+    if not has_containers(args):
+        return _route(router, context, stock, Arguments(*args, **kwargs), lambda: stock.function(*args, **kwargs))
+    # Stock can free q, k and v only once the router has let go of them.
+    out = _route(router, context, stock, Arguments(*peeked(args), **kwargs), lambda: _STOCK_WON)
+    if out is _STOCK_WON:
+        out = stock.run(args, kwargs)
+        router.stopwatch.extend_call()
+    else:
+        for container in args[:3]:
+            container.take()
+    return out
+
+
+def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_called: Callable[[], Tensor]) -> Tensor:
+    q, mask = given.q, given.mask
+    if reason := sdpa.unreadable(q, given.k, given.v, mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
-        return stock(*args, **kwargs)
+        return as_called()
     key = (
-        stock, context.component, heads, q.shape, k.shape, v.shape, q.dtype, q.device, scale, gqa, exact_only,
+        stock, context.component, given.heads, q.shape, given.k.shape, given.v.shape, q.dtype, q.device,
+        given.scale, given.gqa, given.exact_only, given.wants_float32,
         None if mask is None else (mask.shape, mask.dtype),
         torch.is_grad_enabled(), torch_private.is_any_autocast_enabled(),
     )  # fmt: skip
-    if (settled := router.shortcuts.take(key, stock, *args, **kwargs)) is not None:
+    if (settled := router.shortcuts.take(key, as_called)) is not None:
         return settled
     try:
-        q, k, v, mask = sdpa.autocast(*_as_sdpa(q, k, v, mask, heads, has_heads, gqa))
-        call, _ = from_sdpa(q, k, v, mask, Options(q.shape[-1] ** -0.5 if scale is None else float(scale)), gqa)
+        call = given.call()
     except InputError as error:  # the model gets ComfyUI's own answer, or its own error
         router.note(f"Some calls stayed on stock, uncounted. {error}")
-        return stock(*args, **kwargs)
-    call.exact_only = exact_only
+        return as_called()
+    if stock.is_sparse and not router.settings.backends:
+        # Races are run on slices, on which such a kernel would turn dense and seem slow.
+        router.count_stock(call, context, "the model's own sparse attention is kept")
+        return as_called()
+    dtype = call.q.dtype
+    upcast = given.wants_float32 and dtype.itemsize < 4
 
     def run(part: Call) -> Tensor:
-        return stock(
-            part.q, part.k, part.v, part.q.shape[1], mask=part.mask, attn_precision=upcast,
-            skip_reshape=True, skip_output_reshape=True, **extra,
+        part = _cast(part, dtype)
+        return stock.function(
+            part.q, part.k, part.v, part.q.shape[1], mask=part.mask, attn_precision=given.precision,
+            skip_reshape=True, skip_output_reshape=True, **given.extra,
         )  # fmt: skip
 
     def original() -> Tensor:
-        out = stock(*args, **kwargs)
-        return out if out.ndim == 4 else out.unflatten(2, (q.shape[1], -1)).transpose(1, 2)
+        return out if (out := as_called()) is _STOCK_WON else given.heads_first(out)
 
-    with router.shortcuts.learn(key):
-        out = router.attend(call, _host(run, stock, q)._replace(original=original), context)
-    return out if keeps_heads else out.transpose(1, 2).flatten(2)
+    host = _host(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)._replace(original=original)
+    with router.shortcuts.learn(key), outside_recording():
+        out = router.attend(_cast(call, torch.float32) if upcast else call, host, context)
+    return out if out is _STOCK_WON else given.laid_out(out.to(dtype) if upcast else out)

@@ -1,16 +1,35 @@
 """What ComfyUI shows of each node: inputs, outputs and tooltips."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 CATEGORY = "attnswitch"
 OLDEST_COMFYUI = "0.3.60"
+_MODEL, _SPARSE = "AttnSwitch Model", "AttnSwitch Sparse"
+_BUDGET = (
+    "the most error that one attention call may have. 0.05 means 5%. Lower is safer and closer to your "
+    "picture; higher can be faster. A layer that is over it runs exactly."
+)
+_ALIASES = [
+    "faster",
+    "speed up",
+    "optimize",
+    "accelerate",
+    "attention",
+    "sage",
+    "sage attention",
+    "flash attention",
+    "xformers",
+]
 
 
 def _backend() -> tuple[Any, ...]:
     from ..patcher.routing.offers import NAMES
 
     tooltip = (
-        "auto times the kernels of this machine on the first step, and keeps the fastest that proves correct. "
+        "Leave this on auto: it times this machine's kernels on the first step, and keeps the fastest that proves "
+        "correct. stock is what ComfyUI would use without this node. The help page explains the other names. "
         "A named one that is missing, or refuses a call, falls back to auto and says so."
     )
     return ["auto", *NAMES], {"default": "auto", "tooltip": tooltip}
@@ -18,10 +37,11 @@ def _backend() -> tuple[Any, ...]:
 
 def _precision(tooltip: str = "") -> tuple[Any, ...]:
     tooltip = tooltip or (
-        "exact changes nothing but rounding. fast also allows quantised kernels such as SageAttention, "
-        "in the layers where they stay within the error budget."
+        "exact keeps your picture: only rounding differs. fast can change the picture's details: it allows kernels "
+        "such as SageAttention. sparse can change it more: it also skips the attention that matters least, "
+        "which helps most with video. Both keep to error_budget."
     )
-    return ["exact", "fast"], {"default": "exact", "tooltip": tooltip}
+    return ["exact", "fast", "sparse"], {"default": "exact", "tooltip": tooltip}
 
 
 def _advanced(kind: str, default: Any, tooltip: str, **limits: Any) -> tuple[Any, ...]:
@@ -31,7 +51,7 @@ def _advanced(kind: str, default: Any, tooltip: str, **limits: Any) -> tuple[Any
 def _error_budget() -> tuple[Any, ...]:
     from ..patcher.settings import DEFAULT_ERROR_BUDGET
 
-    tooltip = "With precision fast: a layer whose relative error is above this goes back to an exact kernel."
+    tooltip = f"With precision fast or sparse: {_BUDGET}"
     return _advanced("FLOAT", DEFAULT_ERROR_BUDGET, tooltip, min=0.0001, max=1.0, step=0.005, round=0.0001)
 
 
@@ -43,6 +63,88 @@ def _require_hook() -> None:
             "This ComfyUI is too old for attnswitch: it has no attention hook. "
             f"Update ComfyUI to {OLDEST_COMFYUI} or newer."
         )
+
+
+@contextlib.contextmanager
+def _naming(node: str, widget: str) -> Iterator[None]:
+    """Rewords the library's errors for someone who has nodes, not Python."""
+    from ..patcher.errors import InputError
+
+    try:
+        yield
+    except InputError as error:
+        text, remedy, _ = str(error).partition("Save a new one with")
+        remedy = remedy and "Save a new one with save_plan on AttnSwitch Report."
+        raise InputError(f"{node}, {widget}: {text}{remedy}") from None
+
+
+def _settings(
+    node: str, device: Any, backend: str = "auto", precision: str = "exact", plan: str = "", strict: bool = False,
+    error_budget: float | None = None, first_fast_step: int = 0, share: tuple[float, float] | None = None,
+) -> Any:  # fmt: skip
+    """Checks the widgets, and tests any new kernels now, while the card is still empty."""
+    from ..patcher import settings
+    from ..patcher.checks import proof
+    from . import plans
+
+    given: dict[str, Any] = {"precision": precision, "strict": strict, "sparse_share": share}
+    for widget, name, value in (
+        ("backend", "backend", backend),
+        ("error_budget", "error_budget", error_budget),
+        ("first_fast_step", "fast_steps", (first_fast_step, None) if first_fast_step else None),
+        ("plan", "plan", plan),
+    ):
+        with _naming(node, widget):
+            given[name] = plans.find(plan) if name == "plan" else value
+            chosen = settings.parse(**given)
+    if device.type == "cuda" and backend != "stock":
+        proof.prepare(device, approximate=chosen.fast)  # it says so on the console
+    return chosen
+
+
+def _share_inputs() -> dict[str, Any]:
+    def share(default: float, tooltip: str) -> tuple[Any, ...]:
+        return "FLOAT", {"default": default, "min": 0.0, "max": 1.0, "step": 0.01, "tooltip": tooltip}
+
+    return {
+        "start_percent": share(
+            0.2,
+            "Sparse attention starts after this share of the steps. 0.2 means 20%. The first steps set the "
+            "composition, so later is safer. A pair of samplers counts as one run.",
+        ),
+        "end_percent": share(1.0, "Sparse attention stops at this share of the steps. 1.0 is the end."),
+    }
+
+
+def _share(node: str, start: float, end: float) -> tuple[float, float]:
+    from ..patcher.errors import InputError
+
+    if not 0 <= start <= end <= 1:
+        raise InputError(
+            f"{node}, start_percent: it is {start:g}, and end_percent is {end:g}. "
+            "Keep both between 0 and 1, with start_percent no higher than end_percent."
+        )
+    return start, end
+
+
+def _sparse_budget() -> tuple[Any, ...]:
+    from ..patcher.settings import DEFAULT_SPARSE_BUDGET
+
+    tooltip = f"This can change the picture. It is {_BUDGET.replace('0.05 means 5%', '0.10 means 10%')}"
+    limits = {"min": 0.0001, "max": 1.0, "step": 0.01, "round": 0.0001}
+    return "FLOAT", {"default": DEFAULT_SPARSE_BUDGET, "tooltip": tooltip, **limits}
+
+
+def _patched(model: Any, node: str, widgets: dict[str, Any]) -> Any:
+    """A clone with one patch, made from this node's widgets and those of the other kind of node before it."""
+    _require_hook()
+    from .model import ModelPatch, patch_of, with_wrappers
+
+    earlier = patch_of(model)
+    by_node = {**(earlier.widgets if earlier else {}), node: widgets}
+    owner = _MODEL if _MODEL in by_node else node
+    chosen = _settings(owner, model.load_device, **by_node.get(_MODEL, {}) | by_node.get(_SPARSE, {}))
+    return with_wrappers(model, ModelPatch(chosen, owner, by_node).wrappers())
 
 
 class _Switch:
@@ -60,7 +162,8 @@ class _Switch:
                     "STRING",
                     "",
                     "A saved plan to pin, so that nothing is timed: a full path, or a file name in ComfyUI's "
-                    "input or output folder. AttnSwitch Report can save a model's.",
+                    "input or output folder. AttnSwitch Report saves one. A plan holds for one model and size only; "
+                    "at another size, calls run on stock.",
                 ),
                 "strict": _advanced("BOOLEAN", False, "Stop with an error where the named backend cannot run a call."),
                 "error_budget": _error_budget(),
@@ -73,20 +176,12 @@ class _Switch:
 
         return plans.stamp(plan or "")
 
-    @staticmethod
-    def _settings(
-        backend: str = "auto", precision: str = "exact", plan: str = "", first_fast_step: int = 0, **more: Any
-    ) -> Any:
-        _require_hook()
-        from ..patcher import settings
-        from . import plans
-
-        return settings.parse(backend, precision, plans.find(plan), fast_steps=(first_fast_step, None), **more)
-
 
 class AttnSwitchModel(_Switch):
-    DESCRIPTION = "Runs this model's attention on the fastest correct kernel, and skips what a mask hides."
-    SEARCH_ALIASES = ["attention", "flash attention", "sage attention", "xformers", "speed up"]
+    DESCRIPTION = (
+        "Makes sampling faster: runs this model's attention on the fastest correct kernel, such as Flash or Sage."
+    )
+    SEARCH_ALIASES = _ALIASES
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("The model for the sampler. Other branches from the same loader stay stock.",)
 
@@ -98,10 +193,51 @@ class AttnSwitchModel(_Switch):
         return inputs
 
     def patch(self, model: Any, **options: Any) -> tuple[Any]:
-        settings = self._settings(**options)
-        from .model import patch_model
+        return (_patched(model, _MODEL, options),)
 
-        return (patch_model(model, settings),)
+
+class AttnSwitchSparse:
+    DESCRIPTION = (
+        "Makes video and large pictures faster by skipping the attention that matters least. It can change details."
+    )
+    SEARCH_ALIASES = ["sparse attention", "faster", "speed up", "video", "wan"]
+    CATEGORY = CATEGORY
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = AttnSwitchModel.OUTPUT_TOOLTIPS
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
+        model = ("MODEL", {"tooltip": "Any diffusion model, with or without AttnSwitch Model."})
+        return {"required": {"model": model, "error_budget": _sparse_budget(), **_share_inputs()}}
+
+    def patch(
+        self, model: Any, error_budget: float | None = None, start_percent: float = 0.2, end_percent: float = 1.0
+    ) -> tuple[Any]:
+        share = _share(_SPARSE, start_percent, end_percent)
+        return (_patched(model, _SPARSE, {"precision": "sparse", "error_budget": error_budget, "share": share}),)
+
+
+class AttnSwitchWanVideoWrapper:
+    DESCRIPTION = "AttnSwitch Model and AttnSwitch Sparse in one, for the models of kijai's WanVideoWrapper."
+    SEARCH_ALIASES = ["wan", "kijai", "faster", "sparse attention"]
+    CATEGORY = CATEGORY
+    FUNCTION = "patch"
+    RETURN_TYPES = ("WANVIDEOMODEL",)
+    OUTPUT_TOOLTIPS = ("The model for WanVideo Sampler. Other branches from the same loader stay stock.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
+        model = ("WANVIDEOMODEL", {"tooltip": "From WanVideo Model Loader, with attention_mode sdpa or comfy."})
+        choices = {"backend": _backend(), "precision": _precision(), "error_budget": _sparse_budget()}
+        return {"required": {"model": model, **choices, **_share_inputs()}}
+
+    def patch(self, model: Any, start_percent: float = 0.2, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
+        _require_hook()
+        from .wan_wrapper import NODE, patch_model
+
+        share = _share(NODE, start_percent, end_percent)
+        return (patch_model(model, _settings(NODE, model.load_device, share=share, **options)),)
 
 
 class AttnSwitchVAE(_Switch):
@@ -114,14 +250,16 @@ class AttnSwitchVAE(_Switch):
         return cls._inputs(vae=("VAE", {"tooltip": "Any VAE."}))
 
     def patch(self, vae: Any, **options: Any) -> tuple[Any]:
-        settings = self._settings(**options)
+        _require_hook()
         from .vae import patch_vae
 
-        return (patch_vae(vae, settings),)
+        if options.get("plan") and options.get("backend", "auto") == "auto":
+            options["backend"] = ["auto"]  # in a list, it does not stand for the backend of the plan's model
+        return (patch_vae(vae, _settings("AttnSwitch VAE", vae.device, **options)),)
 
 
 class AttnSwitchReport:
-    DESCRIPTION = "Shows which kernel ran each kind of attention call, its gain, and why the others did not."
+    DESCRIPTION = "Shows how much of the run was attention, the time saved, what to try next, and which kernels ran."
     CATEGORY = CATEGORY
     FUNCTION = "report"
     OUTPUT_NODE = True
@@ -133,12 +271,15 @@ class AttnSwitchReport:
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
         return {
             "required": {
-                "model": ("MODEL", {"tooltip": "The model that the sampler used, from AttnSwitch Model."}),
+                "model": (
+                    "MODEL,WANVIDEOMODEL",
+                    {"tooltip": "The model that the sampler used, from an AttnSwitch node."},
+                ),
                 "latent": ("LATENT", {"tooltip": "The sampler's output. The report is of the run that made it."}),
             },
             "optional": {
                 "save_plan": _advanced(
-                    "BOOLEAN", False, "Also write the model's choices to the output folder, as a plan to pin."
+                    "BOOLEAN", False, "Also save this run's choices in the output folder, as a plan for this size."
                 )
             },
         }
@@ -149,11 +290,19 @@ class AttnSwitchReport:
         from .model import patch_of
 
         if (patch := patch_of(model)) is None:
-            text = "This model is not patched. Connect the model that comes out of AttnSwitch Model."
+            text = (
+                "This model is not patched, so it ran on ComfyUI's own attention.\n"
+                "Either AttnSwitch Model is bypassed, or this node's model does not come from it."
+            )
         else:
             text = patch.report_on(latent["samples"])
             if save_plan:
-                text += f"\n\nThe plan is saved in the output folder as {plans.save(patch.router.plan)}"
+                with _naming("AttnSwitch Report", "save_plan"):
+                    name = plans.save(patch.router.plan)
+                text += (
+                    "\n\nA plan holds for this model and size only. AttnSwitch VAE adds its calls as it decodes."
+                    f"\nThe plan is saved in the output folder as {name}"
+                )
         return {"ui": {"text": [text]}, "result": (latent, text)}
 
 
@@ -178,7 +327,7 @@ class AttnSwitchBenchmark:
                 "latent": ("LATENT", {"tooltip": "Your sampler's input latent. Its size decides the results."}),
                 "steps": ("INT", {"default": 3, "min": 2, "max": 50, "tooltip": steps}),
                 "cfg": ("FLOAT", {"default": 4.0, "min": 0.0, "max": 100.0, "step": 0.1, "tooltip": cfg}),
-                "precision": _precision("fast adds the quantised and downcast backends to the comparison."),
+                "precision": _precision("fast adds kernels that can change the picture. sparse adds sparse attention."),
             },
             "optional": {
                 "backends": _advanced(
@@ -188,9 +337,14 @@ class AttnSwitchBenchmark:
             },
         }
 
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> float:
+        return float("nan")  # each Run measures again
+
     def benchmark(self, **inputs: Any) -> dict[str, Any]:
         _require_hook()
         from . import benchmark, chart
 
-        outcome = benchmark.run(**inputs)
+        with _naming("AttnSwitch Benchmark", "backends"):
+            outcome = benchmark.run(**inputs)
         return {"ui": {"text": [str(outcome)]}, "result": (str(outcome), chart.draw(outcome))}

@@ -1,9 +1,8 @@
 """Routes a diffusion model's attention, through wrappers on a clone of its ModelPatcher."""
 
-import dataclasses
-import functools
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,65 +13,19 @@ from ..patcher import ops
 from ..patcher.report import Report
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
-from . import rebinding, runs
-from .attention import HOOK, Attention, attend
+from . import interception, steps, watching
+from .attention import HOOK
+from .overrides import Override
+from .passes import Pass
+from .runs import Run
 
-_KEY = "attnswitch"
+KEY = "attnswitch"
+_KINDS = (WrappersMP.OUTER_SAMPLE, WrappersMP.SAMPLER_SAMPLE, WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL)
 _REMEMBERED_RUNS = 64
-_BLOCK_KEYS = ("block_type", "block", "block_index")
-
-
-class _Pass:
-    """One forward pass. Another node's override keeps its say, and what that passes on is routed."""
-
-    def __init__(self, router: Router, options: dict[str, Any]) -> None:
-        self.router, self.other = router, options.get(HOOK)
-        self.branch = tuple(options.get("cond_or_uncond", ()))
-        self.calls = 0
-        self.places: dict[tuple[Any, ...], int] = {}
-
-    def override(self, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-        if self.other is None:
-            return self.route(stock, *args, **kwargs)
-        routed = functools.partial(self.route, stock)
-        if torch.compiler.is_compiling():
-            return self.other(routed, *args, **kwargs)
-        before = self.calls
-        out = self.other(functools.update_wrapper(routed, stock), *args, **kwargs)
-        if self.calls == before:
-            self.router.note(
-                "Another node's attention override ran some calls itself, uncounted. "
-                "Bypass that node to let attnswitch choose for them."
-            )
-        return out
-
-    def route(self, stock: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-        if torch.compiler.is_compiling():
-            return attend(None, None, stock, *args, **kwargs)
-        self.calls += 1
-        # Only the error budget tells layers apart.
-        layer = self._layer(kwargs.get("transformer_options") or {}) if self.router.settings.fast else ""
-        return attend(self.router, self.router.context("model", layer, self.branch), stock, *args, **kwargs)
-
-    def _layer(self, options: dict[str, Any]) -> str:
-        """The block, where the model tells it, and the call's place there: the same at every step."""
-        block = tuple(map(options.get, _BLOCK_KEYS))
-        place = self.places[block] = self.places.get(block, 0) + 1
-        return _layer_name(block, place)
-
-
-@functools.lru_cache(maxsize=4096)
-def _layer_name(block: tuple[Any, ...], place: int) -> str:
-    kind, stage, index = block
-    words = [*(stage if isinstance(stage, tuple) else [stage]), kind, None if index is None else f"block {index}"]
-    return " ".join([*(str(word) for word in words if word is not None), f"attention {place}"])
-
-
-def _step(options: dict[str, Any]) -> int | None:
-    schedule, now = options.get("sample_sigmas"), options.get("sigmas")
-    if schedule is None or now is None:
-        return None
-    return int((schedule[1:] >= float(now.max()) * (1 - 1e-5)).sum())
+_UNDER_COMPILE = (
+    "Under torch.compile, only calls to ComfyUI's exact attention are routed. "
+    "Those with a quantised kernel, full precision or another node's code stay as they are, uncounted."
+)
 
 
 def _fingerprint(samples: Any) -> list[float]:
@@ -85,50 +38,98 @@ def _fingerprint(samples: Any) -> list[float]:
 class ModelPatch:
     """Holds no model between runs, so it keeps no weights alive."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.router = Router(settings)
-        self._swaps: dict[nn.Module, list[rebinding.Swap]] = {}  # several GPUs have a copy of the model each
+    def __init__(self, settings: Settings, node: str = "AttnSwitch Model", widgets: Any = None) -> None:
+        self.router, self.node = Router(settings), node
+        self.widgets = widgets  # of the nodes that made it, for a later node to build on
+        self.run = Run(self.router, node)
         self._compiled = False
+        self._place: tuple[int, int] | None = None
+        self._override: Override | None = None
         self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
+
+    def wrappers(self) -> dict[str, Callable[..., Any]]:
+        return dict(zip(_KINDS, (self, self.sample, self.step, self.forward), strict=True))
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Around one sampler's whole run."""
         self.begin(executor.class_obj.model_options)
         try:
-            with runs.counted(self.router, "attnswitch") as run:
+            with self.run.naming_the_node():
                 samples = executor(*args, **kwargs)
-        finally:
-            self._swaps.clear()
-        self._reports.appendleft((_fingerprint(samples), run.report))
+        except BaseException:
+            self.run.end("stopped early")
+            raise
+        self._reports.appendleft((_fingerprint(samples), self.run.end()))
         return samples
 
     def begin(self, model_options: dict[str, Any]) -> None:
-        # The compile node would take a graph that it traced before this patch for one traced with it.
-        # Copies of the attention methods tell the two apart.
+        self.run, self._place = Run(self.router, self.node), None
         self._compiled = "torch_compile_kwargs" in model_options
+        self.router.start_run()
+
+    def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Around the steps, once the model is loaded."""
+        with self.router.sampling():
+            return executor(*args, **kwargs)
+
+    def step(self, executor: Any, model: Any, conds: Any, x: Any, sigma: Tensor, model_options: dict[str, Any]) -> Any:
+        """Around the passes of one step. ControlNets run in here, before the model's own pass."""
+        self._set_step(model, {**model_options.get("transformer_options", {}), "sigmas": sigma})
+        if "multigpu_clones" in model_options and any("control" in cond for side in conds for cond in side or ()):
+            self.run.miss("ControlNet", "it runs in another thread when several GPUs share the work")
+        with self.routing(Pass(self.run, "controlnet"), model.diffusion_model):
+            return executor(model, conds, x, sigma, model_options)
 
     def forward(
         self, executor: Any, x: Any, t: Tensor, c_concat: Any = None, c_crossattn: Any = None,
         control: Any = None, transformer_options: dict[str, Any] | None = None, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        """Around one forward pass. The hook is set this late so that the order of nodes does not matter."""
-        options, router, model = transformer_options or {}, self.router, executor.class_obj
-        if router.settings.fast and (step := _step(options)) is not None:
-            router.set_step(step, len(options["sample_sigmas"]) - 1)
-        if any(map(options.get("patches_replace", {}).get, ("attn1", "attn2"))):
-            router.note("Another node has replaced the attention of some blocks. Those are not counted.")
-        if model not in self._swaps:
-            self._swaps[model] = rebinding.swaps(model.diffusion_model, every=self._compiled)
-        this = _Pass(router, options)
-        # Gradient checkpointing would recompute after the swaps are undone, and so on another route.
-        with ops.current(router), rebinding.swapped([] if torch.is_grad_enabled() else self._swaps[model], this.route):
-            return executor(x, t, c_concat, c_crossattn, control, {**options, HOOK: this.override}, **kwargs)
+        """Around one forward pass. Other overrides are read this late so that the order of nodes does not matter."""
+        options, model = dict(transformer_options or {}), executor.class_obj
+        if not interception.is_handling():
+            self._set_step(model, options)
+        this = Pass(self.run, "model", tuple(options.get("cond_or_uncond", ())))
+        if torch.is_grad_enabled():
+            options[HOOK] = this.for_training(options.get(HOOK))
+        elif (other := options.get(HOOK)) is not None:
+            if (override := self._override) is None or override.function is not other:
+                override = self._override = Override(other)
+            options[HOOK] = this.beside(override)
+        with self.routing(this, model.diffusion_model, whole_model=True):
+            return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
 
-    def _text(self, report: Report) -> str:
-        notes = [*(f"{line}." for line in runs.fallbacks(self.router.settings, report)), *report.notes]
-        if not report.calls and not notes:
-            notes.append("Either no step ran, or this model has attention of its own, which stays stock.")
-        return str(dataclasses.replace(report, notes=notes))
+    def _set_step(self, model: Any, options: dict[str, Any]) -> None:
+        settings = self.router.settings
+        if not settings.fast or (step := steps.own_step(options)) is None:
+            # Reading the sigmas makes the host wait, and exact routes need only know that a new step has begun.
+            self.router.set_step(self.run.passes)
+            return
+        schedule = options["sample_sigmas"]
+        if self._place is None and settings.sparse:
+            self._place = steps.place(schedule, model.model_sampling.percent_to_sigma)
+        before, total = self._place or (0, len(schedule) - 1)
+        self.router.set_step(before + step, total)
+
+    @contextlib.contextmanager
+    def routing(self, this: Pass, model: nn.Module, whole_model: bool = False) -> Iterator[None]:
+        """Routes this thread's calls. The run's first pass is also watched for attention that gets past."""
+        run, first = self.run, not self.run.passes
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(ops.current(self.router))
+            if not torch.is_grad_enabled():  # a recomputation for gradients would come too late to be intercepted
+                if first and (self._compiled or watching.is_compiled(model)):
+                    self._compiled = True
+                    self.router.note(_UNDER_COMPILE)
+                stack.enter_context(interception.handled_by(this.route))
+                if (first or run.calls_torch) and not self._compiled:
+                    stack.enter_context(watching.Watch(this.route_sdpa, run.miss))
+                if first and whole_model and not self._compiled:
+                    stack.enter_context(watching.silent_modules(model, lambda: run.seen, run.miss))
+            yield
+        if whole_model:
+            run.passes += 1
+            if first:
+                run.require_calls()
 
     def report_on(self, samples: Any) -> str:
         """Of the run that made these samples, even if this model has run in another sampler since."""
@@ -137,31 +138,22 @@ class ModelPatch:
         wanted = _fingerprint(samples)
         for mark, report in self._reports:
             if mark == wanted:
-                return self._text(report)
+                return str(report)
         return (
-            "This latent did not come straight from a sampler that used this model. "
-            f"The model's latest run, which may be from an earlier prompt:\n\n{self._text(self._reports[0][1])}"
+            "This latent did not come straight from a sampler that used this model.\n"
+            f"The model's latest run, which may be from an earlier prompt:\n\n{self._reports[0][1]}"
         )
 
 
-def _wrapped(model: Any, wrappers: dict[str, Callable[..., Any]]) -> Any:
+def with_wrappers(model: Any, wrappers: dict[str, Callable[..., Any]]) -> Any:
+    """A clone that has these in place of any earlier patch's."""
     clone = model.clone()
-    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
-        clone.remove_wrappers_with_key(kind, _KEY)  # the later of two nodes decides
+    for kind in _KINDS:
+        clone.remove_wrappers_with_key(kind, KEY)
         if kind in wrappers:
-            clone.add_wrapper_with_key(kind, _KEY, wrappers[kind])
+            clone.add_wrapper_with_key(kind, KEY, wrappers[kind])
     return clone
 
 
-def patch_model(model: Any, settings: Settings) -> Any:
-    patch = ModelPatch(settings)
-    return _wrapped(model, {WrappersMP.OUTER_SAMPLE: patch, WrappersMP.APPLY_MODEL: patch.forward})
-
-
-def with_forward(model: Any, forward: Callable[..., Any]) -> Any:
-    """A clone that has this around each forward pass, in place of any patch."""
-    return _wrapped(model, {WrappersMP.APPLY_MODEL: forward})
-
-
 def patch_of(model: Any) -> ModelPatch | None:
-    return next(iter(model.get_wrappers(WrappersMP.OUTER_SAMPLE, _KEY)), None)
+    return next(iter(model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)), None)

@@ -1,12 +1,18 @@
 """Plans in ComfyUI's own folders."""
 
 import os
+import weakref
 from pathlib import Path
 
 import folder_paths
+from comfy_execution.utils import get_executing_context
 
 from ..patcher.errors import InputError
 from ..patcher.routing.plan import Plan
+from ..patcher.routing.router import Router
+
+vae_routers: "weakref.WeakSet[Router]" = weakref.WeakSet()  # of the AttnSwitch VAE nodes in ComfyUI's cache
+_saved: list[tuple[str | None, Path, Plan]] = []  # by the latest prompt that saved any
 
 
 def find(name: str) -> str | None:
@@ -18,7 +24,7 @@ def find(name: str) -> str | None:
             return path
     raise InputError(
         f"There is no plan {name!r}. Give a full path or a file in ComfyUI's input or output folder, "
-        "or leave plan empty to tune here."
+        "or leave the box empty."
     )
 
 
@@ -30,9 +36,30 @@ def stamp(name: str) -> str:
         return "missing"  # running the node says so
 
 
-def save(plan: Plan) -> str:
+def _prompt() -> str | None:
+    return getattr(get_executing_context(), "prompt_id", None)
+
+
+def save(model_plan: Plan) -> str:
+    """Writes the model's choices and the VAEs' to a new file in the output folder, and gives its name."""
+    plan = model_plan.merged(*(router.plan for router in list(vae_routers)))
     output = folder_paths.get_output_directory()
     folder, stem, counter, *_ = folder_paths.get_save_image_path("attnswitch_plan", output)
     path = Path(folder) / f"{stem}_{counter:05}_.json"
     plan.save(path)
+    _saved[:] = [*(entry for entry in _saved if entry[0] == _prompt()), (_prompt(), path, plan)]
     return path.name
+
+
+def add_to_saved(router: Router) -> list[str]:
+    """A VAE decodes after the report has saved its plan, so it adds its choices then. Gives lines for the console."""
+    lines = []
+    for index, (prompt, path, plan) in enumerate(_saved):
+        if prompt == _prompt() and (fuller := plan.merged(router.plan)).choices != plan.choices:
+            _saved[index] = prompt, path, fuller
+            try:
+                fuller.save(path)
+                lines.append(f"added to the plan {path.name}")
+            except InputError as error:  # the picture matters more
+                lines.append(str(error))
+    return lines

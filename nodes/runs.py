@@ -1,15 +1,23 @@
-"""The start and end of a run: a fresh count, then one line on the console."""
+"""One run of a patched model or VAE: a fresh count, what it missed, then its report and console lines."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
 
+from ..patcher.errors import BackendUnavailable
 from ..patcher.report import Report
 from ..patcher.routing.offers import STOCK
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
+from ..patcher.verdict import Wording
 
 _log = logging.getLogger("attnswitch")
+_WORDING = Wording(
+    sparse="add AttnSwitch Sparse, or set precision to sparse",
+    fast="set precision to fast",
+    budget="raise error_budget on the AttnSwitch node",
+    measure="AttnSwitch Benchmark measures it",
+)
 
 
 def refusal(report: Report, backend: str) -> str:
@@ -20,22 +28,60 @@ def refusal(report: Report, backend: str) -> str:
     return next(reasons, report.calls[0].reason)
 
 
-def fallbacks(settings: Settings, report: Report) -> list[str]:
+def _fallbacks(settings: Settings, report: Report) -> list[str]:
     asked = (name for name in settings.backends[:1] if name != STOCK)
-    return [f"{name} was not used: {why}" for name in asked if (why := refusal(report, name))]
+    lines = [f"{name} was not used: {why}" for name in asked if (why := refusal(report, name))]
+    if unplanned := sum(row.count for row in report.calls if "not in the pinned plan" in row.reason):
+        lines.append(
+            f"The plan lacks {unplanned} of the calls, which ran on stock. A plan holds only the models and sizes "
+            "that it was saved with: clear the plan box, or save a new one"
+        )
+    return lines
 
 
 class Run:
-    report: Report  # set when the run ends
+    def __init__(self, router: Router, node: str, label: str = "attnswitch") -> None:
+        self.router, self.node, self.label = router, node, label
+        self.seen = 0  # calls that were routed or named as missed
+        self.passes = 0
+        self.calls_torch = False  # whether the model was seen to call torch's attention directly
+        self._missed: dict[str, str] = {}
+        router.reset()
 
+    def miss(self, name: str, reason: str) -> None:
+        self.seen += 1
+        self._missed[name] = reason
 
-@contextlib.contextmanager
-def counted(router: Router, label: str) -> Iterator[Run]:
-    router.reset()
-    run, ending = Run(), ["stopped early"]
-    try:
-        yield run
-        ending = []
-    finally:
-        report = run.report = router.report()
-        _log.info("%s: %s", label, "; ".join([report.summary(), *fallbacks(router.settings, report), *ending]))
+    def report(self) -> Report:
+        report = self.router.report(_WORDING)
+        report.not_reached.update(self._missed)
+        report.notes[:0] = [f"{line}." for line in _fallbacks(self.router.settings, report)]
+        return report
+
+    def require_calls(self) -> None:
+        """With `strict`, a named backend must have had calls to run."""
+        settings = self.router.settings
+        if settings.strict and settings.backends and not (report := self.router.report()).calls:
+            report.not_reached.update(self._missed)
+            why = "; ".join(report.missed()) or "the model has attention of its own"
+            raise BackendUnavailable(f"No call reached {settings.backends[0]} ({why}). Turn strict off to run anyway.")
+
+    def end(self, *remarks: str) -> Report:
+        """Writes the console lines."""
+        report = self.report()
+        missed = [f"not reached: {line}" for line in report.missed()]
+        parts = [report.summary(), *_fallbacks(self.router.settings, report), *missed, *remarks]
+        verdict = report.verdict if report.sampling_seconds else []
+        _log.info("%s: %s", self.label, "\n  ".join(["; ".join(parts), *verdict]))
+        return report
+
+    @contextlib.contextmanager
+    def naming_the_node(self) -> Iterator[None]:
+        """ComfyUI shows an error on the sampler, though the widgets to change are on our node."""
+        try:
+            yield
+        except BackendUnavailable as error:
+            if str(error).startswith(self.node):
+                raise
+            text = str(error).replace("Choose backend='auto'", "Set backend to auto")
+            raise BackendUnavailable(f"{self.node}, backend: {text}") from None

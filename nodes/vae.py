@@ -1,22 +1,26 @@
 """Routes one VAE's attention. The patched VAE shares the loader's weights and its place in memory."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from comfy.ldm.modules.diffusionmodules import model as blocks
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..patcher import device as devices
 from ..patcher import ops
 from ..patcher.call import Call, Options
 from ..patcher.hosts import sdpa
 from ..patcher.routing.context import Host
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
-from . import rebinding, runs
-from .attention import Attention, attend, unknown_kernel
+from . import interception, plans
+from .attention import Attention, outside_recording, unknown_kernel
+from .passes import Pass
+from .runs import Run
 
 _STOCK = (blocks.pytorch_attention, blocks.xformers_attention, blocks.normal_attention)
 _SLOTS = ("optimized_attention", "optimized_vae_attention")
@@ -32,7 +36,11 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
         query, key, value = (_tokens_first(x).contiguous() for x in (q, k, v))
         return sdpa.in_graph(ops.CURRENT, query, key, value).mT.reshape(q.shape)
     query, key, value = sdpa.autocast(*map(_tokens_first, (q, k, v)))
-    call = Call(query, key, value, None, Options(q.shape[1] ** -0.5))
+    call, context = Call(query, key, value, None, Options(q.shape[1] ** -0.5)), router.context("vae", layer)
+    avoids_sdpa = devices.describe(q.device).kind == "rocm" and stock is not blocks.pytorch_attention
+    if avoids_sdpa and not router.settings.backends:
+        router.count_stock(call, context, "torch's attention can crash in a VAE on AMD, so nothing is raced")
+        return stock(q, k, v)
 
     def run_stock(part: Call) -> Tensor:
         queries, keys, values = (x[:, 0].mT for x in (part.q, part.k, part.v))
@@ -41,26 +49,38 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
         return _tokens_first(stock(queries, keys, values))
 
     host = Host(run_stock, unknown_kernel, f"ComfyUI VAE {stock.__name__}", lambda: _tokens_first(stock(q, k, v)))
-    out = router.attend(call, host, router.context("vae", layer))
-    return out.mT.reshape(q.shape)
+    with outside_recording():
+        return router.attend(call, host, context).mT.reshape(q.shape)
+
+
+@contextlib.contextmanager
+def _blocks_routed(model: nn.Module, router: Router) -> Iterator[None]:
+    """Each attention block keeps its function in an attribute."""
+    with contextlib.ExitStack() as undo:
+        for name, module in model.named_modules():
+            for slot in _SLOTS:
+                if (stock := vars(module).get(slot)) in _STOCK:
+                    undo.callback(setattr, module, slot, stock)
+                    setattr(module, slot, functools.partial(_attend, router, name, stock))
+        yield
 
 
 def _routed(action: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         router, model = self.attnswitch_router, self.first_stage_model
-        run = getattr(super(_Routed, self), action)
-        if model is None:
-            return run(*args, **kwargs)
-        found = rebinding.swaps(model) + [
-            rebinding.Swap(module, slot, functools.partial(_attend, router, name, stock))
-            for name, module in model.named_modules()
-            for slot in _SLOTS
-            if (stock := vars(module).get(slot)) in _STOCK
-        ]
-        with runs.counted(router, f"attnswitch, VAE {action.replace('_', ' ')}"), ops.current(router):
-            route = functools.partial(attend, router, router.context("vae", "the VAE"))
-            with rebinding.swapped(found, route):
-                return run(*args, **kwargs)
+        original = getattr(super(_Routed, self), action)
+        if model is None or interception.is_handling():  # such as a decode that turns to tiles
+            return original(*args, **kwargs)
+        run = Run(router, "AttnSwitch VAE", f"attnswitch, VAE {action.replace('_', ' ')}")
+        try:
+            handled = interception.handled_by(Pass(run, "vae").route)
+            with run.naming_the_node(), ops.current(router), _blocks_routed(model, router), handled:
+                out = original(*args, **kwargs)
+        except BaseException:
+            run.end("stopped early")
+            raise
+        run.end(*plans.add_to_saved(router))
+        return out
 
     return method
 
@@ -79,4 +99,5 @@ def patch_vae(vae: Any, settings: Settings) -> Any:
     patched = copy.copy(vae)
     patched.__class__ = _routed_class(vae.__class__)  # so the patch survives another node's copy of it
     patched.attnswitch_router = Router(settings)
+    plans.vae_routers.add(patched.attnswitch_router)
     return patched

@@ -16,6 +16,8 @@ FAMILIES = {
     "pixart": (4096, "EmptyLatentImage"),
     "hunyuan_dit": (64, "EmptyLatentImage"),
     "qwen_image": (64, "EmptySD3LatentImage"),
+    "z_image": (64, "EmptySD3LatentImage"),
+    "ltx2": (128, "EmptyLTXVLatentVideo"),
 }
 _FROM_FILE = ("sd15", "wan", "hunyuan_video", "ltxv")
 _nonces = itertools.count()  # so that ComfyUI's cache never answers for a new workflow's sampler
@@ -23,6 +25,11 @@ _nonces = itertools.count()  # so that ComfyUI's cache never answers for a new w
 
 def switch(backend="auto", precision="exact", **advanced):
     return "AttnSwitchModel", {"backend": backend, "precision": precision, **advanced}
+
+
+def sparse(error_budget=0.1, start_percent=0.2, end_percent=1.0):
+    inputs = {"error_budget": error_budget, "start_percent": start_percent, "end_percent": end_percent}
+    return "AttnSwitchSparse", inputs
 
 
 def node(kind, **inputs):
@@ -33,7 +40,7 @@ def workflow(name, *patches, condition=None, size=None, tokens=16, live=0, seed=
     """Loader, `patches` (each a node's name and inputs), KSampler and report."""
     (width, empty), graph = FAMILIES[name], {}
     size = size or (320 if name == "pixart" else 128)  # PixArt divides by zero at 128
-    live = live or tokens * (name in ("ltxv", "hunyuan_dit"))  # these fail without a text mask
+    live = live or tokens * (name in ("ltxv", "ltx2", "hunyuan_dit"))  # these fail without a text mask
     cfg = 1.0 if name == "hunyuan_video" else cfg  # its own mask code takes no batch of two
 
     def add(key, kind, /, **inputs):
@@ -51,6 +58,8 @@ def workflow(name, *patches, condition=None, size=None, tokens=16, live=0, seed=
         for index, key in enumerate(["positive", "negative"])
     )
     latent = add("latent", empty, width=size, height=size, batch_size=1, **({"length": 9} if "Video" in empty else {}))
+    if name == "ltx2":
+        latent = add("sound", "TinySound", latent=latent)
     if condition in ("style", "guide"):
         add("stand_ins", "TinyStandIns", width=width)
     if condition in ("guide", "control"):

@@ -1,14 +1,17 @@
 """ComfyUI's web page in a real Chromium. As a script, it redraws the screenshots in docs/images."""
 
 import contextlib
+import io
 import shutil
 import urllib.parse
 
 import comfy_server
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 REPORT, BENCHMARK = "Faster attention with a report", "Compare attention backends"
+SPARSE = "Sparse attention for Wan video"
 
 
 @contextlib.contextmanager
@@ -65,3 +68,8 @@ if __name__ == "__main__":
             page.mouse.move(900, 20)
             page.wait_for_timeout(5000)  # for the image to load and the notice to fade
             page.screenshot(path=comfy_server.PROJECT / "docs" / "images" / f"{stem}.png")
+        load_example(page, SPARSE)
+        page.wait_for_timeout(2000)
+        page.evaluate("document.querySelectorAll('.p-dialog-mask, .p-toast').forEach((box) => box.remove())")
+        thumbnail = Image.open(io.BytesIO(page.screenshot(clip={"x": 620, "y": 80, "width": 560, "height": 480})))
+        thumbnail.convert("RGB").resize((400, 343)).save(comfy_server.PROJECT / "example_workflows" / f"{SPARSE}.jpg")

@@ -152,15 +152,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def start(flags=("--use-pytorch-cross-attention",)):
-    """A server on the CPU with attnswitch and the test nodes. It tunes into a cache of its own."""
+def start(flags=("--use-pytorch-cross-attention",), packs=()):
+    """A server on the CPU with attnswitch, the test nodes and these packs. It tunes into a cache of its own."""
     source, python, models = install()
     with tempfile.TemporaryDirectory(prefix="comfy-base-") as name:
         base = Path(name)
         (base / "models").symlink_to(models)
         (base / "custom_nodes").mkdir()
         (base / "custom_nodes" / PACK).symlink_to(PROJECT)
-        (base / "custom_nodes" / "tiny_pack").symlink_to(HERE / "tiny_pack")
+        for pack in (HERE / "tiny_pack", *packs):
+            (base / "custom_nodes" / pack.name).symlink_to(pack)
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             port = probe.getsockname()[1]

@@ -28,13 +28,19 @@ def test_each_backend_gets_time_memory_difference_and_a_bar(comfy):
 
 def test_a_list_of_backends_narrows_the_race_and_a_typo_is_named(comfy):
     assert list(rows(comfy.run(benchmark("pixart", backends=" chunked, "))["outputs"])) == ["stock", "auto", "chunked"]
-    with pytest.raises(ComfyError, match="Unknown backend 'chunkd'. Did you mean 'chunked'"):
+    with pytest.raises(
+        ComfyError, match="AttnSwitch Benchmark, backends: Unknown backend 'chunkd'. Did you mean 'chunked'"
+    ):
         comfy.run(benchmark("pixart", backends="chunkd"))
 
 
 def test_the_benchmark_says_why_a_backend_did_not_run_its_calls(comfy):
-    graph = benchmark("flux", ("TinyOverride", {"kind": "split"}), backends="chunked")
-    assert comfy.run(graph)["outputs"]["report"]["text"][0].count("Another node's attention override") == 1
+    graph = benchmark("flux", ("TinyOverride", {"kind": "sharper_later"}), backends="chunked")
+    for _ in range(2):
+        history = comfy.run(graph)
+        assert "report" not in history["status"]["messages"][1][1]["nodes"], "it must not come from the cache"
+    assert list(rows(history["outputs"])) == ["stock"]
+    assert "auto, chunked: no attention call reached it" in history["outputs"]["report"]["text"][0]
     graph = benchmark("flux", precision="fast", backends="downcast")
     graph["report"]["inputs"]["error_budget"] = 0.0001
     assert "over the budget of 0.01%" in comfy.run(graph)["outputs"]["report"]["text"][0]

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import comfy_page
@@ -18,11 +19,11 @@ def page(request):
 def test_the_example_runs_and_its_report_shows_on_the_node(comfy, page):
     comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
     text = comfy_page.run(page, comfy)
-    assert text.startswith("12 attention calls") and "2x8x256x256x40" in text
+    assert "12 attention calls" in text and "2x8x256x256x40" in text
     assert "attention calls" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
 
     page.evaluate("app.graph.findNodesByType('KSampler')[0].widgets.find((w) => w.name == 'steps').value = 3")
-    assert comfy_page.run(page, comfy).startswith("18 attention calls")
+    assert "18 attention calls" in comfy_page.run(page, comfy)
 
 
 def test_the_report_is_still_there_after_a_visit_to_another_tab(comfy, page):
@@ -33,3 +34,40 @@ def test_the_report_is_still_there_after_a_visit_to_another_tab(comfy, page):
     page.locator(".workflow-tab", has_text=comfy_page.REPORT).last.click()
     comfy_page.wait_for_text(page, text)
     assert page.locator(".attnswitch-report:visible").input_value() == text
+
+
+def test_a_report_in_a_subgraph_survives_a_change_of_tab_and_is_marked_after_a_cancelled_run(comfy, page):
+    shown = """(start) => [...app.rootGraph.subgraphs.values()].flatMap((graph) => graph.nodes)
+        .some((node) => node.widgets.at(-1).element.value.startsWith(start))"""
+    comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
+    page.evaluate("void app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('AttnSwitchReport')))")
+    page.get_by_test_id("queue-button").click()
+    page.wait_for_function(shown, arg="Attention took")
+    comfy.until(lambda: not comfy.get("/queue")["queue_running"], "the workflow")
+    comfy_page.load_example(page, comfy_page.BENCHMARK)
+    page.locator(".workflow-tab", has_text=comfy_page.REPORT).last.click()
+    page.wait_for_function(shown, arg="Attention took", timeout=30_000)
+
+    page.evaluate("app.graph.findNodesByType('KSampler')[0].widgets.find((w) => w.name == 'steps').value = 9999")
+    start = len(comfy.log())
+    page.get_by_test_id("queue-button").click()
+    comfy.until(lambda: "/9999" in comfy.log()[start:], "the first step")
+    comfy.post("/interrupt")
+    page.wait_for_function(shown, arg="OLD REPORT: the latest run was cancelled", timeout=30_000)
+
+
+def test_no_nodes_of_an_example_overlap_in_the_new_node_style(page):
+    style = "(on) => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)"
+    page.evaluate(style, True)
+    try:
+        for name in (comfy_page.REPORT, comfy_page.BENCHMARK, comfy_page.SPARSE):
+            comfy_page.load_example(page, name)
+            page.wait_for_function("document.querySelectorAll('.lg-node').length === app.graph.nodes.length")
+            boxes = page.locator(".lg-node").evaluate_all(
+                "(nodes) => nodes.map((node) => ({id: node.dataset.nodeId, ...node.getBoundingClientRect().toJSON()}))"
+            )
+            for a, b in itertools.combinations(boxes, 2):
+                apart = any(x["right"] <= y["left"] or x["bottom"] <= y["top"] for x, y in ((a, b), (b, a)))
+                assert apart, (name, a, b)
+    finally:
+        page.evaluate(style, False)

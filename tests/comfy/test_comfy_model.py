@@ -2,7 +2,7 @@ import re
 import time
 
 import pytest
-from comfy_graphs import difference, node, run, switch, workflow
+from comfy_graphs import difference, node, run, sparse, switch, workflow
 from comfy_server import ComfyError
 
 ROUNDING = 2e-5  # relative, after two float32 steps
@@ -13,8 +13,12 @@ def override(kind):
     return "TinyOverride", {"kind": kind}
 
 
+def summary(text):
+    return re.search(r".*attention call.*", text)[0]
+
+
 def calls(text, on=r"\w+"):
-    return sum(map(int, re.findall(rf"(\d+) on {on}", text.splitlines()[0])))
+    return sum(map(int, re.findall(rf"(\d+) on {on}", summary(text))))
 
 
 @pytest.mark.parametrize(
@@ -22,7 +26,7 @@ def calls(text, on=r"\w+"):
     [
         ("sd15", {}, 12, "none"),
         ("sd15", {"condition": "area"}, 24, "none"),
-        ("sd15", {"condition": "control"}, 12, "none"),  # the ControlNet's own calls stay stock
+        ("sd15", {"condition": "control"}, 16, "none"),
         ("flux", {}, 4, "none"),
         ("flux", {"condition": "style", "cfg": 1.0}, 4, "bias"),
         ("flux", {"condition": "regions", "size": 384, "tokens": 48, "cfg": 1.0}, 4, "groups"),
@@ -32,6 +36,8 @@ def calls(text, on=r"\w+"):
         ("qwen_image", {"live": 11}, 2, "padding"),
         ("pixart", {}, 4, "none"),
         ("hunyuan_dit", {}, 6, "none"),
+        ("z_image", {}, 6, "none"),
+        ("ltx2", {"live": 11}, 12, "padding"),
     ],
 )
 def test_patched_latents_agree_with_stock_and_stock_stays_stock(comfy, name, options, count, form):
@@ -41,6 +47,7 @@ def test_patched_latents_agree_with_stock_and_stock_stays_stock(comfy, name, opt
         patched = run(comfy, workflow(name, switch(backend, strict=True), **options))
         assert difference(patched.values, stock.values) < ROUNDING
         assert calls(patched.text) == count
+        assert "Not reached" not in patched.text
         assert re.search(rf"float32 +{form}", patched.text), patched.text
     assert calls(patched.text, "chunked") == count
     assert (patched.values != stock.values).any(), "another kernel rounds differently"
@@ -72,28 +79,110 @@ def test_another_node_keeps_its_effect_before_and_after_the_patch(comfy, other):
         assert calls(patched.text, "chunked") == 4
 
 
-def test_an_override_that_picks_its_own_kernel_is_reported(comfy):
-    text = run(comfy, workflow("flux", switch(), override("split"))).text
-    assert text.startswith("no attention call was reached")
-    assert "Another node's attention override" in text
+@pytest.mark.parametrize(("kind", "label"), [("split", "split"), ("quantised", "quantised")])
+def test_another_nodes_choice_of_kernel_becomes_stock(comfy, kind, label):
+    plain, theirs = run(comfy, workflow("flux")), run(comfy, workflow("flux", override(kind)))
+    kept = run(comfy, workflow("flux", switch(), override(kind)))
+    assert kept.values.tobytes() == theirs.values.tobytes()
+    assert calls(kept.text, "stock") == 4 and f"model ({label})" in kept.text
+    named = run(comfy, workflow("flux", override(kind), switch("chunked", strict=True)))
+    assert calls(named.text, "chunked") == 4 and difference(named.values, plain.values) < ROUNDING
+
+
+@pytest.mark.parametrize("kind", ["slightly_sharper", "sharper_later"])
+def test_an_override_that_computes_something_else_keeps_its_say_and_is_named(comfy, kind):
+    theirs, start = run(comfy, workflow("flux", override(kind))), len(comfy.log())
+    patched = run(comfy, workflow("flux", switch("chunked"), override(kind)))
+    assert patched.values.tobytes() == theirs.values.tobytes()
+    assert f"{kind}: this node" in patched.text and "ypass" not in patched.text
+    assert f"{kind}: this node" in comfy.log()[start:]
+    with pytest.raises(ComfyError, match=f"AttnSwitch Model, backend: No call reached chunked .*{kind}"):
+        comfy.run(workflow("flux", switch("chunked", strict=True), override(kind)))
+
+
+@pytest.mark.parametrize(("kind", "count"), [("without_options", 12), ("on_torch", 12), ("by_hand", 10)])
+def test_attention_in_another_packs_code_is_routed_or_named(comfy, kind, count):
+    other = ("TinyReplace", {"kind": kind})
+    theirs, patched = (run(comfy, workflow("sd15", other, *more)) for more in ([], [switch("chunked")]))
+    assert difference(patched.values, theirs.values) < ROUNDING
+    assert calls(patched.text, "chunked") == count
+    assert ("by_hand in tiny_pack/packs.py: it computes" in patched.text) == (kind == "by_hand")
+
+
+def test_a_request_for_float32_gets_float32_attention(comfy):
+    done = run(comfy, workflow("flux", switch("cpu"), ("TinyUpcast", {}), steps=1, cfg=1.0))
+    dtype, misrounded = done.state["calls"]
+    assert dtype == "torch.float16" and misrounded < 0.02 and re.search(r"float32 +none +cpu", done.text)
+
+
+def test_the_report_and_the_console_open_with_a_verdict(comfy):
+    start = len(comfy.log())
+    lines = run(comfy, workflow("flux", switch(), steps=4)).text.splitlines()
+    assert re.match(r"Attention took (about \d+|under 1)% of the sampling time", lines[0])
+    assert lines[1].startswith("No time was saved") and lines[0] in comfy.log()[start:]
+
+
+def test_the_sparse_node_and_the_model_node_combine_in_either_order(comfy):
+    for order in (1, -1):
+        nodes = [switch("chunked"), sparse(0.07, 0.3, 0.9)][::order]
+        asked = run(comfy, workflow("flux", *nodes, ("TinySteps", {}))).state["settings"]
+        assert (asked["backend"], asked["precision"]) == (["chunked"], "sparse")
+        assert (asked["error_budget"], asked["sparse_share"]) == (0.07, [0.3, 0.9])
+    with pytest.raises(ComfyError, match="AttnSwitch Sparse, start_percent: it is 0.8"):
+        comfy.run(workflow("flux", sparse(0.1, 0.8, 0.5)))
+
+
+@pytest.mark.parametrize("name", ["wan", "sd15"])
+def test_a_pair_of_samplers_counts_as_one_run_and_denoise_joins_it_late(comfy, name):
+    graph = workflow(name, sparse(), ("TinySteps", {}), steps=10, cfg=1.0, size=64)
+    shared = {key: value for key, value in graph["sample"]["inputs"].items() if key not in ("seed", "denoise")}
+    shared.update(noise_seed=0, return_with_leftover_noise="enable")
+    graph["high"] = node("KSamplerAdvanced", **shared, add_noise="enable", start_at_step=0, end_at_step=4)
+    shared["latent_image"] = ["high", 0]
+    graph["sample"] = node("KSamplerAdvanced", **shared, add_noise="disable", start_at_step=4, end_at_step=10)
+    assert run(comfy, graph).state["steps"] == [[step, 10] for step in range(10)]
+    graph = workflow(name, sparse(), ("TinySteps", {}), steps=2, cfg=1.0, size=64)
+    graph["sample"]["inputs"]["denoise"] = 0.25
+    assert run(comfy, graph).state["steps"][-2:] == [[6, 8], [7, 8]]
+
+
+def test_a_wan_video_wrapper_model_is_routed_with_steps_and_its_loader_stays_stock(comfy):
+    def sampled(model, nonce):
+        choices = {"backend": "downcast", "precision": "fast", **sparse()[1]}
+        graph = {
+            "load": node("TinyWrapperModel"),
+            "switch": node("AttnSwitchWanVideoWrapper", model=["load", 0], **choices),
+            "sample": node("TinyWrapperSampler", model=[model, 0], steps=3, nonce=nonce),
+            "report": node("AttnSwitchReport", model=[model, 0], latent=["sample", 0]),
+            "result": node("TinyResult", value=["report", 0]),
+        }
+        return run(comfy, graph)
+
+    start = len(comfy.log())
+    stock, first, second, after = map(sampled, ["load", "switch", "switch", "load"], range(4))
+    assert calls(first.text, "downcast") == calls(second.text, "downcast") == 6
+    assert 0 < difference(first.values, stock.values) < 0.05
+    assert after.values.tobytes() == stock.values.tobytes()
+    assert after.state["samplings"] == 4, "what the sampler sets on the transformer is shared"
+    assert comfy.log()[start:].count("attnswitch: 6 attention calls") == 2
 
 
 def test_a_method_that_another_node_replaced_is_kept_and_is_routed_once_that_node_is_gone(comfy):
     other = ("TinyObjectPatch", {})
     expected, patched = (run(comfy, workflow("pixart", other, *more)) for more in ([], [switch("chunked")]))
     assert difference(patched.values, expected.values) < ROUNDING
-    assert calls(patched.text) == 2
+    assert calls(patched.text) == 2 and "blocks.0.attn: another node replaced its code" in patched.text
     assert calls(run(comfy, workflow("pixart", switch("chunked"))).text) == 4
 
 
-def test_a_run_on_stock_reads_no_code_again_and_takes_each_kind_of_call_apart_once(comfy):
+def test_a_run_on_stock_skips_the_router(comfy):
     for _ in range(2):
         done = run(comfy, workflow("flux", ("TinyWork", {}), switch(), steps=5))
     work = done.state["work"]
     assert calls(done.text, "stock") == work["attention.attend"] == 10
-    assert "router.attend" not in work
+    assert work["router.attend"] == 3, "only the calls that are timed"
     assert work["router.report"] == 1
-    assert not {"rebinding._words", "model._layer", "report.table"} & set(work)
+    assert not {"passes._layer", "report.table"} & set(work)
 
 
 def test_a_dual_model_guider_routes_both_models_by_the_main_models_patch(comfy):
@@ -132,7 +221,7 @@ def test_a_missing_backend_falls_back_and_says_so(comfy):
     assert "flash2 was not used: it needs" in patched.text
     (line,) = re.findall(r"attnswitch: .*", comfy.log()[start:])
     assert line.startswith("attnswitch: 4 attention calls: 4 on stock; flash2 was not used")
-    with pytest.raises(ComfyError, match="No requested backend.*turn strict off"):
+    with pytest.raises(ComfyError, match="AttnSwitch Model, backend: No requested backend.*turn strict off"):
         comfy.run(workflow("flux", switch("flash2", strict=True)))
 
 
@@ -171,7 +260,9 @@ def test_a_saved_plan_pins_the_same_bits_and_is_read_again_when_it_changes(comfy
     assert pinned.values.tobytes() == tuned.values.tobytes()
     assert "tuning took" not in pinned.text and "not in the pinned plan" not in pinned.text
     (comfy.base / "output" / name).write_text("{")
-    with pytest.raises(ComfyError, match="is not valid JSON"):
+    with pytest.raises(
+        ComfyError, match="AttnSwitch Model, plan: .* is not valid JSON.* save_plan on AttnSwitch Report"
+    ):
         comfy.run(graph)
     with pytest.raises(ComfyError, match="There is no plan 'absent.json'"):
         comfy.run(workflow("flux", switch(plan="absent.json")))
@@ -187,7 +278,9 @@ def test_a_layer_over_the_error_budget_is_named_and_redone_exactly(comfy):
     stock = run(comfy, workflow("flux"))
     patched = run(comfy, workflow("flux", switch("downcast", "fast", error_budget=0.0001)))
     assert patched.values.tobytes() == stock.values.tobytes()
-    assert re.search(r"over the budget of 0.01% at step 0 in single block 0 attention 1", patched.text)
+    assert re.search(
+        r"over the budget of 0.01% at step 1 in single block 0 attention 1", " ".join(patched.text.split())
+    )
 
 
 def test_calls_that_ask_for_full_precision_stay_exact(comfy):

@@ -9,10 +9,10 @@ from attnswitch import nodes
 from attnswitch.patcher.routing.offers import NAMES
 from comfy_server import PACK, PROJECT
 
-IDS = ["AttnSwitchModel", "AttnSwitchVAE", "AttnSwitchReport", "AttnSwitchBenchmark"]
+IDS = ["AttnSwitchModel", "AttnSwitchSparse", "AttnSwitchVAE", "AttnSwitchReport", "AttnSwitchBenchmark"]
 
 
-@pytest.mark.parametrize("name", IDS)
+@pytest.mark.parametrize("name", [*IDS, "AttnSwitchWanVideoWrapper"])
 def test_each_node_loads_with_tooltips_defaults_and_a_help_page(comfy, name):
     info = comfy.get(f"/object_info/{name}")[name]
     assert info["category"] == "attnswitch" and info["description"]
@@ -20,21 +20,26 @@ def test_each_node_loads_with_tooltips_defaults_and_a_help_page(comfy, name):
     page = comfy.get(f"/extensions/{PACK}/docs/{name}.md").decode()
     for key, (kind, options) in info["input"]["required"].items():
         assert options["tooltip"]
-        assert "default" in options or kind in ("MODEL", "VAE", "LATENT", "CONDITIONING")
+        assert "default" in options or kind.endswith(("MODEL", "VAE", "LATENT", "CONDITIONING"))
         assert key != "backend" or kind == ["auto", *NAMES]
-    for key, (_, options) in info["input"]["optional"].items():
+    for key, (_, options) in info["input"].get("optional", {}).items():
         assert options["tooltip"] and options["advanced"] and f"`{key}`" in page
+
+
+def test_the_help_explains_every_backend(comfy):
+    page = comfy.get(f"/extensions/{PACK}/docs/AttnSwitchModel.md").decode()
+    assert [name for name in NAMES if f"`{name}`" not in page] == []
 
 
 def test_the_examples_are_in_the_template_browser_and_use_only_stock_nodes_and_ours(comfy):
     names, known = comfy.get("/workflow_templates")[PACK], comfy.get("/object_info")
-    assert len(names) == 2
+    assert len(names) == 3
     used = set()
     for name in names:
         stem = urllib.parse.quote(f"/api/workflow_templates/{PACK}/{name}")
         assert comfy.get(f"{stem}.jpg").startswith(b"\xff\xd8")
         used |= {node["type"] for node in comfy.get(f"{stem}.json")["nodes"]}
-    assert {kind for kind in used if known[kind]["python_module"] != "nodes"} == set(IDS)
+    assert {kind for kind in used if known[kind]["python_module"].startswith("custom_nodes")} == set(IDS)
 
 
 def test_loading_the_pack_imports_neither_torch_nor_comfyui():

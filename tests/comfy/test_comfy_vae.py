@@ -1,5 +1,5 @@
 import pytest
-from comfy_graphs import difference, node, values, workflow
+from comfy_graphs import difference, node, switch, values, workflow
 
 DECODERS = {
     "VAEDecode": {},
@@ -41,3 +41,20 @@ def test_auto_tunes_a_large_call_against_the_vaes_own_attention(comfy):
     assert difference(patched, stock) < 2e-5
     assert "VAE decode: 1 attention call" in log
     assert any("ComfyUI VAE" in path.read_text() for path in (comfy.base / "attnswitch").glob("plan*.json"))
+
+
+def test_a_saved_plan_holds_the_vaes_calls_and_one_that_lacks_them_says_so(comfy):
+    def decode(size, plan=""):
+        graph = workflow("sd15", switch(), size=size, steps=1, cfg=1.0)
+        graph["report"]["inputs"]["save_plan"] = not plan
+        graph["vae"] = node("VAELoader", vae_name="tiny_vae.safetensors")
+        graph["switch"] = node("AttnSwitchVAE", vae=["vae", 0], backend="auto", precision="exact", plan=plan)
+        graph["decode"] = node("VAEDecode", samples=["report", 0], vae=["switch", 0])
+        graph["result"] = node("TinyResult", value=["decode", 0])
+        start = len(comfy.log())
+        return comfy.run(graph)["outputs"]["report"]["text"][0], comfy.log()[start:]
+
+    name = decode(208)[0].split()[-1]
+    assert "ComfyUI VAE" in (comfy.base / "output" / name).read_text()
+    assert "The plan lacks" not in decode(208, name)[1]
+    assert "The plan lacks 1 of the calls" in decode(384, name)[1]

@@ -11,12 +11,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import comfy.model_management
+import comfy.nested_tensor
 import torch
 from comfy.ldm.modules import attention
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from . import calls, models
+from . import calls, models, packs
 
 NODE_CLASS_MAPPINGS = {}
 HOOK = "optimized_attention_override"
@@ -96,6 +97,12 @@ def TinyStandIns(width):
     )
 
 
+@_node("LATENT", latent=("LATENT",))
+def TinySound(latent):
+    """Joins a silent audio latent to a video's, as LTX-2 takes them."""
+    return ({**latent, "samples": comfy.nested_tensor.NestedTensor((latent["samples"], torch.zeros(1, 8, 6, 16)))},)
+
+
 @_node("CONTROL_NET")
 def TinyControlNet():
     import comfy.cldm.cldm
@@ -121,12 +128,13 @@ def TinyLora(model):
     return comfy.sd.load_lora_for_models(model, None, weights, 1.0, 0.0)[:1]
 
 
-@_node("MODEL", model=_MODEL, kind=(["sharpen", "pytorch", "split", "sub_quad", "out_of_memory"],))
+@_node("MODEL", model=_MODEL, kind=(["sharpen", "pytorch", "split", "sub_quad", "out_of_memory", *packs.OVERRIDES],))
 def TinyOverride(model, kind):
     """Another pack's override, which overwrites any before it: it alters a call, or picks the kernel."""
 
-    def out_of_memory(*args, **kwargs):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
+    class Greedy(torch.Tensor):
+        def reshape(self, *sizes):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
 
     def override(func, q, *args, **kwargs):
         if kind == "sharpen":
@@ -134,14 +142,13 @@ def TinyOverride(model, kind):
         return attention.get_attention_function(kind)(q, *args, **kwargs)
 
     def short_of_memory(executor, x, *args, **kwargs):
-        options = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and HOOK in arg)
-        options[HOOK](out_of_memory, *_noise(3, 1, 8, 16), 2, transformer_options=options)
+        attention.optimized_attention(*_noise(3, 1, 8, 16).as_subclass(Greedy), 2)
 
     model = model.clone()
     if kind == "out_of_memory":
         model.add_wrapper(WrappersMP.DIFFUSION_MODEL, short_of_memory)
     else:
-        model.model_options["transformer_options"][HOOK] = override
+        model.model_options["transformer_options"][HOOK] = packs.OVERRIDES.get(kind, override)
     return (model,)
 
 
@@ -151,6 +158,67 @@ def TinyObjectPatch(model):
     model = model.clone()
     model.add_object_patch("diffusion_model.blocks.0.attn.forward", lambda x, **kwargs: x)
     return (model,)
+
+
+@_node("MODEL", model=_MODEL, kind=(list(packs.REPLACEMENTS),))
+def TinyReplace(model, kind):
+    """Another pack's code in place of an SD1.5 block's cross-attention."""
+    model = model.clone()
+    model.set_model_attn2_replace(packs.REPLACEMENTS[kind], "input", 1)
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL)
+def TinySteps(model):
+    """Records the step and the settings with which each forward pass reaches attnswitch's router."""
+    _state["steps"] = []
+
+    def record(executor, *args, **kwargs):
+        (patch,) = model.get_wrappers(WrappersMP.OUTER_SAMPLE, "attnswitch")
+        _state["steps"].append(patch.router.context()[3:5])
+        _state["settings"] = patch.router.settings.arguments
+        return executor(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, record)
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyUpcast(model):
+    """In place of the model's own pass, a half-precision call that asks for float32, as ComfyUI does on a Mac."""
+
+    def forward(executor, x, *args, **kwargs):
+        q, k, v = (_noise(3, 1, 2, 64, 32) * 3).half()
+        out = attention.optimized_attention(q, k, v, 2, None, torch.float32, True, True)
+        expected = (q.double() @ k.double().mT / 32**0.5).softmax(-1) @ v.double()
+        _state["calls"] = [str(out.dtype), float((out != expected.half()).float().mean())]
+        return x
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
+    return (model,)
+
+
+@_node("WANVIDEOMODEL")
+def TinyWrapperModel():
+    owner, cpu = torch.nn.Module(), torch.device("cpu")
+    owner.diffusion_model = packs.WrapperTransformer()
+    return (ModelPatcher(owner, cpu, cpu),)
+
+
+@_node("LATENT", model=("WANVIDEOMODEL",), steps=_INT, nonce=_INT)
+def TinyWrapperSampler(model, steps, nonce):
+    """Calls the transformer as WanVideoWrapper's sampler does."""
+    transformer, x = model.clone().model.diffusion_model, _noise(1, 2, 48, 16)
+    transformer.samplings += 1
+    for step in range(steps):
+        left = 1 - step / steps
+        t = torch.tensor([5000 * left / (1 + 4 * left)])
+        for negative in (False, True):
+            x = transformer(x, t=t, is_uncond=negative, last_step=step == steps - 1)
+    _state["samplings"] = transformer.samplings
+    return ({"samples": x},)
 
 
 @_node("MODEL", model=_MODEL)
@@ -193,7 +261,7 @@ def TinyCalls(model, count):
     """In place of the model's own pass, random calls in every convention, judged against fp64."""
 
     def forward(executor, x, *args, **kwargs):
-        options = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and HOOK in arg)
+        options = next(arg for arg in (*args, *kwargs.values()) if isinstance(arg, dict) and "sigmas" in arg)
         _state["calls"] = [calls.error_of(seed, options) for seed in range(count)]
         return x
 
@@ -217,7 +285,8 @@ def TinyTimer(model):
 
 @_node(value=("*",))
 def TinyResult(value):
-    values = (value["samples"] if isinstance(value, dict) else value).float().contiguous()
+    values = value["samples"] if isinstance(value, dict) else value
+    values = torch.cat([part.float().flatten() for part in values.unbind()])
     return {"ui": {"values": [base64.b64encode(values.numpy().tobytes()).decode()], "state": [{**_state}]}}
 
 

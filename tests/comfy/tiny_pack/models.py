@@ -71,6 +71,24 @@ FAMILIES = {
         {"txt_norm.weight": (64,), "img_in.weight": (256, 64), "transformer_blocks.0.x": (1,)},
         {"num_attention_heads": 2, "joint_attention_dim": 64},
     ),
+    "z_image": (
+        {"cap_embedder.1.weight": (3840, 64), "noise_refiner.0.attention.k_norm.weight": (128,), "layers.0.x": (1,)},
+        {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_refiner_layers": 1},
+    ),
+    "ltx2": (
+        {
+            "adaln_single.emb.timestep_embedder.linear_1.bias": (128,),
+            "audio_adaln_single.linear.weight": (1,),
+            "transformer_blocks.0.attn2.to_k.weight": (128, 128),
+        },
+        {
+            **dict.fromkeys(["num_attention_heads", "audio_num_attention_heads", "connector_num_attention_heads"], 2),
+            **dict.fromkeys(["attention_head_dim", "connector_attention_head_dim"], 64),
+            "audio_attention_head_dim": 32,
+            "audio_cross_attention_dim": 64,
+            "caption_channels": 64,
+        },
+    ),
 }
 SAVED = ("sd15", "wan", "hunyuan_video", "ltxv")  # the others are large on disk, or the loader fixes their width
 

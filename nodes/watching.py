@@ -1,0 +1,77 @@
+"""Finds the attention that does not go through ComfyUI's functions: it routes torch's SDPA, and names the rest."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ..patcher import ops, torch_private
+from ..patcher.hosts import sdpa
+from . import interception
+
+_ATTENTION = re.compile("attention|attn", re.IGNORECASE)
+_PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "baddbmm", "einsum"})
+
+
+def _caller() -> str:
+    """The file and function that made the torch call."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name} in {'/'.join(Path(frame.f_code.co_filename).parts[-2:])}"
+
+
+class Watch(TorchFunctionMode):
+    """It costs microseconds for each torch call, so a run keeps it past the first step only if it routed a call."""
+
+    def __init__(self, route: Callable[..., Any], miss: Callable[[str, str], None]) -> None:
+        self._route, self._miss = route, miss
+        self._scores = 0  # the size of the latest matrix product
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return sdpa.in_graph(ops.CURRENT, *args, **kwargs) if func is torch_private.sdpa else func(*args, **kwargs)
+        if not interception.is_handling():
+            return func(*args, **kwargs)
+        if func is torch_private.sdpa:
+            return interception.unhandled(self._route, *args, **kwargs)
+        out, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if name in _PRODUCTS:
+            self._scores = out.numel()
+        elif name == "softmax" and out.ndim > 2 and out.numel() == self._scores:
+            self._miss(_caller(), "it computes the attention weights itself")
+        elif ("attn" in name or "attention" in name) and "attnswitch" not in str(func):
+            self._miss(_caller(), f"it calls {name} directly")
+        return out
+
+
+def is_compiled(model: nn.Module) -> bool:
+    return any("_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") for module in model.modules())
+
+
+@contextlib.contextmanager
+def silent_modules(model: nn.Module, seen: Callable[[], int], miss: Callable[[str, str], None]) -> Iterator[None]:
+    """Names each attention module that runs while `seen`, the count of calls that were met, stands still."""
+    before: dict[nn.Module, int] = {}
+    names = {module: name for name, module in model.named_modules() if _ATTENTION.search(type(module).__name__)}
+
+    def enter(module: nn.Module, args: Any) -> None:
+        before[module] = seen()
+
+    def leave(module: nn.Module, args: Any, out: Any) -> None:
+        if before[module] == seen():
+            replaced = "forward" in vars(module)
+            miss(names[module], "another node replaced its code" if replaced else "it has a kernel of its own")
+
+    with contextlib.ExitStack() as hooks:
+        for module in names:
+            hooks.callback(module.register_forward_pre_hook(enter).remove)
+            hooks.callback(module.register_forward_hook(leave).remove)
+        yield

@@ -1,0 +1,166 @@
+"""Gives the 0.30 test server the attention contract of ComfyUI 0.45, which cannot be installed here.
+
+Models pass q, k and v in containers, and each layer may prefer a kernel, which any override switches off.
+A function can have a second form that empties the containers itself. Allocations are recorded unless paused.
+"""
+
+import contextlib
+import functools
+import json
+import sys
+import weakref
+from types import SimpleNamespace
+
+import comfy.model_prefetch
+import torch
+from comfy.ldm.modules import attention
+from comfy.patcher_extension import WrappersMP
+
+_HOOK, _MARK = "optimized_attention_override", "_inside_attn_wrapper"
+_layer_choice = SimpleNamespace(function=None)
+_seen = {"int8": 0, "freed": [], "kept_while_recording": 0}
+_paused = []
+
+
+class AttentionTensorContainer:
+    def __init__(self, tensor):
+        self._held = [tensor]
+
+    def peek(self):
+        return self._held[0]
+
+    def take(self):
+        return self._held.pop()
+
+
+def wrap_attn(func):
+    @functools.wraps(func)
+    def wrapper(*args, preferred_attention=None, **kwargs):
+        target, consuming = func, wrapper.container_function
+        if _MARK not in kwargs:
+            kwargs[_MARK] = True
+            if (override := (kwargs.get("transformer_options") or {}).get(_HOOK)) is not None:
+                target, consuming = functools.partial(override, func), getattr(override, "container_function", None)
+            elif preferred_attention is not None and preferred_attention.function is not None:
+                return preferred_attention.function(*args, **kwargs)
+        if not isinstance(args[0], AttentionTensorContainer):
+            return target(*args, **kwargs)
+        if consuming is not None:
+            return consuming(*args, **kwargs)
+        return target(args[0].take(), args[1].take(), args[2].take(), *args[3:], **kwargs)
+
+    wrapper.container_function = None
+    return wrapper
+
+
+def _as_models_call(function):
+    def call(q, k, v, *args, **kwargs):
+        held = [AttentionTensorContainer(x.clone()) for x in (q, k, v)]
+        return function(*held, *args, preferred_attention=_layer_choice, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def pause_malloc_graph():
+    _paused.append(True)
+    try:
+        yield
+    finally:
+        _paused.pop()
+
+
+_sdpa = attention.attention_pytorch.__wrapped__
+
+
+def _quantise(x):
+    step = x.abs().amax() / 127
+    return (x / step).round() * step
+
+
+@wrap_attn
+def attention_int8(q, k, v, *args, **kwargs):
+    _seen["int8"] += 1
+    return _sdpa(_quantise(q), _quantise(k), _quantise(v), *args, **kwargs)
+
+
+def _int8_from_containers(q, k, v, *args, **kwargs):
+    originals = [weakref.ref(x.peek()) for x in (q, k, v)]
+    small = [_quantise(x.take()) for x in (q, k, v)]
+    _seen["int8"] += 1
+    _seen["freed"].append(not any(original() is not None for original in originals))
+    return _sdpa(*small, *args, **kwargs)
+
+
+def _install():
+    old = attention.wrap_attn(print).__code__
+    functions = {value for value in vars(attention).values() if getattr(value, "__code__", None) is old}
+    newer = {function: wrap_attn(function.__wrapped__) for function in functions}
+    for name, module in list(sys.modules.items()):
+        for key, value in list(vars(module).items()) if name.startswith("comfy.") else ():
+            if type(value) is type(wrap_attn) and value in newer:
+                is_models = module is not attention or key.startswith("optimized")
+                setattr(
+                    module, key, functools.wraps(value)(_as_models_call(newer[value])) if is_models else newer[value]
+                )
+    registered = attention.REGISTERED_ATTENTION_FUNCTIONS
+    registered.update({name: newer[function] for name, function in registered.items()}, int8=attention_int8)
+    attention_int8.container_function = _int8_from_containers
+    attention.wrap_attn, attention.AttentionTensorContainer = wrap_attn, AttentionTensorContainer
+    comfy.model_prefetch.pause_malloc_graph = pause_malloc_graph
+
+
+class NewerLayers:
+    """A checkpoint that chooses int8 attention for every layer, or else one that only has its allocations watched."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "tests"
+
+    @staticmethod
+    def INPUT_TYPES():
+        return {"required": {"model": ("MODEL",), "int8": ("BOOLEAN",)}}
+
+    def run(self, model, int8):
+        made = []
+
+        class Recording(torch.utils._python_dispatch.TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                out = func(*args, **(kwargs or {}))
+                fresh = isinstance(out, torch.Tensor) and not (func.is_view or func._schema.is_mutable)
+                if fresh and not _paused and not any(out is arg for arg in args):
+                    made.append(weakref.ref(out))
+                return out
+
+        def forward(executor, *args, **kwargs):
+            _layer_choice.function = attention_int8 if int8 else None
+            try:
+                with contextlib.nullcontext() if int8 else Recording():
+                    out = executor(*args, **kwargs)
+            finally:
+                _layer_choice.function = None
+            out = out.clone()
+            _seen["kept_while_recording"] += sum(tensor() is not None for tensor in made)
+            made.clear()
+            return out
+
+        model = model.clone()
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
+        return (model,)
+
+
+class NewerSeen:
+    """What was seen since it last ran."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY, OUTPUT_NODE = (), "run", "tests", True
+
+    @staticmethod
+    def INPUT_TYPES():
+        return {"required": {"latent": ("LATENT",)}}
+
+    def run(self, latent):
+        text = json.dumps(_seen)
+        _seen.update(int8=0, freed=[], kept_while_recording=0)
+        return {"ui": {"text": [text]}}
+
+
+_install()
+NODE_CLASS_MAPPINGS = {"NewerLayers": NewerLayers, "NewerSeen": NewerSeen}

@@ -1,0 +1,58 @@
+"""The ways in which other packs compute attention."""
+
+import torch
+import torch.nn.functional as F
+from comfy.ldm.modules import attention
+
+_sdpa = attention.attention_pytorch.__wrapped__
+_own_kernel = attention.attention_basic.__wrapped__
+
+
+def _with_own_kernel():
+    """Like KJNodes' Sage patch: a declared attention function that ComfyUI does not know, called unwrapped."""
+
+    @attention.wrap_attn
+    def attention_quantised(q, k, v, *args, **kwargs):
+        return _sdpa(*(x.bfloat16().to(x.dtype) for x in (q, k, v)), *args, **kwargs)
+
+    def override(func, *args, **kwargs):
+        return attention_quantised.__wrapped__(*args, **kwargs)
+
+    return override
+
+
+def slightly_sharper(func, q, *args, **kwargs):
+    return _own_kernel(q * 1.01, *args, **kwargs)
+
+
+def sharper_later(func, q, *args, **kwargs):
+    return _own_kernel(q if kwargs["transformer_options"]["sigmas"][0] > 0.99 else q * 2, *args, **kwargs)
+
+
+def _heads(x, options):
+    return x.unflatten(2, (options["n_heads"], -1)).transpose(1, 2)
+
+
+def without_options(q, k, v, options):
+    """As IPAdapter and AnimateDiff call it."""
+    return attention.attention_pytorch(q, k, v, options["n_heads"])
+
+
+def on_torch(q, k, v, options):
+    return F.scaled_dot_product_attention(*(_heads(x, options) for x in (q, k, v))).transpose(1, 2).flatten(2)
+
+
+def by_hand(q, k, v, options):
+    q, k, v = (_heads(x, options) for x in (q, k, v))
+    return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+class WrapperTransformer(torch.nn.Module):
+    samplings = 0
+
+    def forward(self, x, t, is_uncond=False, last_step=False):
+        return x + F.scaled_dot_product_attention(x, x.flip(3), x) / 4
+
+
+OVERRIDES = {"quantised": _with_own_kernel(), "slightly_sharper": slightly_sharper, "sharper_later": sharper_later}
+REPLACEMENTS = {function.__name__: function for function in (without_options, on_torch, by_hand)}
