@@ -23,8 +23,8 @@ KEY = "attnswitch"
 _KINDS = (WrappersMP.OUTER_SAMPLE, WrappersMP.SAMPLER_SAMPLE, WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL)
 _REMEMBERED_RUNS = 64
 _UNDER_COMPILE = (
-    "Under torch.compile, only calls to ComfyUI's exact attention are routed. "
-    "Those with a quantised kernel, full precision or another node's code stay as they are, uncounted."
+    "Under torch.compile, calls with a quantised kernel, full precision or another node's own code "
+    "stay as they are, uncounted."
 )
 
 
@@ -124,7 +124,7 @@ class ModelPatch:
                 if (first or run.calls_torch) and not self._compiled:
                     stack.enter_context(watching.Watch(this.route_sdpa, run.miss))
                 if first and whole_model and not self._compiled:
-                    stack.enter_context(watching.silent_modules(model, lambda: run.seen, run.miss))
+                    stack.enter_context(watching.silent_modules(model, lambda: run.routed + run.misses, run.miss))
             yield
         if whole_model:
             run.passes += 1

@@ -34,7 +34,7 @@ class Pass:
         self._default = getattr(core.optimized_attention, "__name__", "")
 
     def _context(self, component: str, options: dict[str, Any] | None) -> Context:
-        self.run.seen += 1
+        self.run.routed += 1
         layer = self._layer(options or {}) if self.router.settings.fast else ""  # only the error budget needs it
         return self.router.context(component, layer, self.branch)
 
@@ -71,9 +71,9 @@ class Pass:
                 return theirs(*args, **kwargs)
             if other.stock is not None and other.is_plain(args, kwargs):
                 return interception.unhandled(self.route, other.stock, args, kwargs)
-            before = self.run.seen
+            before = self.run.routed
             out = theirs(*args, **kwargs)
-            if self.run.seen == before:
+            if self.run.routed == before:
                 self.run.miss(other.name, "this node's attention is not plain attention, so its calls stay with it")
             return out
 

@@ -42,14 +42,14 @@ def _fallbacks(settings: Settings, report: Report) -> list[str]:
 class Run:
     def __init__(self, router: Router, node: str, label: str = "attnswitch") -> None:
         self.router, self.node, self.label = router, node, label
-        self.seen = 0  # calls that were routed or named as missed
+        self.routed = self.misses = 0  # calls
         self.passes = 0
         self.calls_torch = False  # whether the model was seen to call torch's attention directly
         self._missed: dict[str, str] = {}
         router.reset()
 
     def miss(self, name: str, reason: str) -> None:
-        self.seen += 1
+        self.misses += 1
         self._missed[name] = reason
 
     def report(self) -> Report:

@@ -132,6 +132,14 @@ def test_the_sparse_node_and_the_model_node_combine_in_either_order(comfy):
         comfy.run(workflow("flux", sparse(0.1, 0.8, 0.5)))
 
 
+def test_the_sparse_node_is_sparse_in_its_steps_alone_and_keeps_to_its_budget(comfy):
+    nodes = switch("cpu"), sparse(0.1, 0.2, 0.8), ("TinyClusters", {})
+    done = run(comfy, workflow("wan", *nodes, steps=5, cfg=1.0))
+    first, *middle, last = done.state["calls"]
+    assert max(first, last) < 1e-5 < min(middle) and max(middle) < 0.1, done.text
+    assert re.search(r"  3  .*/sparse.* \d+% +\d+\.\d+%", done.text), done.text
+
+
 @pytest.mark.parametrize("name", ["wan", "sd15"])
 def test_a_pair_of_samplers_counts_as_one_run_and_denoise_joins_it_late(comfy, name):
     graph = workflow(name, sparse(), ("TinySteps", {}), steps=10, cfg=1.0, size=64)

@@ -143,7 +143,7 @@ class NewerLayers:
             return out
 
         model = model.clone()
-        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
+        model.add_wrapper(WrappersMP.APPLY_MODEL, forward)
         return (model,)
 
 

@@ -148,7 +148,9 @@ def TinyOverride(model, kind):
     if kind == "out_of_memory":
         model.add_wrapper(WrappersMP.DIFFUSION_MODEL, short_of_memory)
     else:
-        model.model_options["transformer_options"][HOOK] = packs.OVERRIDES.get(kind, override)
+        model.model_options["transformer_options"][HOOK] = (
+            packs.OVERRIDES[kind]() if kind in packs.OVERRIDES else override
+        )
     return (model,)
 
 
@@ -193,6 +195,23 @@ def TinyUpcast(model):
         out = attention.optimized_attention(q, k, v, 2, None, torch.float32, True, True)
         expected = (q.double() @ k.double().mT / 32**0.5).softmax(-1) @ v.double()
         _state["calls"] = [str(out.dtype), float((out != expected.half()).float().mean())]
+        return x
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyClusters(model):
+    """In place of the model's own pass, a long call whose tokens form clusters, as a trained model's do."""
+    centres = _noise(32, 64)[torch.arange(4096) % 32] * 1.2
+    q, k, v = (centres + _noise(3, 1, 1, 4096, 64, seed=1) * 0.3).unbind()
+    exact, _state["calls"] = torch.nn.functional.scaled_dot_product_attention(q, k, v), []
+
+    def forward(executor, x, *args, **kwargs):
+        out = attention.optimized_attention(q, k, v, 1, skip_reshape=True, skip_output_reshape=True)
+        _state["calls"].append(float((out - exact).norm() / exact.norm()))
         return x
 
     model = model.clone()

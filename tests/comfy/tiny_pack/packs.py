@@ -54,5 +54,9 @@ class WrapperTransformer(torch.nn.Module):
         return x + F.scaled_dot_product_attention(x, x.flip(3), x) / 4
 
 
-OVERRIDES = {"quantised": _with_own_kernel(), "slightly_sharper": slightly_sharper, "sharper_later": sharper_later}
+OVERRIDES = {
+    "quantised": _with_own_kernel,
+    "slightly_sharper": lambda: slightly_sharper,
+    "sharper_later": lambda: sharper_later,
+}
 REPLACEMENTS = {function.__name__: function for function in (without_options, on_torch, by_hand)}
