@@ -22,7 +22,7 @@ def opened(comfy):
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu"]) as browser,
     ):
-        page = browser.new_page(viewport={"width": 1680, "height": 960})
+        page = browser.new_page(viewport={"width": 1760, "height": 960})
         page.set_default_timeout(120_000)
         page.route(lambda url: not url.startswith(comfy.url), lambda route: route.abort())
         page.goto(comfy.url)

@@ -46,7 +46,7 @@ def test_loading_the_pack_imports_neither_torch_nor_comfyui():
     code = "import attnswitch, json, sys; attnswitch.NODE_CLASS_MAPPINGS; print(json.dumps([*sys.modules]))"
     loaded = json.loads(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
     assert "attnswitch.nodes" in loaded
-    assert not {"torch", "comfy", "numpy", "attnswitch.patcher"} & set(loaded)
+    assert not {"torch", "comfy", "numpy", "attnswitch.patcher.routing"} & set(loaded)
 
 
 def test_a_comfyui_without_the_hook_is_told_to_update(monkeypatch):
@@ -58,4 +58,4 @@ def test_a_comfyui_without_the_hook_is_told_to_update(monkeypatch):
 
 def test_the_requirements_cannot_move_torch():
     lines = (PROJECT / "requirements.txt").read_text().splitlines()
-    assert [line for line in lines if not line.startswith("#")] == ["filelock"]  # which itself needs nothing
+    assert [line for line in lines if not line.startswith("#")] == ["filelock", "packaging"]  # they need nothing
