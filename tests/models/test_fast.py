@@ -1,10 +1,15 @@
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import attnswitch
 import pytest
 import torch
 from attnswitch.bench.measure import psnr
+from attnswitch.patcher.call import Call, Options
+from attnswitch.patcher.checks import guard
+from attnswitch.patcher.hosts.stock import run_sdpa
 from attnswitch.patcher.routing import tuner
 from diffusers import DiffusionPipeline
 from exact import assert_exact, exact, tensors
@@ -149,3 +154,89 @@ def test_every_head_and_every_unnamed_layer_is_checked():
             out = attnswitch.attention(q, keys, v, keep(32, 20), enable_gqa=True, backend="downcast", precision="fast")
             assert (out - exact(q, keys, v, keep(32, 20))).abs().max() < 0.05, step
     assert rows(attnswitch.report()) == [("downcast", "padding", 1), ("stock", "padding", 7)]
+
+
+def spoiling(spoil):
+    def kernel(*arguments):
+        out = REAL(*arguments).clone()
+        spoil(out)
+        return out
+
+    return approximate(kernel)
+
+
+def test_one_bad_head_among_many_fails_the_budget():
+    inputs = tensors(1, 24, 32, 32, 8)
+    with spoiling(lambda out: out[:, 7].mul_(1.2)):
+        assert_exact(attnswitch.attention(*inputs, backend="sage", precision="fast"), exact(*inputs))
+    assert "20.00%" in attnswitch.report().notes[0]
+
+
+@pytest.mark.parametrize("period", [2, 32, 37, 64])
+def test_a_kernel_that_is_right_only_on_a_regular_set_of_rows_is_caught_at_once(period):
+    inputs, wrong = tensors(1, 1, 1024, 16, 8), torch.arange(1024) % period > 0
+    with spoiling(lambda out: out[0, 0].masked_fill_(wrong[:, None], 0)):
+        assert_exact(attnswitch.attention(*inputs, backend="sage", precision="fast"), exact(*inputs))
+
+
+def test_the_checks_come_to_every_row():
+    call = Call(*tensors(1, 1, 256, 4, 8), None, Options(1.0))
+    right = run_sdpa(call)
+    for row in range(0, 256, 5):
+        out = right.index_fill(2, torch.tensor([row]), 9)
+        assert any(guard.worst_head_error(call, out, check) > 0.1 for check in range(24)), row
+
+
+def test_each_new_largest_call_is_checked():
+    model = Attend()
+    handle = attnswitch.patch(model, "sage", "fast")
+    with spoiling(lambda out: out.mul_(1 + (out.shape[2] > 512))):
+        for tokens in (512, 512, 640):
+            inputs = tensors(1, 1, tokens, tokens, 8)
+            assert_exact(model(*inputs), exact(*inputs))
+    assert rows(handle.report()) == [("sage", "none", 2), ("stock", "none", 1)]
+
+
+@pytest.mark.parametrize("factor", [2.0, torch.nan])
+def test_nan_in_padded_keys_turns_no_check_off(factor):
+    q, k, v = (x.clone() for x in INPUTS)
+    k[:, :, 20:] = v[:, :, 20:] = torch.nan
+    with spoiling(lambda out: out.mul_(factor)):
+        attnswitch.attention(q, k, v, keep(32, 20, 9), backend="sage", precision="fast")
+    assert "redone exactly" in attnswitch.report().notes[0]
+    assert "sage" not in {row.backend for row in attnswitch.report().calls}
+
+
+def test_running_out_of_memory_in_the_guard_redoes_the_call_exactly():
+    with approximate(), mock.patch.object(guard, "worst_head_error", side_effect=torch.OutOfMemoryError()):
+        assert_exact(attnswitch.attention(*INPUTS, backend="sage", precision="fast"), exact(*INPUTS))
+
+
+def test_two_generations_at_once_each_have_their_own_step():
+    model, both_set = Attend(), threading.Barrier(2)
+    handle = attnswitch.patch(model, "sage", "fast", fast_steps=(5, None))
+
+    def is_approximate_at(step):
+        handle.set_step(step)
+        both_set.wait(30)
+        return bool((model(*INPUTS) - exact(*INPUTS)).abs().max() > 1e-3)
+
+    with approximate(), ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(is_approximate_at, (1, 8))) == [False, True]
+
+
+def test_sparse_attention_keeps_a_trained_models_picture():
+    pipe = DiffusionPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe.unet.register_to_config(sample_size=96)
+    pipe.set_progress_bar_config(disable=True)
+
+    def generate():
+        generator = torch.Generator().manual_seed(0)
+        return torch.from_numpy(pipe(num_inference_steps=5, generator=generator, output_type="np").images)
+
+    stock = generate()
+    with attnswitch.patch(pipe, "cpu", "sparse") as handle:
+        picture = generate()
+    assert sum(row.count for row in handle.report().calls if row.route == "cpu/sparse") == 4 * 5
+    assert psnr(picture, stock) > 45
+    assert float(picture.std() / stock.std()) == pytest.approx(1, abs=0.02)
