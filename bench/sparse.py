@@ -19,7 +19,7 @@ from ..patcher.masks.layout import NONE
 from ..patcher.routing.kinds import spec_of
 from ..patcher.routing.offers import Route, sparse_offers
 from ..patcher.settings import DEFAULT_SPARSE_BUDGET
-from ..patcher.sparse import methods, pooling, race, regrouping, run
+from ..patcher.sparse import race, regrouping, run
 from ..pipelines.loading import load_pipeline
 from . import generation, trained
 from .calls import Result
@@ -153,16 +153,13 @@ def _video(tokens: int, name: str, device: torch.device, seconds: float) -> Outc
     fixed, listed = race.works(route, heads, _VIDEO_DENSITY)
     repeats = range(-(-call.q.shape[1] // part.q.shape[1]))
 
-    def regroup(heads: methods.Heads) -> tuple[Tensor, Tensor]:
-        of_q, of_k = regrouping.features(heads.q, heads.k, heads.of_q.usual, heads.of_k.usual)
-        queries = regrouping.order(of_q, heads.of_q.usual, pooling.query_block(len(heads.of_q.usual)))
-        return queries, regrouping.order(of_k, heads.of_k.usual, pooling.KEY_BLOCK)
-
     works: dict[str, Callable[[], object]] = {
         "stock": partial(run_sdpa, call),
         "auto": partial(attention, call.q, call.k, call.v),
         "sparse": lambda: [run.splits_of(call, block), *((fixed(), listed()) for _ in repeats)],
-        "regrouping alone": lambda: [regroup(heads) for _ in repeats],
+        "regrouping alone": lambda: [
+            regrouping.regroup(heads.q, heads.k, heads.of_q.usual, heads.of_k.usual) for _ in repeats
+        ],
     }
     for work in works.values():
         work()

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_COORDINATES = 16
 _RIDGE = 8.0
 
 
@@ -26,9 +25,9 @@ class Regression(NamedTuple):
         out.baddbmm_(self.everywhere.to(out.dtype), (self.solver @ errors).to(out.dtype))
 
 
-def fit(features: Tensor, rows: Tensor) -> Regression:
-    """For features of [heads, queries, many], of which `rows` will be known exactly."""
-    leading = features[:, :, :_COORDINATES]
+def fit(q: Tensor, matrix: Tensor, rows: Tensor) -> Regression:
+    """For q of [heads, queries, size], of which `rows` will be known exactly, and regrouping's matrix for them."""
+    leading = (q @ matrix).float()
     deviation, mean = torch.std_mean(leading[:, rows], 1, keepdim=True)
     # Clamped, so that a query unlike all sampled ones gets no wild correction.
     everywhere = F.pad(((leading - mean) / deviation.clamp(min=1e-20)).clamp_(-4, 4), (0, 1), value=1.0)

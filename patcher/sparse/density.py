@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .correction import Regression
-from .pooling import KEY_BLOCK, Blocks, tiles
+from .pooling import Blocks, tiles
+from .regrouping import KEY_BLOCK
 
-LADDER = (0, 0.005, 0.01, 0.02, 0.03, 0.04, 0.055, 0.07, 0.09, 0.115, 0.145, 0.18, 0.22, 0.28, 0.36, 0.48, 0.66)
+# Below the first, fewer blocks would save next to no time, and the picture would lose.
+LADDER = (0.03, 0.04, 0.055, 0.07, 0.09, 0.115, 0.145, 0.18, 0.22, 0.28, 0.36, 0.48, 0.66)
 _SKETCH = 15  # values are projected to this many directions, beside a column of ones for the mass
 _MARGIN = 0.88  # of the budget: a sample's error is off by about a tenth
 _BLOCK_MARGIN = 1.25  # a block has only a few sampled rows
@@ -29,15 +31,15 @@ def thresholds(blocks: Blocks) -> Tensor:
     """[heads, rungs]: the importance above which a block is exact. The last rung is dense."""
     flat = blocks.importance.flatten(1)
     some = flat[:, :: flat.shape[1] // 4096 * 2 + 1].sort(descending=True).values
-    levels = torch.stack([some[:, int(density * some.shape[1])] for density in LADDER[1:]], 1)
-    return F.pad(F.pad(levels, (1, 0), value=torch.inf), (0, 1), value=-1.0)
+    levels = torch.stack([some[:, int(density * some.shape[1])] for density in LADDER], 1)
+    return F.pad(levels, (0, 1), value=-1.0)
 
 
 def _errors(blocks: Blocks, levels: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
     """The rows' exact output, and their errors as [heads, query blocks, rows, rungs, sketch] of about true length."""
     heads, query_blocks, sampled, _ = q.shape
-    projection, whole = _projection(blocks.v.shape[2], q.device), blocks.pooled_keys
-    values = F.pad(blocks.v[:, :whole] @ projection.to(q.dtype), (0, 1), value=1.0).unflatten(1, (-1, KEY_BLOCK))
+    projection, whole = _projection(blocks.v.shape[2], q.device), blocks.k.shape[1]
+    values = F.pad(blocks.v @ projection.to(q.dtype), (0, 1), value=1.0).unflatten(1, (-1, KEY_BLOCK))
     pooled_values = values.mean(2, dtype=torch.float32)
     exact = pooled_values.new_empty(*q.shape[:3], blocks.v.shape[2])
     errors = exact.new_empty(*q.shape[:3], levels.shape[1], projection.shape[1])
@@ -46,13 +48,15 @@ def _errors(blocks: Blocks, levels: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
         part = (q[some, rows] * blocks.scale).flatten(1, 2)
         scores = blocks.k[some] @ part.mT  # keys first, so that each block's weights lie together
         peak = scores.amax(1, keepdim=True)
-        weights = scores.sub_(peak).exp_()
+        rest = blocks.rest_k[some] @ part.mT
+        peak = torch.cat([peak, rest], 1).amax(1, keepdim=True)
+        weights, rest = scores.sub_(peak).exp_(), rest.sub_(peak).exp_()
         # [heads, key blocks, rows, sketch]: what each block adds to a row's sums, exact and pooled
-        sums = (weights[:, :whole].unflatten(1, (-1, KEY_BLOCK)).mT @ values[some]).float()
+        sums = (weights.unflatten(1, (-1, KEY_BLOCK)).mT @ values[some]).float()
         bias = blocks.bias[some, rows].repeat_interleave(sampled, 1).mT
         masses = ((blocks.pooled_k[some] @ part.mT).float() - peak + bias).exp_()
-        total = sums[..., -1].sum(1) + weights[:, whole:].sum(1, dtype=torch.float32)
-        output = (weights.div_(total[:, None]).mT @ blocks.v[some]).float()
+        total = sums[..., -1].sum(1) + rest.sum(1, dtype=torch.float32)
+        output = weights.div_(total[:, None]).mT @ blocks.v[some] + rest.div_(total[:, None]).mT @ blocks.rest_v[some]
         exact[some, rows] = output.unflatten(1, (-1, sampled))
         gaps = sums.addcmul_(masses[..., None], pooled_values[some, :, None], value=-1)
         gaps = gaps.unflatten(2, (-1, sampled)).transpose(1, 2).flatten(3)

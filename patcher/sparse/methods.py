@@ -1,5 +1,8 @@
 """The two methods that make some heads sparse: our own, on block lists, and a kernel that picks its own blocks."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, starmap
 from typing import NamedTuple
 
 import torch
@@ -7,10 +10,10 @@ from torch import Tensor
 
 from .. import torch_private
 from ..backends.base import BlockKernel, SparseKernel
+from ..execution.strategies import WORKSPACE_BYTES
 from . import correction, density, pooling
 from .outliers import Split
-from .pooling import KEY_BLOCK
-from .regrouping import spread
+from .regrouping import KEY_BLOCK, Regrouping, query_block, regroup, spread
 
 _FITTED_ROWS = 4  # of each query block
 _MEASURED_ROWS = 128
@@ -38,6 +41,11 @@ class Outcome(NamedTuple):
     error: float  # relative, on rows that neither the density nor the correction was fitted to
 
 
+def bytes_at_once(device: torch.device) -> int:
+    """For copies of heads. The rest of the workspace is for tiles of scores, and a CPU prefers its cache."""
+    return 2**26 if device.type == "cpu" else WORKSPACE_BYTES * 5 // 8
+
+
 def _errors(rows: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> list[float]:
     """Each head's relative error on these rows. It is infinite if any row at all is not finite."""
     exact = torch_private.sdpa(q[None, :, rows], k[None], v[None], scale=scale)[0].float().flatten(1)
@@ -45,22 +53,41 @@ def _errors(rows: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: f
     return (ratio + 0 * out.sum((1, 2), dtype=torch.float32)).nan_to_num(torch.inf, torch.inf).tolist()
 
 
+def pooled(heads: Heads) -> Iterator[tuple[Heads, Regrouping, pooling.Blocks]]:
+    """The heads in groups whose copies fit in the workspace. Regrouping is many small launches, so all share it."""
+    regrouping = regroup(heads.q, heads.k, heads.of_q.usual, heads.of_k.usual)
+    queries, keys, size = heads.q.shape[1], heads.k.shape[1], max(heads.q.shape[2], heads.v.shape[2])
+    ratings = queries // query_block(queries) * (keys // KEY_BLOCK) * 32
+    each = 2 * (queries + keys) * size * heads.q.itemsize + (queries + keys) * 64 + ratings
+    groups = -(-len(heads.q) // max(1, bytes_at_once(heads.q.device) // each))
+    for index in range(groups):
+        some = slice(len(heads.q) * index // groups, len(heads.q) * (index + 1) // groups)
+        group = heads._replace(q=heads.q[some], k=heads.k[some], v=heads.v[some], out=heads.out[some])
+        own = Regrouping(*(x[some] for x in regrouping))
+        yield group, own, pooling.pool(group.q, group.k, group.v, group.scale, own, group.of_k.outliers)
+
+
 def on_block_lists(kernel: BlockKernel, heads: Heads, budget: float, densest: float) -> list[Outcome | None]:
     """Regroups, fits the density, runs the blocks, corrects and measures. None is a head that has to run dense."""
-    blocks, device = pooling.pool(*heads[:3], heads.scale, heads.of_q, heads.of_k), heads.q.device
+    return [*chain.from_iterable(starmap(partial(_run_blocks, kernel, budget, densest), pooled(heads)))]
+
+
+def _run_blocks(
+    kernel: BlockKernel, budget: float, densest: float, heads: Heads, regrouping: Regrouping, blocks: pooling.Blocks
+) -> list[Outcome | None]:
+    device = heads.q.device
     q, query_blocks, queries, keys = blocks.q.flatten(1, 2), blocks.q.shape[1], len(heads.of_q.usual), heads.k.shape[1]
     rows = spread(q.shape[1], query_blocks * max(_FITTED_ROWS, _MEASURED_ROWS // query_blocks), device)
-    regression = correction.fit(blocks.features.flatten(1, 2), rows)
+    regression = correction.fit(q, regrouping.query_matrix, rows)
     counts, helps, exact = density.fit(blocks, rows, regression, budget)
-    whole = blocks.pooled_keys
-    listed = (counts.float().mean(1) * KEY_BLOCK + keys - whole) / keys
+    listed = (counts.float().mean(1) * KEY_BLOCK + blocks.rest_k.shape[1]) / keys
     shares = listed.tolist()
     if min(shares) > densest:
         return [None] * len(shares)
     lists = pooling.block_lists(blocks, counts * (listed <= densest)[:, None])
-    out = kernel(q, blocks.k[:, :whole].contiguous(), blocks.v[:, :whole].contiguous(), lists, heads.scale)
+    out = kernel(q, blocks.k, blocks.v, lists, heads.scale)
     regression.correct(out, (exact - out[:, rows]) * helps[:, None, None])
-    errors = _errors(queries - 1 - spread(queries, _MEASURED_ROWS, device), q, blocks.k, blocks.v, out, heads.scale)
+    errors = _errors(queries - 1 - spread(queries, _MEASURED_ROWS, device), q, heads.k, heads.v, out, heads.scale)
     for target, places, result in zip(heads.out, blocks.places.flatten(1), out, strict=True):
         target.index_copy_(0, places[:queries], result[:queries].to(target.dtype))
     overhead = (len(rows) + _MEASURED_ROWS + len(heads.of_q.outliers)) / heads.q.shape[1] + 1 / KEY_BLOCK

@@ -14,7 +14,8 @@ from ..execution.pieces import new_output
 from ..masks.layout import Layout
 from ..routing.offers import SPARSE, STOCK, Route
 from ..routing.plan import Choice
-from . import pooling, run
+from . import methods, pooling, run
+from .density import LADDER
 from .methods import Heads
 
 DENSITY = 0.08  # at which routes are compared; trained models need about that at the default budget
@@ -31,18 +32,21 @@ def decide(dense: float, fixed: dict[str, float], listed: dict[str, float]) -> t
     best = min(fixed, key=lambda name: fixed[name] + listed[name], default=None)
     if best is None or fixed[best] + listed[best] > _CLEAR_GAIN * dense:
         return None, 1.0
-    return best, min(0.7, DENSITY * _CLEAR_GAIN * dense / listed[best])
+    return best, min(0.7, (DENSITY - LADDER[0]) * _CLEAR_GAIN * dense / listed[best])
 
 
 def works(route: Route, heads: Heads, density: float = DENSITY) -> tuple[Work, Work]:
-    """What the route does at any density, and what this one adds to that."""
+    """What the route does at the lowest density, and what this one adds to that."""
     if route.backend.sparse:  # its choosing cannot be timed apart
         return (lambda: None), partial(run.method(route), heads, math.inf, 1.0)
-    blocks = pooling.pool(*heads[:3], heads.scale, heads.of_q, heads.of_k)
-    counts = torch.full_like(blocks.places[..., 0], round(density * blocks.pooled_k.shape[1]))
-    k, v = (x[:, : blocks.pooled_keys].contiguous() for x in (blocks.k, blocks.v))
-    lists = pooling.block_lists(blocks, counts)._replace(extra=None)
-    listed = partial(run.block_kernel(route), blocks.q.flatten(1, 2), k, v, lists, heads.scale)
+    group, _, blocks = next(methods.pooled(heads))
+    counts = torch.full_like(blocks.places[..., 0], round((density - LADDER[0]) * blocks.pooled_k.shape[1]))
+    lists, kernel = pooling.block_lists(blocks, counts)._replace(extra=None), run.block_kernel(route)
+
+    def listed() -> None:
+        for _ in range(0, len(heads.q), len(group.q)):
+            kernel(blocks.q.flatten(1, 2), blocks.k, blocks.v, lists, heads.scale)
+
     return partial(run.method(route), heads, 1e9, 1.0), listed
 
 

@@ -16,10 +16,8 @@ from ..masks.layout import NONE, Block, Layout, count, positions
 from ..routing.offers import FEWEST_SPARSE_TOKENS, Route
 from . import methods, outliers
 from .methods import Heads, Outcome
-from .pooling import KEY_BLOCK, query_block
 
 Dense = Callable[[Call], Tensor]
-_BYTES_AT_ONCE = {"cpu": 2**26}  # of the heads in work; elsewhere the workspace, less room for tiles of scores
 
 
 class Result(NamedTuple):
@@ -63,11 +61,12 @@ def piece(call: Call, block: Block, heads: slice) -> Call:
 
 
 def heads_at_once(route: Route, call: Call, block: Block) -> int:
-    queries, keys, size = count(block.queries), count(block.keys), max(call.q.shape[3], call.v.shape[3])
-    copies = (3 * queries + 3 * keys) * size * (route.cast or call.q.dtype).itemsize
-    features, ratings = (queries + keys) * 256, queries // query_block(queries) * (keys // KEY_BLOCK) * 32
-    allowed = _BYTES_AT_ONCE.get(call.q.device.type, strategies.WORKSPACE_BYTES * 3 // 4)
-    return call.head_step(min(call.q.shape[1], max(1, allowed // (copies + features + ratings))))
+    tokens, size = count(block.queries) + count(block.keys), max(call.q.shape[3], call.v.shape[3])
+    in_place = isinstance(block.queries, slice) and isinstance(block.keys, slice) and not route.backend.sparse
+    copied = route.cast or not in_place or call.q.shape[1] != call.k.shape[1]
+    itemsize = (route.cast or call.q.dtype).itemsize
+    each = tokens * (40 * itemsize + 24 + (4 * size * itemsize if copied else 0))  # features, places and copies
+    return call.head_step(min(call.q.shape[1], max(1, methods.bytes_at_once(call.q.device) // each)))
 
 
 def as_heads(route: Route, part: Call, out: Tensor, splits: tuple[outliers.Split, outliers.Split]) -> Heads:

@@ -12,7 +12,7 @@ from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.execution import gather
 from attnswitch.patcher.routing.offers import sparse_offers
-from attnswitch.patcher.sparse import outliers, race, regrouping, run
+from attnswitch.patcher.sparse import methods, outliers, race, regrouping, run
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep
 from standins import card
@@ -236,7 +236,7 @@ def test_auto_follows_the_race_and_a_plan_repeats_it(winner, tmp_path):
 
 def test_the_race_wants_a_clear_gain_and_finds_where_it_ends():
     assert race.decide(1.0, {"a": 0.8}, {"a": 0.15}) == (None, 1.0)
-    assert race.decide(1.0, {"a": 0.1, "b": 0.2}, {"a": 0.4, "b": 0.16}) == ("b", pytest.approx(0.45))
+    assert race.decide(1.0, {"a": 0.1, "b": 0.2}, {"a": 0.4, "b": 0.1}) == ("b", pytest.approx(0.45))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="older compilers cannot trace a patch")
@@ -253,7 +253,7 @@ def test_memory_does_not_grow_with_the_heads():
         out, peak = with_peak_memory(lambda: sparse(*inputs), torch.device("cpu"))
         return peak - out.nbytes / 2**20
 
-    with mock.patch.dict(run._BYTES_AT_ONCE, cpu=2**23):
+    with mock.patch.object(methods, "bytes_at_once", lambda _: 2**22):
         assert beyond_the_output(12) < 1.2 * beyond_the_output(4) < 64
 
 
