@@ -50,7 +50,7 @@ def floor_calls(call: Call, layout: Layout) -> list[Call]:
     """Unmasked calls on the live tokens alone, gathered beforehand. Nothing puts their results together."""
     whole = replace(call, mask=None, offsets=None)
     if layout.whole:
-        return [whole]
+        return [] if layout.pattern else [whole]
     return [
         replace(
             whole,

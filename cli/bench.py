@@ -18,7 +18,7 @@ from ..bench.workloads import WORKLOADS, Case
 from ..patcher import settings
 from ..patcher.backends.base import dtype_name
 from ..patcher.device import choose_device, describe
-from ..patcher.errors import InputError, is_out_of_memory
+from ..patcher.errors import InputError, command, is_out_of_memory
 from ..patcher.report import table
 from ..patcher.routing import cache
 
@@ -97,7 +97,8 @@ def main(options: argparse.Namespace) -> int:
         return 0
     for name in options.workloads:
         if name not in _DESCRIPTIONS and not os.path.isfile(name):
-            raise InputError(f"{name!r} is neither a workload nor a capture file. See `attnswitch bench --list`.")
+            listing = command("bench", "--list")
+            raise InputError(f"{name!r} is neither a workload nor a capture file. See {listing}.")
     if not 0 <= options.seconds <= 600:
         raise InputError(f"--seconds is {options.seconds}. Give a number from 0 to 600.")
     settings.backend_names(options.backend)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
+from ..installer import commands
 
 _EXTRAS = {"gradio": "app", "pandas": "app", "scikit-image": "bench"}
 _EXTRAS |= dict.fromkeys(
@@ -30,12 +31,12 @@ def _budgets(text: str) -> list[float]:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="attnswitch", description="Faster attention for diffusion models, with the same result.")
     parser.add_argument("--version", action="version", version=f"attnswitch {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    subparsers = parser.add_subparsers(dest="command", required=True)
     shared = _Parser(add_help=False)
     shared.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the first GPU, else the CPU)")
     shared.add_argument("--json", action="store_true", help="print the result as JSON")
 
-    run = commands.add_parser("run", parents=[shared], help="generate with stock and patched attention, and compare")
+    run = subparsers.add_parser("run", parents=[shared], help="generate with stock and patched attention, and compare")
     run.add_argument("model", help="a hub id, a diffusers folder or a .safetensors checkpoint")
     run.add_argument("--prompt")
     run.add_argument("--steps", type=int, default=20, help="default: 20")
@@ -65,18 +66,18 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--config", help="for a checkpoint: a hub id or folder with its settings (default: inferred)")
     run.add_argument("--output", default="attnswitch-output", metavar="FOLDER", help="default: attnswitch-output")
 
-    bench = commands.add_parser("bench", parents=[shared], help="time every backend on real models' shapes")
+    bench = subparsers.add_parser("bench", parents=[shared], help="time every backend on real models' shapes")
     bench.add_argument("workloads", nargs="*", help="names from --list, or capture files (default: all names)")
     bench.add_argument("--list", action="store_true", help="show the workloads")
     bench.add_argument("--backend", help="only these, separated by commas (default: auto and all for this device)")
     bench.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="default: float16, on a CPU float32")
-    bench.add_argument("--precision", choices=("exact", "fast"), help="fast adds the approximate backends")
+    bench.add_argument("--precision", choices=("exact", "fast", "sparse"), help="the last two allow a small error")
     bench.add_argument("--seconds", type=float, default=0.5, help="time spent on each row (default: 0.5)")
 
-    commands.add_parser("doctor", parents=[shared], help="show which backends work here, and how to mend the others")
-    commands.add_parser("retune", help="forget the cached timings, so that the next run times its calls again")
+    subparsers.add_parser("doctor", parents=[shared], help="show which backends work here, and how to mend the others")
+    subparsers.add_parser("retune", help="forget the cached timings, so that the next run times its calls again")
 
-    script = commands.add_parser(
+    script = subparsers.add_parser(
         "exec", allow_abbrev=False, help="run a Python script or web UI unchanged, with all its attention routed"
     )
     script.add_argument("--backend", default="auto", help="auto, a name, or names in order of preference")
@@ -96,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     script.add_argument("-m", dest="as_module", action="store_true", help="the script is a module, as in python -m")
     script.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its own arguments")
 
-    ui = commands.add_parser("ui", help="benchmark, generate and check this machine in a browser")
+    ui = subparsers.add_parser("ui", help="benchmark, generate and check this machine in a browser")
     ui.add_argument("--device", help="such as cpu, cuda:1 or mps (default: the first GPU, else the CPU)")
     ui.add_argument("--port", type=int, help="default: the first free one from 7860")
     ui.add_argument("--open", action="store_true", help="open the page in a browser")
@@ -114,7 +115,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         from ..patcher.errors import AttnSwitchError, is_out_of_memory
     except (ImportError, OSError) as error:
-        return _fail(f"torch does not load ({error}). Run `python install.py` for the command that mends it.")
+        installer = commands.here().install()
+        advice = f"Run `{installer}` for the command that mends it." if installer else "Install it again."
+        return _fail(f"torch does not load ({error}). {advice}")
     try:
         result = importlib.import_module(f".{options.command}", __package__).main(options)
     except AttnSwitchError as error:
@@ -122,9 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise
-        return _fail(
-            f'{error.name} is not installed. In the attnswitch folder, run: pip install ".[{_EXTRAS[error.name]}]"'
-        )
+        return _fail(f"{error.name} is not installed. Run: {commands.here().install_extra(_EXTRAS[error.name])}")
     except KeyboardInterrupt:
         return 130
     except (RuntimeError, MemoryError) as error:

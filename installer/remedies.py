@@ -35,6 +35,7 @@ _SYMPTOMS: tuple[tuple[str, str, str | None], ...] = (
 
 def remedy(backend: str, machine: Machine, error: str | None = None, commands: Commands | None = None) -> str:
     """For a backend that is missing, or, given its error text, installed but broken."""
+    backend = "kitchen" if backend == "sol" else backend  # one package holds both
     if backend not in table.PACKAGES:
         return f"{backend} comes with torch or attnswitch, so there is nothing to install."
     title = table.PACKAGES[backend].title

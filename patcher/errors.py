@@ -35,6 +35,13 @@ _FATAL = (
 _SHORTAGES = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "busy or unavailable")
 
 
+def command(*arguments: str) -> str:
+    """An attnswitch command to put in advice, spelled for the interpreter that is running."""
+    from ..installer import commands  # only the installer knows how attnswitch was installed
+
+    return f"`{commands.here().attnswitch(*arguments)}`"
+
+
 def must_propagate(error: Exception) -> bool:
     return type(error).__name__ in _SIGNALS or any(text in str(error) for text in _FATAL)
 

@@ -12,6 +12,7 @@ from ..bench.generation import Generation
 from ..patcher.call import Call
 from ..patcher.masks.layout import Layout, positions
 from ..patcher.masks.lowering import lower
+from ..patcher.masks.rows import HIDDEN
 from .markup import data_url
 
 _CELLS = 300
@@ -39,6 +40,9 @@ def computed(call: Call, layout: Layout, item: int = 0) -> Tensor:
     """Which scores of a batch item are left after lowering, at evenly spread queries and keys."""
     rows, columns = (_spread(x.shape[2]) for x in (call.q, call.k))
     live = torch.full((len(rows), len(columns)), layout.whole)
+    if layout.pattern and call.mask is not None:  # the first head's blocks, which hide just what the mask does
+        mask = call.mask.expand(len(call.q), -1, call.q.shape[2], -1)[item, 0][rows][:, columns].cpu()
+        live = mask if mask.dtype == torch.bool else mask > HIDDEN
     for block in layout.blocks:
         if block.items.start <= item < block.items.stop:
             queries, keys = (positions(tokens, rows.device).cpu() for tokens in (block.queries, block.keys))

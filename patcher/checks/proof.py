@@ -69,7 +69,7 @@ def _recall(name: str, device: torch.device) -> Proof | None:
     if early := _early.pop((str(device), name), None):
         return _keep(early, device)
     if (path, name) not in _proofs and isinstance(entry := _entries(path).get(name), str):
-        broken = Proof(name, "broken", f"{entry} (`attnswitch doctor` tries it again)")
+        broken = Proof(name, "broken", f"{entry} (attnswitch's doctor tries it again)")
         _proofs[path, name] = Proof(name, "working") if entry == "working" else broken
     return _proofs.get((path, name))
 

@@ -15,7 +15,7 @@ from . import cache
 FORMAT = "attnswitch-plan"
 VERSION = 2  # version 1 has no `settings`, and its choices no `planning` or `expires`
 _MAX_BYTES = 2**24
-_REMAKE = "Save a new one with `attnswitch run --save-plan FILE` or `handle.save_plan(FILE)`."
+_REMAKE = "Save a new one with the --save-plan option, or with `handle.save_plan(FILE)`."
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from .. import torch_private
 from ..call import Call
 from ..checks import guard, reference
 from ..device import Device
-from ..errors import BackendUnavailable, is_out_of_memory, must_propagate
+from ..errors import BackendUnavailable, command, is_out_of_memory, must_propagate
 from ..execution import strategies
 from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
@@ -264,7 +264,7 @@ class Router:
             return out
         else:
             raise shortage or BackendUnavailable(
-                f"No backend can run this call ({chain.kind}). {chain.reasons()}. Run `attnswitch doctor`."
+                f"No backend can run this call ({chain.kind}). {chain.reasons()}. Run {command('doctor')}."
             )
         return self._run_chain(signature, call, layout, host, context)
 

@@ -104,6 +104,8 @@ def _slice(
     whole, (batch, heads) = call, call.q.shape[:2]
     fewest = min(torch.get_num_threads(), 4) if device.kind == "cpu" else 1  # or threads idle on small blocks
     call = call.part(slice(None), slice(0, call.head_step(max(fewest, int(heads * budget / _work(call, layout))))))
+    if layout.pattern:  # fewer queries would shrink its blocks
+        return call, layout
     items = batch if all_items else max(4, int(batch * budget / _work(call, layout)))
     smaller = call.part(slice(0, items), slice(None))
     mask_excess = 0 if smaller.mask is None else smaller.mask.numel() / _MOST_MASK_ELEMENTS
@@ -198,7 +200,7 @@ class _Race:
             self.unsteady = any(max(times) > 1.25 * min(times) for times in samples.values())
             # The allowance is for Windows, which counts a thread's time in ticks of 16 ms.
             waited = self.probe.q.is_cpu and time.thread_time() - own_start < 0.8 * (time.perf_counter() - start) - 0.02
-            self.busy = waited or any(statistics.median(times) > 1.25 * min(times) for times in samples.values())
+            self.busy = waited or looks_busy(samples)
             for name in list(works):
                 if name in self.rejected or (finished and self.best[name] >= 1.5 * min(self.best.values())):
                     del works[name]
@@ -227,6 +229,11 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], host: Host | None,
         "attnswitch met a bug of its own": any(why.startswith(faults.OURS) for why in race.rejected.values()),
     }
     return replace(choice, expires=expiry(race.busy)), next((doubt for doubt, holds in doubts.items() if holds), "")
+
+
+def looks_busy(samples: dict[str, list[float]]) -> bool:
+    """Whether most timings of some work were far over its best."""
+    return any(statistics.median(times) > 1.25 * min(times) for times in samples.values())
 
 
 def expiry(busy: bool = False) -> int:

@@ -9,9 +9,10 @@ import torch
 
 from .. import timing, torch_private
 from ..call import Call
-from ..errors import first_line, is_out_of_memory, must_propagate
+from ..errors import is_out_of_memory, must_propagate
 from ..execution.pieces import new_output
 from ..masks.layout import Layout
+from ..routing import faults, tuner
 from ..routing.offers import SPARSE, STOCK, Route
 from ..routing.plan import Choice
 from . import methods, pooling, run
@@ -58,7 +59,7 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], stock: run.Dense |
     if dense is None or not (blocks := run.long_blocks(call, layout)):
         return Choice(rival_name), "no block of the call was long enough to time sparse attention on"
     device, block, sparse = call.q.device, blocks[0], [route for route in routes if route is not rival]
-    fixed, listed, rejected, doubt = {}, {}, {}, ""
+    fixed, listed, rejected, doubt, busy = {}, {}, {}, "", False
     with torch_private.unrecorded():
         part = run.piece(call, block, slice(0, min(run.heads_at_once(route, call, block) for route in sparse)))
         fewer = replace(part, q=part.q[:, :, : _DENSE_QUERIES.get(device.type)])
@@ -73,9 +74,10 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], stock: run.Dense |
             except Exception as error:
                 if must_propagate(error):
                     raise
-                rejected[route.name] = f"it raised {first_line(error)}"
+                rejected[route.name] = faults.explain(error, route)
                 doubt = "memory ran out while they were timed" if is_out_of_memory(error) else doubt
                 continue
+            busy |= tuner.looks_busy(samples)
             del each, heads, prepared
             fixed[route.name], listed[route.name] = min(samples["fixed"]), min(samples["listed"])
             dense_seconds = min(dense_seconds, min(samples["dense"]) * part.flops / fewer.flops)
@@ -83,4 +85,4 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], stock: run.Dense |
     scale = call.flops * layout.live / part.flops
     seconds = {name: (fixed[name] + listed[name]) * scale for name in fixed}
     seconds |= {rival_name: dense_seconds * scale} if fixed else {}
-    return Choice(best or rival_name, densest, DENSITY, seconds, rejected), doubt
+    return Choice(best or rival_name, densest, DENSITY, seconds, rejected, expires=tuner.expiry(busy)), doubt

@@ -70,8 +70,8 @@ def test_every_head_is_within_the_budget_and_the_same_bits_come_again(batch, hea
 
 def test_a_smaller_budget_buys_a_smaller_error_with_a_higher_density():
     inputs = scene(1, 2, 4096, 32)
-    found = [errors(sparse(*inputs, error_budget=budget), exact(*inputs)).max() for budget in (0.2, 0.05, 0.02)]
-    assert found[0] <= 0.2 and found[1] <= 0.05 and found[2] <= 0.02
+    found = [errors(sparse(*inputs, error_budget=budget), exact(*inputs)).max() for budget in (0.1, 0.02, 0.01)]
+    assert found[0] <= 0.1 and found[1] <= 0.02 and found[2] <= 0.01
     densities = [row.density for row in sparse_rows()]
     assert densities[0] < densities[1] < densities[2] < 1
 

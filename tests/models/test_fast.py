@@ -226,7 +226,7 @@ def test_two_generations_at_once_each_have_their_own_step():
 
 
 def test_sparse_attention_keeps_a_trained_models_picture():
-    pipe = DiffusionPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe = DiffusionPipeline.from_pretrained(ddpm_folder())
     pipe.unet.register_to_config(sample_size=96)
     pipe.set_progress_bar_config(disable=True)
 
