@@ -19,4 +19,6 @@ _NODES = (
 )
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: name.replace("AttnSwitch", "AttnSwitch ") for name in NODE_CLASS_MAPPINGS}
+# The search box ranks words in a title far above aliases.
+NODE_DISPLAY_NAME_MAPPINGS["AttnSwitchModel"] += " (faster, Sage)"
 WEB_DIRECTORY = "web/comfyui"

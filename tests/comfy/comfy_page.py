@@ -71,5 +71,5 @@ if __name__ == "__main__":
         load_example(page, SPARSE)
         page.wait_for_timeout(2000)
         page.evaluate("document.querySelectorAll('.p-dialog-mask, .p-toast').forEach((box) => box.remove())")
-        thumbnail = Image.open(io.BytesIO(page.screenshot(clip={"x": 620, "y": 80, "width": 560, "height": 480})))
+        thumbnail = Image.open(io.BytesIO(page.screenshot(clip={"x": 650, "y": 110, "width": 560, "height": 480})))
         thumbnail.convert("RGB").resize((400, 343)).save(comfy_server.PROJECT / "example_workflows" / f"{SPARSE}.jpg")

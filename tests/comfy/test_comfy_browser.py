@@ -71,3 +71,10 @@ def test_no_nodes_of_an_example_overlap_in_the_new_node_style(page):
                 assert apart, (name, a, b)
     finally:
         page.evaluate(style, False)
+
+
+@pytest.mark.parametrize("word", ["faster", "sage"])
+def test_searching_for_what_artists_want_finds_the_node(page, word):
+    search = """(word) => app.extensionManager._p._s.get('nodeDef').nodeSearchService
+        .searchNode(word, [], {limit: 5}).map((found) => found.name)"""
+    assert "AttnSwitchModel" in page.evaluate(search, word)

@@ -58,3 +58,13 @@ def test_a_saved_plan_holds_the_vaes_calls_and_one_that_lacks_them_says_so(comfy
     assert "ComfyUI VAE" in (comfy.base / "output" / name).read_text()
     assert "The plan lacks" not in decode(208, name)[1]
     assert "The plan lacks 1 of the calls" in decode(384, name)[1]
+
+
+def test_nothing_is_raced_in_a_vae_on_amd(comfy):
+    graph = workflow("sd15", size=256, steps=1, cfg=1.0)
+    graph["vae"] = node("VAELoader", vae_name="tiny_vae.safetensors")
+    graph["switch"] = node("AttnSwitchVAE", vae=["vae", 0], backend="auto", precision="exact")
+    graph["decode"] = node("TinyAmdDecode", samples=["sample", 0], vae=["switch", 0])
+    graph["result"] = node("TinyResult", value=["decode", 0])
+    (reason,) = comfy.run(graph)["outputs"]["result"]["state"][0]["calls"]
+    assert "can crash in a VAE on AMD" in reason

@@ -6,6 +6,7 @@ A function can have a second form that empties the containers itself. Allocation
 
 import contextlib
 import functools
+import gc
 import json
 import sys
 import weakref
@@ -19,7 +20,7 @@ from comfy.patcher_extension import WrappersMP
 _HOOK, _MARK = "optimized_attention_override", "_inside_attn_wrapper"
 _layer_choice = SimpleNamespace(function=None)
 _seen = {"int8": 0, "freed": [], "kept_while_recording": 0}
-_paused = []
+_unrecorded = []  # while allocations are recorded: the tensors from before, and from pauses
 
 
 class AttentionTensorContainer:
@@ -61,13 +62,16 @@ def _as_models_call(function):
     return call
 
 
+def _tensors():
+    return weakref.WeakValueDictionary({id(x): x for x in gc.get_objects() if type(x) is torch.Tensor})
+
+
 @contextlib.contextmanager
 def pause_malloc_graph():
-    _paused.append(True)
-    try:
-        yield
-    finally:
-        _paused.pop()
+    before = _tensors() if _unrecorded else None
+    yield
+    if before is not None:
+        _unrecorded[0].update({key: x for key, x in _tensors().items() if key not in before})
 
 
 _sdpa = attention.attention_pytorch.__wrapped__
@@ -120,27 +124,17 @@ class NewerLayers:
         return {"required": {"model": ("MODEL",), "int8": ("BOOLEAN",)}}
 
     def run(self, model, int8):
-        made = []
-
-        class Recording(torch.utils._python_dispatch.TorchDispatchMode):
-            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                out = func(*args, **(kwargs or {}))
-                fresh = isinstance(out, torch.Tensor) and not (func.is_view or func._schema.is_mutable)
-                if fresh and not _paused and not any(out is arg for arg in args):
-                    made.append(weakref.ref(out))
-                return out
-
         def forward(executor, *args, **kwargs):
             _layer_choice.function = attention_int8 if int8 else None
+            _unrecorded[:] = [] if int8 else [_tensors()]
             try:
-                with contextlib.nullcontext() if int8 else Recording():
-                    out = executor(*args, **kwargs)
+                out = executor(*args, **kwargs)
+                if not int8:
+                    _seen["kept_while_recording"] += sum(key not in _unrecorded[0] for key in _tensors())
+                return out
             finally:
                 _layer_choice.function = None
-            out = out.clone()
-            _seen["kept_while_recording"] += sum(tensor() is not None for tensor in made)
-            made.clear()
-            return out
+                _unrecorded.clear()
 
         model = model.clone()
         model.add_wrapper(WrappersMP.APPLY_MODEL, forward)

@@ -1,6 +1,7 @@
 """Test nodes: tiny models and prompts, what other packs do to a model, and ways to look inside the server."""
 
 import base64
+import dataclasses
 import gc
 import json
 import sys
@@ -9,11 +10,13 @@ import weakref
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import comfy.model_management
 import comfy.nested_tensor
 import torch
 from comfy.ldm.modules import attention
+from comfy.ldm.modules.diffusionmodules.model import normal_attention
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
@@ -46,6 +49,12 @@ def _node(*returns, **inputs):
 
 def _noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _wrapped(model, kind, wrapper):
+    model = model.clone()
+    model.add_wrapper(kind, wrapper)
+    return (model,)
 
 
 def _count_load(*arguments):
@@ -101,6 +110,22 @@ def TinyStandIns(width):
 def TinySound(latent):
     """Joins a silent audio latent to a video's, as LTX-2 takes them."""
     return ({**latent, "samples": comfy.nested_tensor.NestedTensor((latent["samples"], torch.zeros(1, 8, 6, 16)))},)
+
+
+@_node("IMAGE", vae=("VAE",), samples=("LATENT",))
+def TinyAmdDecode(vae, samples):
+    """Decodes as on an AMD card, where ComfyUI gives the VAE its split attention."""
+    devices = sys.modules[type(vae).decode.__module__].devices
+    card = dataclasses.replace(devices.describe(vae.device), kind="rocm")
+    block = vae.first_stage_model.decoder.mid.attn_1
+    with (
+        mock.patch.object(devices, "describe", lambda device: card),
+        mock.patch.object(block, "optimized_attention", normal_attention),
+        mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", None),
+    ):
+        image = vae.decode(samples["samples"])
+    _state["calls"] = [row.reason for row in vae.attnswitch_router.report().calls]
+    return (image,)
 
 
 @_node("CONTROL_NET")
@@ -181,9 +206,7 @@ def TinySteps(model):
         _state["settings"] = patch.router.settings.arguments
         return executor(*args, **kwargs)
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, record)
-    return (model,)
+    return _wrapped(model, WrappersMP.DIFFUSION_MODEL, record)
 
 
 @_node("MODEL", model=_MODEL)
@@ -197,9 +220,7 @@ def TinyUpcast(model):
         _state["calls"] = [str(out.dtype), float((out != expected.half()).float().mean())]
         return x
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
-    return (model,)
+    return _wrapped(model, WrappersMP.DIFFUSION_MODEL, forward)
 
 
 @_node("MODEL", model=_MODEL)
@@ -214,9 +235,7 @@ def TinyClusters(model):
         _state["calls"].append(float((out - exact).norm() / exact.norm()))
         return x
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
-    return (model,)
+    return _wrapped(model, WrappersMP.DIFFUSION_MODEL, forward)
 
 
 @_node("WANVIDEOMODEL")
@@ -257,9 +276,7 @@ def TinyWork(model):
         finally:
             sys.setprofile(None)
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, counted)
-    return (model,)
+    return _wrapped(model, WrappersMP.OUTER_SAMPLE, counted)
 
 
 @_node("MODEL", model=_MODEL)
@@ -284,9 +301,7 @@ def TinyCalls(model, count):
         _state["calls"] = [calls.error_of(seed, options) for seed in range(count)]
         return x
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
-    return (model,)
+    return _wrapped(model, WrappersMP.DIFFUSION_MODEL, forward)
 
 
 @_node("MODEL", model=_MODEL)
@@ -297,9 +312,7 @@ def TinyTimer(model):
         _state["seconds"] = time.perf_counter() - start
         return out
 
-    model = model.clone()
-    model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, timed)
-    return (model,)
+    return _wrapped(model, WrappersMP.SAMPLER_SAMPLE, timed)
 
 
 @_node(value=("*",))
