@@ -42,7 +42,7 @@ class Outcome(NamedTuple):
 
 
 def bytes_at_once(device: torch.device) -> int:
-    """For copies of heads. The rest of the workspace is for tiles of scores, and a CPU prefers its cache."""
+    """For copies of heads. The rest of the workspace is for tiles of scores."""
     return 2**26 if device.type == "cpu" else WORKSPACE_BYTES * 5 // 8
 
 
@@ -59,7 +59,8 @@ def pooled(heads: Heads) -> Iterator[tuple[Heads, Regrouping, pooling.Blocks]]:
     queries, keys, size = heads.q.shape[1], heads.k.shape[1], max(heads.q.shape[2], heads.v.shape[2])
     ratings = queries // query_block(queries) * (keys // KEY_BLOCK) * 32
     each = 2 * (queries + keys) * size * heads.q.itemsize + (queries + keys) * 64 + ratings
-    groups = -(-len(heads.q) // max(1, bytes_at_once(heads.q.device) // each))
+    # On a CPU, small tensors stay in the cache and need no fresh pages.
+    groups = -(-len(heads.q) // max(1, bytes_at_once(heads.q.device) // (8 if heads.q.is_cpu else 1) // each))
     for index in range(groups):
         some = slice(len(heads.q) * index // groups, len(heads.q) * (index + 1) // groups)
         group = heads._replace(q=heads.q[some], k=heads.k[some], v=heads.v[some], out=heads.out[some])

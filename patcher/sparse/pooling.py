@@ -11,7 +11,7 @@ from ..masks.block_lists import BlockLists, ExtraKeys
 from .regrouping import KEY_BLOCK, Regrouping, query_block
 
 _RATING_QUERIES = 32  # of each block
-_SCORES_AT_ONCE = {"cpu": 2**20}  # within the cache; a GPU wants few, large launches
+_SCORES_AT_ONCE = {"cpu": 2**19}  # within the cache; a GPU wants few, large launches
 
 
 class Blocks(NamedTuple):

@@ -105,12 +105,14 @@ def order(points: Tensor, chosen: Tensor, block: int) -> Tensor:
     first = torch.arange(heads, device=points.device)[:, None] * length
     places = first + chosen
     size = block << (-(-tokens // block) - 1).bit_length()
+    room = points.new_empty(heads * size, width)
     while size > block:
         # A last set that is over half full is filled up with repeats, which sort to its end.
         stop = (tokens + size // 2 - 1) // size * size
         repeats = max(0, stop - tokens)
         sets = torch.cat([places[:, :stop], places[:, tokens - repeats :]], 1).view(-1, size)
-        along = _along_leading_direction(flat.index_select(0, sets.flatten()).view(-1, size, width)).view(heads, -1)
+        gathered = torch.index_select(flat, 0, sets.flatten(), out=room[: sets.numel()])
+        along = _along_leading_direction(gathered.view(-1, size, width)).view(heads, -1)
         along.nan_to_num_()[:, tokens:] = torch.inf
         places[:, :stop] = sets.gather(1, along.view(-1, size).argsort(stable=True)).view(heads, -1)[:, :tokens]
         size //= 2

@@ -65,7 +65,7 @@ def heads_at_once(route: Route, call: Call, block: Block) -> int:
     in_place = isinstance(block.queries, slice) and isinstance(block.keys, slice) and not route.backend.sparse
     copied = route.cast or not in_place or call.q.shape[1] != call.k.shape[1]
     itemsize = (route.cast or call.q.dtype).itemsize
-    each = tokens * (40 * itemsize + 24 + (4 * size * itemsize if copied else 0))  # features, places and copies
+    each = tokens * (48 * itemsize + 24 + (4 * size * itemsize if copied else 0))  # features, places and copies
     return call.head_step(min(call.q.shape[1], max(1, methods.bytes_at_once(call.q.device) // each)))
 
 
