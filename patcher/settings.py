@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 from . import device
@@ -30,7 +31,7 @@ class Settings:
     error_budget: float = DEFAULT_ERROR_BUDGET
     fast_steps: tuple[int, int | None] = (0, None)
     sparse: bool = False  # implies `fast`
-    sparse_share: tuple[float, float] = DEFAULT_SPARSE_SHARE  # from and to what share of the steps it is sparse
+    sparse_share: tuple[float, float] = DEFAULT_SPARSE_SHARE  # where sparse steps start and end, as shares of the run
 
     @property
     def precision(self) -> str:
@@ -38,7 +39,7 @@ class Settings:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """Those that can change a result, as a plan stores them and `parse` takes them."""
+        """The settings that can change a result, as a plan stores them and `parse` takes them."""
         found: dict[str, Any] = {"backend": list(self.backends) or "auto", "precision": self.precision}
         if self.fast:
             found |= {"error_budget": self.error_budget, "fast_steps": list(self.fast_steps)}
@@ -113,7 +114,7 @@ def parse(
         raise InputError(f"The plan's settings cannot be used. {error} Save a new plan, or leave it out.") from None
     if precision not in (None, saved.precision):  # its budget and steps were for another precision
         stored = {}
-    elif fast_steps is not None and fast_steps != saved.fast_steps:
+    elif fast_steps is not None:  # they replace the share of steps, as they do without a plan
         stored.pop("sparse_share", None)
     backends = saved.backends if backend in (None, "auto") else backend_names(backend)
     return replace(_checked(backends, **stored | given), plan=pinned, strict=strict)
@@ -131,7 +132,7 @@ def _checked(
     if error_budget is None:
         error_budget = DEFAULT_SPARSE_BUDGET if sparse else DEFAULT_ERROR_BUDGET
     fast_steps = (0, None) if fast_steps is None else fast_steps
-    if not (isinstance(error_budget, (int, float)) and 0 < error_budget <= 1):
+    if isinstance(error_budget, bool) or not (isinstance(error_budget, Real) and 0 < float(error_budget) <= 1):
         raise InputError(f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05.")
     match fast_steps:
         case (int(first), None) if first >= 0:
@@ -147,4 +148,4 @@ def _checked(
             pass
         case _:
             raise InputError(f"sparse_share is {sparse_share!r}. Pass two rising shares from 0 to 1, like (0.2, 1).")
-    return Settings(backends, fast, None, False, error_budget, tuple(fast_steps), sparse, (start, end))
+    return Settings(backends, fast, None, False, float(error_budget), tuple(fast_steps), sparse, (start, end))

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from .regrouping import spread
 
-HEADS = 4  # a token is unlike the rest in every head, so a few tell
-_WIDTH = 64
+HEADS, WIDTH = 4, 64  # an outlier stands out everywhere, so a few heads and channels are enough to find it
 _SAMPLED_TOKENS = 1024
 _TYPICAL_SHARE = 0.75
 _DISTANCE = 4.0  # squared, over the median token's
@@ -49,7 +48,7 @@ def _in_runs(flags: Tensor) -> Tensor:
 
 def find(tokens: Tensor) -> Split:
     """Splits [heads, tokens, size] into the tokens that lie far outside where most do, and the others."""
-    points, total = tokens[:HEADS, :, :_WIDTH].float(), tokens.shape[1]
+    points, total = tokens[:HEADS, :, :WIDTH].float(), tokens.shape[1]
     # Text and audio come first or last, and a tight group inside the sample would hide itself.
     sample = points[:, total // 8 + spread(total * 3 // 4, _SAMPLED_TOKENS, tokens.device)]
     typical = _distances(sample, sample).topk(int(_SAMPLED_TOKENS * _TYPICAL_SHARE), largest=False).indices

@@ -26,9 +26,10 @@ Work = Callable[[], object]
 
 
 def decide(dense: float, fixed: dict[str, float], listed: dict[str, float]) -> tuple[str | None, float]:
-    """The winner, if any, and the density up to which it beats `dense` once its `fixed` seconds are spent.
+    """Returns the winner, if any, and the density up to which a head is faster on it than dense.
 
-    `listed` are each route's further seconds at DENSITY.
+    `fixed` holds each route's seconds at the lowest density, and `listed` what its blocks add to that at DENSITY.
+    A head's density is known only once the fixed part is paid for, so that part does not count towards the limit.
     """
     best = min(fixed, key=lambda name: fixed[name] + listed[name], default=None)
     if best is None or fixed[best] + listed[best] > _CLEAR_GAIN * dense:
@@ -37,7 +38,7 @@ def decide(dense: float, fixed: dict[str, float], listed: dict[str, float]) -> t
 
 
 def works(route: Route, heads: Heads, density: float = DENSITY) -> tuple[Work, Work]:
-    """What the route does at the lowest density, and what this one adds to that."""
+    """Returns two works to time: the route at the lowest density, and the blocks that `density` adds to it."""
     if route.backend.sparse:  # its choosing cannot be timed apart
         return (lambda: None), partial(run.method(route), heads, math.inf, 1.0)
     group, _, blocks = next(methods.pooled(heads))
@@ -53,7 +54,10 @@ def works(route: Route, heads: Heads, density: float = DENSITY) -> tuple[Work, W
 
 @torch.no_grad()
 def tune(call: Call, layout: Layout, routes: Sequence[Route], stock: run.Dense | None) -> tuple[Choice, str]:
-    """The choice, and why it is not fit to cache, if it is not. Unless `stock` is given, one route is dense."""
+    """Races the routes on a few heads of the call. Their rival is `stock` if given, or else the one dense route.
+
+    Returns the choice, and a reason if it should not be cached.
+    """
     rival = next((route for route in routes if route.strategy != SPARSE), None)
     rival_name, dense = (rival.name, run.dense_on(rival)) if rival else (STOCK, stock)
     if dense is None or not (blocks := run.long_blocks(call, layout)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby
+from itertools import filterfalse, groupby
 from typing import NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ def dense_on(route: Route) -> Dense:
 
 
 def long_blocks(call: Call, layout: Layout) -> list[Block]:
-    """The blocks that can be sparse, one for each batch item."""
+    """Returns the blocks that can be sparse, with a block of its own for each batch item."""
     whole = Block(slice(0, len(call.q)), slice(0, call.q.shape[2]), slice(0, call.k.shape[2]))
     return [
         block._replace(items=slice(item, item + 1))
@@ -61,9 +61,11 @@ def piece(call: Call, block: Block, heads: slice) -> Call:
 
 
 def heads_at_once(route: Route, call: Call, block: Block) -> int:
-    tokens, size = count(block.queries) + count(block.keys), max(call.q.shape[3], call.v.shape[3])
+    """How many heads of the block fit in the workspace together."""
+    tokens = count(block.items) * (count(block.queries) + count(block.keys))
+    size = max(call.q.shape[3], call.v.shape[3])
     in_place = isinstance(block.queries, slice) and isinstance(block.keys, slice) and not route.backend.sparse
-    copied = route.cast or not in_place or call.q.shape[1] != call.k.shape[1]
+    copied = route.cast or not (in_place and _is_long(block)) or call.q.shape[1] != call.k.shape[1]
     itemsize = (route.cast or call.q.dtype).itemsize
     each = tokens * (48 * itemsize + 24 + (4 * size * itemsize if copied else 0))  # features, places and copies
     return call.head_step(min(call.q.shape[1], max(1, methods.bytes_at_once(call.q.device) // each)))
@@ -78,7 +80,8 @@ def as_heads(route: Route, part: Call, out: Tensor, splits: tuple[outliers.Split
 
 def splits_of(call: Call, block: Block) -> tuple[outliers.Split, outliers.Split]:
     """The block's outlying queries and keys."""
-    part = piece(call, block, slice(0, call.head_step(outliers.HEADS)))
+    narrow = Call(call.q[..., : outliers.WIDTH], call.k[..., : outliers.WIDTH], call.v[..., :1], None, call.options)
+    part = piece(narrow, block, slice(0, call.head_step(outliers.HEADS)))  # a copy, where the block has gaps
     of_q = outliers.find(part.q[0])
     return of_q, of_q if part.q.shape[2] == part.k.shape[2] else outliers.find(part.k[0])
 
@@ -91,12 +94,12 @@ def method(route: Route) -> Callable[[Heads, float, float], list[Outcome | None]
 
 @torch.no_grad()
 def run(route: Route, call: Call, layout: Layout, dense: Route | Dense, budget: float, densest: float) -> Result:
-    """`dense` runs the heads that would need a density above `densest` to meet the budget."""
+    """Runs the call within the budget. `dense` runs the heads that would need a density above `densest`."""
     attend, exactly = method(route), dense_on(dense) if isinstance(dense, Route) else dense
-    out, outcomes, left = new_output(call.q, call.v.shape[3]), [], []
+    out, outcomes, dense_parts = new_output(call.q, call.v.shape[3]), [], []
     for block in long_blocks(call, layout):
         splits, step = splits_of(call, block), heads_at_once(route, call, block)
-        unusual = block._replace(queries=positions(block.queries, call.q.device)[splits[0].outliers])
+        outlying = block._replace(queries=positions(block.queries, call.q.device)[splits[0].outliers])
         for first in range(0, call.q.shape[1], step):
             heads = slice(first, first + step)
             part, in_place = piece(call, block, heads), isinstance(block.queries, slice)
@@ -105,23 +108,23 @@ def run(route: Route, call: Call, layout: Layout, dense: Route | Dense, budget: 
             if not in_place:
                 fill(out, [Place(block.items, heads, block.queries)], [target])
             outcomes += found
-            left += [(block, some) for some in _dense_heads(call, first, found)]
-            left += [(unusual, heads)] if len(splits[0].outliers) and any(found) else []
+            dense_parts += [(block, some) for some in _dense_heads(call, first, found)]
+            if len(splits[0].outliers) and any(found):
+                dense_parts.append((outlying, heads))
     if not (sparse := [outcome for outcome in outcomes if outcome]):
         return Result(None)
-    for block, heads in left:
+    for block in filterfalse(_is_long, layout.blocks):
+        step = heads_at_once(route, call, block)
+        dense_parts += [(block, slice(first, first + step)) for first in range(0, call.q.shape[1], step)]
+    for block, heads in dense_parts:
         fill(out, [Place(block.items, heads, block.queries)], [exactly(piece(call, block, heads))])
-    for block in layout.blocks:
-        for first in range(0, call.q.shape[1], step) if not _is_long(block) else ():
-            heads = slice(first, first + step)
-            fill(out, [Place(block.items, heads, block.queries)], [exactly(piece(call, block, heads))])
     dense_share = 1 - len(sparse) / len(outcomes)
     density = dense_share + sum(outcome.density for outcome in sparse) / len(outcomes)
     return Result(strategies.fill_dead(call, layout, out), density, max(o.error for o in sparse), dense_share)
 
 
 def _dense_heads(call: Call, first: int, outcomes: list[Outcome | None]) -> Iterator[slice]:
-    """Runs of heads without an outcome. With GQA, none crosses from one key head to the next."""
+    """Yields the ranges of heads that have no outcome. With GQA, none crosses from one key head to the next."""
     group = call.q.shape[1] // call.k.shape[1]
     failed = [first + index for index, outcome in enumerate(outcomes) if outcome is None]
     for _, run in groupby(enumerate(failed), lambda pair: (pair[1] - pair[0], group > 1 and pair[1] // group)):

@@ -1,4 +1,6 @@
 import contextlib
+import types
+from fractions import Fraction
 from functools import partial
 from unittest import mock
 
@@ -213,6 +215,41 @@ def test_the_first_fifth_of_the_steps_is_left_alone(options, expected):
         handle.set_step(step, 10)
         model(*inputs)
     assert [row.count for row in sparse_rows(handle.report())] == [expected]
+
+
+def test_steps_that_are_given_replace_a_plans_share_of_steps(tmp_path):
+    attnswitch.patch(model := Attend(), "cpu", "sparse").save_plan(tmp_path / "plan.json")
+    handle = attnswitch.patch(model, plan=tmp_path / "plan.json", fast_steps=(0, None))
+    handle.set_step(0, 10)
+    model(*scene(1, 1, 2048, 8))
+    assert sparse_rows(handle.report())
+
+
+def test_the_report_says_when_a_fifth_of_the_steps_cannot_be_counted():
+    handle = attnswitch.patch(model := Attend(), "cpu", "sparse")
+    for step in range(2):
+        handle.set_step(step)
+        model(*scene(1, 1, 2048, 8))
+    first, second = handle.report().calls
+    assert "number of steps is unknown" in first.reason and second.sparse
+
+
+@pytest.mark.parametrize("component", ["vae", "audio_vae", "vqvae", "movq"])
+def test_an_autoencoder_stays_dense_under_any_name(component):
+    model, inputs = Attend(), scene(1, 1, 2048, 8)
+    handle = attnswitch.patch(types.SimpleNamespace(components={component: model}), "cpu", "sparse")
+    assert_exact(model(*inputs), exact(*inputs))
+    assert "VAE stays dense" in handle.report().calls[0].reason
+
+
+def test_a_budget_is_any_real_number_and_no_bool():
+    assert (
+        attnswitch.patch(Attend(), precision="sparse", error_budget=Fraction(1, 4)).plan.settings["error_budget"]
+        == 0.25
+    )
+    for bad in (True, 0, 10, torch.nan, "0.1"):
+        with pytest.raises(attnswitch.InputError, match="above 0 and up to 1"):
+            sparse(*scene(1, 1, 8, 8), error_budget=bad)
 
 
 @contextlib.contextmanager
