@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .routing.offers import SPARSE
+
 _WIDTH = 120
 _OPTIONAL = ("part", "density", "error")  # columns that show only where a row has them
 
@@ -33,8 +35,16 @@ class Row:
     seconds: float | None = None  # a call, from a timed sample of them
     sampling_count: int = 0  # the calls that were made within a sampling loop
 
+    @property
+    def sparse(self) -> bool:
+        return SPARSE in self.route.split("/")
+
+    @property
+    def size(self) -> str:
+        return "x".join(map(str, self.shape))
+
     def add_measurement(self, error: float, density: float | None) -> None:
-        """Of the call that was just counted."""
+        """Takes in the error and density of the call that was just counted."""
         self.error = max(error, self.error or 0.0)
         if density is not None:
             self.density = density if self.density is None else self.density + (density - self.density) / self.count
@@ -73,13 +83,14 @@ class Report:
         return asdict(self)
 
     def summary(self) -> str:
-        """One line."""
+        """Counts the calls on each backend, in one line."""
         counts: Counter[str] = Counter()
         for row in self.calls:
-            counts[row.backend + ("" if row.mask == "none" else f" ({row.mask})")] += row.count
+            mask = "" if row.mask == "none" else f" ({row.mask})"
+            counts[f"{'sparse ' * row.sparse}on {row.backend}{mask}"] += row.count
         if not counts:
             return "no attention call was reached"
-        parts = ", ".join(f"{count} on {label}" for label, count in counts.most_common())
+        parts = ", ".join(f"{count} {label}" for label, count in counts.most_common())
         return f"{counts.total()} attention call{'s' * (counts.total() > 1)}: {parts}"
 
     def __str__(self) -> str:
@@ -105,11 +116,12 @@ class Report:
         return lines
 
     def _refusals(self) -> list[str]:
+        """A line for each reason. It gives the calls' sizes, unless it rules a backend out for the whole run."""
         by_reason: dict[str, dict[str, None]] = {}
-        used = {name for row in self.calls for name in (row.route, row.backend)}
+        used = {SPARSE, *(name for row in self.calls for name in (row.route, row.backend))}
         for row in self.calls:
             for name, reason in row.refused.items():
-                where = f" for {'x'.join(map(str, row.shape))}" if name in used or "/" in name else ""
+                where = f" for {row.size}" if name in used or "/" in name else ""
                 by_reason.setdefault(reason, {})[name + where] = None
         return [f"{', '.join(names)}: {reason}" for reason, names in by_reason.items()]
 
@@ -118,7 +130,7 @@ def _cells(row: Row) -> dict[str, str]:
     return {
         "part": row.component,
         "calls": str(row.count),
-        "batch x heads x queries x keys x size": " ".join(filter(None, ["x".join(map(str, row.shape)), row.options])),
+        "batch x heads x queries x keys x size": " ".join(filter(None, [row.size, row.options])),
         "dtype": row.dtype,
         "mask": row.mask if row.live == 1 else f"{row.mask}, {row.live:.0%} live",
         "route": row.route,

@@ -12,13 +12,16 @@ from typing import NamedTuple
 import torch
 
 from . import device as devices
+from .errors import command
 from .report import Report, Row
-from .routing.offers import STOCK
+from .routing.offers import FEWEST_SPARSE_TOKENS, SPARSE, STOCK
 from .settings import Settings
+from .sparse.schedule import NO_STRUCTURE, is_autoencoder
 
 _UNTIMED_WORK = 0.05  # the share of the work that may lack a timing
 _WORTH_MORE = 0.15  # below this share of the run, no kernel would make a difference that shows
-_SPARSE_TOKENS = 4096
+_SPARSE_TOKENS = 4096  # from here on, sparse attention is worth recommending
+_DENSE_OPTIONS = {"grad", "exact_only", "causal", "window", "softcap", "dropout"}
 _size_and_place = operator.attrgetter("component", "shape", "dtype", "mask")
 
 
@@ -28,7 +31,10 @@ class Wording(NamedTuple):
     sparse: str = 'pass precision="sparse"'
     fast: str = 'pass precision="fast"'
     budget: str = "raise error_budget"
-    measure: str = "`attnswitch bench` compares it with stock"
+    measure: str = ""  # how to measure the time saved; by default with `run`, whose spelling depends on the install
+
+
+COMMAND_LINE = Wording("add `--precision sparse`", "add `--precision fast`", "raise `--error-budget`")
 
 
 def _work(row: Row) -> float:
@@ -50,7 +56,7 @@ def _stock_seconds(row: Row, rows: Sequence[Row]) -> float | None:
         if other.backend == STOCK and other.seconds:
             return other.seconds
     # A sparse route's gain changes with each call's density, so only a dense one's can stand for the row.
-    return next((r.seconds * r.gain for r in (row, *like) if r.seconds and r.gain and r.density is None), None)
+    return next((r.seconds * r.gain for r in (row, *like) if r.seconds and r.gain and not r.sparse), None)
 
 
 def _add_totals(report: Report) -> None:
@@ -85,7 +91,8 @@ def _saving_line(report: Report, wording: Wording) -> str:
     if all(row.backend == STOCK for row in report.calls):
         return "No time was saved: every call ran on stock, the attention that you had already."
     if report.saved_seconds is None:
-        return f"The time saved is not known, as stock was not timed on these calls. {wording.measure}."
+        measure = wording.measure or f"To measure it for a diffusers model, run {command('run', 'MODEL')}"
+        return f"The time saved is not known, as stock was not timed on these calls. {measure}."
     if report.saved_seconds < 0:
         return f"That is about {_duration(-report.saved_seconds)} more than stock would have taken."
     return f"attnswitch saved about {_duration(report.saved_seconds)}, going by its timings of stock."
@@ -102,20 +109,37 @@ def _package(device: devices.Device, fast: bool) -> str:
     return found.sentence if found else ""
 
 
+def _suits_sparse(row: Row) -> bool:
+    options = {word.partition("=")[0] for word in row.options.split()}
+    dense = options & _DENSE_OPTIONS or row.mask == "bias" or row.dtype == "float64" or is_autoencoder(row.component)
+    return min(row.shape[2:4]) >= _SPARSE_TOKENS and not dense
+
+
+def _why_not_sparse(rows: Sequence[Row], wording: Wording) -> str:
+    if any(row.reason == NO_STRUCTURE for row in rows):
+        return f"No call ran sparse, as none would gain within the error budget. To allow more error, {wording.budget}."
+    rows = [row for row in rows if not is_autoencoder(row.component)] or rows
+    if not (long := [row for row in rows if min(row.shape[2:4]) >= FEWEST_SPARSE_TOKENS]):
+        return f"No call ran sparse: that takes {FEWEST_SPARSE_TOKENS:,} tokens or more, as in a large picture."
+    heaviest = max(long, key=_work)
+    return f"No call ran sparse. For {heaviest.size}: {heaviest.refused.get(SPARSE, heaviest.reason)}."
+
+
 def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
+    if settings.sparse and not any(row.sparse for row in report.calls):
+        return _why_not_sparse(report.calls, wording)
     if report.attention_share is not None and report.attention_share < _WORTH_MORE:
         return "Attention is too small a part of this run for a faster kernel to show. It grows with size and length."
     heaviest = max(report.calls, key=_work)
     device = devices.describe(torch.device(heaviest.device))
-    long = min(heaviest.shape[2:4]) >= _SPARSE_TOKENS and not {"grad", "exact_only"} & set(heaviest.options.split())
-    if long and not settings.sparse:
+    if _suits_sparse(heaviest) and not settings.sparse:
         return f"Next: try sparse attention, which suits calls this long and changes details: {wording.sparse}."
     if package := _package(device, settings.fast):
         return f"Next: {package}"
     if not settings.fast and any("it is approximate" in why for why in heaviest.refused.values()):
         return f"Next: try the quantised kernel that is installed, which changes details: {wording.fast}."
-    if long and not any(row.density is not None for row in report.calls):
-        return f"Next: no call ran sparse. To allow more error, {wording.budget}."
+    if any(row.reason == NO_STRUCTURE for row in report.calls):
+        return f"Next: some calls stayed dense to keep within the error budget. To allow more error, {wording.budget}."
     return "attnswitch knows of nothing else that would speed up these calls on this machine."
 
 

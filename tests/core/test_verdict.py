@@ -7,14 +7,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attnswitch.patcher import settings, verdict
+from attnswitch.patcher.errors import command
 from attnswitch.patcher.report import Report, Row
 from attnswitch.patcher.routing import stopwatch
+from attnswitch.patcher.sparse.schedule import NO_STRUCTURE
 
 
-def row(route="stock", count=10, seconds=1.0, tokens=1024, **more):
+def row(route="stock", count=10, seconds=1.0, tokens=1024, mask="none", options="", **more):
     shape = [1, 2, tokens, tokens, 64]
     more = {"seconds": seconds, "sampling_count": count, **more}
-    return Row(route.split("/")[0], "none", count, route, shape, "float32", "cpu", "", **more)
+    return Row(route.split("/")[0], mask, count, route, shape, "float32", "cpu", options, **more)
 
 
 def judged(*rows, sampling=20.0, precision="exact"):
@@ -57,6 +59,7 @@ def test_time_saved_comes_from_the_race_or_from_stocks_own_calls_in_the_run():
 def test_a_saving_that_was_not_measured_is_not_guessed(unknown):
     report = judged(unknown)
     assert report.saved_seconds is None and "not known" in report.verdict[1]
+    assert command("run", "MODEL") in report.verdict[1]
 
 
 def test_no_share_is_given_where_much_of_the_work_has_no_timing_or_the_times_disagree():
@@ -68,15 +71,43 @@ def test_no_share_is_given_where_much_of_the_work_has_no_timing_or_the_times_dis
 def test_the_next_step_fits_the_run():
     assert 'precision="sparse"' in judged(row(tokens=8192)).verdict[2]
     assert "too small a part" in judged(row(tokens=8192), sampling=500.0).verdict[2]
-    assert "raise error_budget" in judged(row(tokens=8192), precision="sparse").verdict[2]
     assert 'precision="fast"' in judged(row(refused={"sage": "it is approximate, so it needs"})).verdict[2]
 
 
+@pytest.mark.parametrize(
+    "dense", [{"mask": "bias"}, {"options": "causal"}, {"options": "window=64,64"}, {"component": "audio_vae"}]
+)
+def test_sparse_attention_is_not_recommended_for_calls_that_would_stay_dense(dense):
+    assert "sparse" not in judged(row(tokens=8192, **dense)).verdict[2]
+
+
+@pytest.mark.parametrize(
+    "calls,words",
+    [
+        (row(tokens=2304, reason=NO_STRUCTURE), "raise error_budget"),
+        (row(tokens=1024), "2,048 tokens or more"),
+        (row(tokens=8192, refused={"sparse": "the call has a bias"}), "1x2x8192x8192x64: the call has a bias"),
+        (row(tokens=8192, reason="outside the sparse steps"), "outside the sparse steps"),
+    ],
+)
+def test_a_run_in_which_nothing_was_sparse_gives_the_true_cause(calls, words):
+    line = judged(calls, row(tokens=16384, component="vae"), sampling=500.0, precision="sparse").verdict[-1]
+    assert line.startswith("No call ran sparse") and words in line
+    assert ("budget" in line) == ("budget" in words)
+
+
+def test_the_report_counts_sparse_calls_apart_and_says_which_calls_could_not_be():
+    short = row(count=1, refused={"sparse": "too short", "flash": "no GPU"})
+    report = Report([row("cpu/sparse/float32", 8, mask="padding"), row("cpu/split", 2, mask="padding"), short])
+    assert report.summary() == "11 attention calls: 8 sparse on cpu (padding), 2 on cpu (padding), 1 on stock"
+    assert str(report).endswith("  sparse for 1x2x1024x1024x64: too short\n  flash: no GPU")
+
+
 def test_columns_show_where_a_row_has_them_and_long_lines_wrap_around_commands():
-    command = "`" + "python -m pip install " * 3 + "x`"
+    install = "`" + "python -m pip install " * 3 + "x`"
     assert "density" not in str(judged(row()))
     report = judged(row("cpu/sparse", density=0.15, error=0.0712, component="transformer"))
-    report.notes.append("word " * 40 + command)
+    report.notes.append("word " * 40 + install)
     text = str(report)
-    assert all(cell in text for cell in ("transformer", "15%", "7.12%", command))
+    assert all(cell in text for cell in ("transformer", "15%", "7.12%", install))
     assert max(map(len, text.splitlines())) <= 120
