@@ -17,7 +17,7 @@ from ..patcher.functions import attention, report, varlen_attention
 from ..patcher.hosts.stock import run_sdpa
 from ..patcher.masks.lowering import lower
 from ..patcher.routing import kinds
-from ..patcher.routing.offers import DOWNCAST, STOCK, offers
+from ..patcher.routing.offers import DOWNCAST, STOCK, offers, sparse_offers
 from . import peers
 from .measure import Prepared, Tick, no_tick, paired, with_peak_memory
 from .workloads import Case
@@ -50,7 +50,7 @@ def _routed(backend: str, case: Case, offsets: Tensor | None, longest: int, call
     q, k, v = (x[0].transpose(0, 1) for x in (call.q, call.k, call.v))
     out = varlen_attention(
         q, k, v, offsets, offsets, window=options.window, max_seqlen_q=longest, max_seqlen_k=longest,
-        backend=backend, precision=precision, strict=True,
+        backend=backend, precision=precision, strict=True, error_budget=case.error_budget,
     )  # fmt: skip
     return out.transpose(0, 1)[None]
 
@@ -86,8 +86,12 @@ class _Bench:
     def refusal(self, name: str) -> str:
         if name not in BACKENDS:
             return ""
-        spec, fast = kinds.spec_of(self.call, self.layout), self.case.precision != "exact"
-        return offers(BACKENDS[name], describe(self.device), spec, self.layout.whole, fast)[1]
+        backend, device, spec = BACKENDS[name], describe(self.device), kinds.spec_of(self.call, self.layout)
+        if self.case.precision == "sparse":
+            routes, why = sparse_offers(backend, device, spec)
+            if routes or backend.sparse:
+                return why
+        return offers(backend, device, spec, self.layout.whole, self.case.precision != "exact")[1]
 
     def measure(self, name: str, work: Prepared, whole: bool = True) -> Result:
         result = Result(self.case.name, name)
@@ -108,8 +112,8 @@ class _Bench:
         except Exception as error:
             if must_propagate(error):
                 raise
-            if isinstance(error, BackendUnavailable):
-                return Result(self.case.name, name, "refused", str(error))
+            if isinstance(error, BackendUnavailable):  # its remedy is for callers who chose `strict`
+                return Result(self.case.name, name, "refused", str(error).partition(" Choose backend=")[0])
             return Result(
                 self.case.name,
                 name,
@@ -176,6 +180,7 @@ def default_backends(device: torch.device, precision: str = "exact") -> list[str
         for name, backend in BACKENDS.items()
         if (not backend.devices or kind in backend.devices)
         and (backend.exact or fast)
+        and (precision == "sparse" or not backend.sparse)
         and (backend.automatic or kind != "cpu")
     ]
     return ["auto", *names, *[DOWNCAST] * fast]

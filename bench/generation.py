@@ -25,6 +25,7 @@ from ..patcher.routing.offers import STOCK
 from ..patcher.routing.plan import Plan
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
+from ..patcher.verdict import COMMAND_LINE, with_verdict
 from ..pipelines import placement, sizes
 from ..pipelines.progress import showing
 from .capture import Capture
@@ -34,6 +35,7 @@ Progress = Callable[[str, int, int], None]  # (stage, steps done, steps); it may
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"
 MOST_STEPS = 1000
 MOST_BUDGETS = 8
+_WORDING = COMMAND_LINE._replace(measure="The speed-up above is that of the whole run")
 _NOISE = 0.1  # two runs of the same work on a desktop differ by about this share
 
 
@@ -197,7 +199,7 @@ def _run(
         (frames, seconds), peak = (run(), peak) if device.type == "cpu" else with_peak_memory(run, device)
     result = Generation(backend, frames, seconds, job.steps / seconds, peak, share)
     if handle:
-        result.report, result.plan = handle.report(), handle.plan
+        result.report, result.plan = with_verdict(handle.report(), router.settings, _WORDING), handle.plan
         result.report.tuning_seconds += warm.tuning_seconds
         from_tuning = [note for note in warm.notes if " at step " not in note]
         result.report.notes = list(dict.fromkeys([*from_tuning, *result.report.notes]))

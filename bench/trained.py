@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..patcher import settings
 from ..patcher.call import Call
+from ..patcher.errors import InputError
 from ..patcher.patching import Handle
 from ..patcher.routing.context import Context
 from ..patcher.routing.router import Router
@@ -34,14 +35,20 @@ def calls(frames: int, layers: Sequence[int], device: torch.device, dtype: torch
     """The calls of these layers, with the frames' tokens joined into one sequence as in a video model."""
     from transformers import AutoModel
 
-    model, found = AutoModel.from_pretrained(MODEL).to(device, dtype), []
+    pixels, found = _frames(frames).to(device, dtype), []
+    try:
+        model = AutoModel.from_pretrained(MODEL).to(device, dtype)
+    except OSError as error:
+        raise InputError(
+            f"This workload needs {MODEL}, which could not be downloaded. Check that you are online."
+        ) from error
 
     def keep(call: Call, context: Context, run: Callable[[], Tensor]) -> Tensor:
         found.append(call)
         return run()
 
     with Handle(Router(settings.parse(["stock"]), keep), {"": model}):
-        model(_frames(frames).to(device, dtype))
+        model(pixels)
 
     def joined(tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)

@@ -19,7 +19,7 @@ from ..patcher import settings
 from ..patcher.backends.base import dtype_name
 from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError, command, is_out_of_memory
-from ..patcher.report import table
+from ..patcher.report import table, wrapped
 from ..patcher.routing import cache
 
 Judge = Callable[[list[Result]], Iterable[targets.Target]]
@@ -39,7 +39,8 @@ def _line(result: Result) -> str:
         strict=True,
     )
     cells = ("" if value is None else pattern.format(value) for value, pattern in columns)
-    return _LINE.format(result.backend, f"{result.ms:.2f} +-{result.spread_ms:.2f}", *cells, result.detail).rstrip()
+    route = result.detail if result.density is None else f"{result.detail} at {result.density:.0%}"
+    return _LINE.format(result.backend, f"{result.ms:.2f} +-{result.spread_ms:.2f}", *cells, route).rstrip()
 
 
 def _growth_table(growths: list[scaling.Growth]) -> str:
@@ -57,6 +58,19 @@ def _of_case(case: Case, about: str, options: argparse.Namespace) -> tuple[str, 
     backends = [name.strip().lower() for name in options.backend.split(",")] if options.backend else []
     results = measure_case(case, backends, seconds=options.seconds, with_peers=not backends)
     return f"{case.name}: {about} ({shape}, {dtype_name(q.dtype)})", results, partial(targets.judge, case)
+
+
+def _notes(options: argparse.Namespace) -> Iterator[str]:
+    """Says where the options do not do what one would expect."""
+    names = options.workloads or [*WORKLOADS, *models.MODELS]
+    given = [f"--{name}" for name in ("backend", "dtype", "precision") if getattr(options, name)]
+    if given and (fixed := [name for name in names if name in _BY_NAME_ONLY or name in models.MODELS]):
+        yield f"These workloads have settings of their own, and ignore {', '.join(given)}: {', '.join(fixed)}."
+    if options.precision == "sparse" and any(name in WORKLOADS for name in names):
+        yield (
+            "Random tensors have no structure, so sparse attention will stay dense on them. Measure it on a "
+            f"trained model with {command('bench', 'sparse-photo')}, or on a file from `run --capture`."
+        )
 
 
 def _sections(options: argparse.Namespace, device: torch.device) -> Iterator[tuple[str, Iterable[Result], Judge]]:
@@ -105,6 +119,8 @@ def main(options: argparse.Namespace) -> int:
     device = choose_device(options.device)
     show = partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
     show(f"{describe(device).name}, torch {torch.__version__}")
+    for note in _notes(options):
+        show(wrapped(note))
     everything: list[Result] = []
     verdicts: list[targets.Target] = []
     for title, stream, judge in _sections(options, device):

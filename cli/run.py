@@ -14,6 +14,7 @@ from ..bench.generation import Generation, Job, compare, variants
 from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError
 from ..patcher.report import table
+from ..patcher.settings import parse
 from ..pipelines.loading import load_pipeline
 
 
@@ -110,6 +111,8 @@ def main(options: argparse.Namespace) -> int:
     routing = {name: getattr(options, name) for name in ("precision", "plan", "strict")}
     routing["budgets"] = options.error_budget or ()
     if options.exact_steps is not None:
+        if options.exact_steps < 0:
+            raise InputError(f"--exact-steps is {options.exact_steps}. Give a number of steps from 0 up.")
         routing["fast_steps"] = (options.exact_steps, None)
     several = len(variants([options.backend], **routing)) > 1
     if several and options.save_plan:
@@ -122,6 +125,8 @@ def main(options: argparse.Namespace) -> int:
         for result in compare(pipe, job, [options.backend], capture=capture, progress=bars, **routing):
             saved.append((result, _save(result, output, "patched" if saved else "stock")))
     stock, *patched = (result for result, _ in saved)
+    if (options.error_budget or options.exact_steps) and not parse(precision=options.precision, plan=options.plan).fast:
+        stock.notes.append("--error-budget and --exact-steps do nothing without --precision fast or sparse.")
     if capture:
         capture.save(options.capture)
     if options.save_plan and patched[0].plan is not None:

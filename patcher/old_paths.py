@@ -28,4 +28,5 @@ class _Alias(ModuleType):
 
 def register() -> None:
     for old in _MOVED:
-        sys.modules.setdefault(f"{__package__}.{old}", _Alias(f"{__package__}.{old}"))
+        name = f"{__package__}.{old}"
+        setattr(sys.modules[__package__], old, sys.modules.setdefault(name, _Alias(name)))

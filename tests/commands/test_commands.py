@@ -3,16 +3,21 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench import capture, models, workloads
+from attnswitch.bench import capture, models, overhead, sparse, trained, workloads
 from attnswitch.bench.calls import measure_case
 from attnswitch.cli.main import main
+from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.checks import proof
 from attnswitch.patcher.masks.lowering import lower
+from core.test_sparse import race_won_by, scene
+from fakes import backend_as
 from families import sd_pipeline
 from hub import DDPM, ddpm_folder, ddpm_pinned
 from PIL import Image
@@ -204,11 +209,65 @@ def test_every_row_of_the_benchmark_computes_the_same_call(workload):
     assert all(r.error < 1e-5 and r.peak_mb > 0 and r.speedup > 0 for r in results.values())
 
 
+def test_a_refusal_in_the_benchmark_names_no_switch_that_it_lacks():
+    case = workloads.custom((1, 1, 64, 64, 8)).case("x", CPU)
+    *_, refused = measure_case(case, ["downcast"], seconds=0, with_peers=False)
+    assert refused.status == "refused" and "float32 call" in refused.detail and "strict" not in refused.detail
+
+
+def test_the_benchmark_runs_a_backend_that_is_only_sparse():
+    def kernel(q, k, v, scale, density):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
+
+    case = replace(workloads.custom((1, 1, 2048, 2048, 8)).case("x", CPU), precision="sparse")
+    with backend_as("sol", None, sparse=kernel, exact=False):
+        *_, result = measure_case(case, ["sol"], seconds=0, with_peers=False)
+    assert (result.status, result.detail) == ("ok", "sol/sparse") and result.density < 0.5
+
+
+def test_the_overhead_workload_judges_both_targets_and_says_what_it_ignores(capsys, monkeypatch):
+    monkeypatch.setattr(overhead, "_CALLS", 2)
+    assert main(["bench", "overhead", "--precision", "fast", "--seconds", "0", "--json", "--device", "cpu"]) == 0
+    printed = capsys.readouterr()
+    found = json.loads(printed.out)
+    assert [row["status"] for row in found["results"]] == ["ok"] * 3 and len(found["targets"]) == 2
+    assert "ignore --precision: overhead" in printed.err
+
+
+def test_sparse_attention_is_measured_beside_the_usual_methods(capsys, monkeypatch):
+    call = Call(*scene(1, 1, 2048, 16), None, Options(0.25))
+    monkeypatch.setattr(trained, "calls", lambda *_: [call])
+    with race_won_by("cpu/sparse"):
+        found = json.loads(command(capsys, "bench", "sparse-photo", "--seconds", "0", "--json"))
+    rows = {row["backend"]: row for row in found["results"]}
+    assert list(rows) == ["stock", "sparse", "dropped blocks", "pooled consecutive blocks"]
+    assert rows["sparse"]["detail"].startswith("cpu/sparse at ") and 0.01 < rows["sparse"]["error"] <= 0.1
+    assert [target["met"] for target in found["targets"][1:]] == [True, True]
+
+
+def test_a_video_shape_is_measured_with_its_regrouping_apart():
+    results = sparse._video(8 * 2048, "video", CPU, 0).results
+    assert [result.backend for result in results] == ["stock", "auto", "sparse", "regrouping alone"]
+    assert results[2].detail == "cpu/sparse"
+
+
+def test_a_model_that_cannot_be_downloaded_gives_one_line(capsys):
+    with mock.patch("transformers.AutoModel.from_pretrained", side_effect=OSError):
+        assert main(["bench", "sparse-photo", "--device", "cpu"]) == 2
+    assert "Check that you are online" in capsys.readouterr().err.splitlines()[-1]
+
+
 def test_whole_models_are_compared_with_diffusers_own_backends():
     results = {result.backend: result for result in models.measure_model("qwen-image-model", CPU, seconds=0)}
     assert results["auto"].error < 1e-5
     assert results["diffusers _native_math"].error < 1e-5
     assert results["diffusers _native_flash"].status == "refused"  # it takes no mask
+
+
+def test_a_module_path_of_the_first_release_can_still_be_imported():
+    import attnswitch.patcher.plan
+
+    assert attnswitch.patcher.plan.Plan is attnswitch.Plan
 
 
 def fake_install(folder, text):

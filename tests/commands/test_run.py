@@ -10,6 +10,7 @@ from attnswitch import AttnSwitchError
 from attnswitch.bench import capture, generation
 from attnswitch.bench.generation import Generation, Job, compare
 from attnswitch.cli.main import main
+from attnswitch.patcher import verdict
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.report import Report, Row
 from attnswitch.patcher.routing.planner import Planner
@@ -99,6 +100,13 @@ def test_attentions_share_leaves_out_compiling(monkeypatch):
     assert next(iter(compare(pipe, Job(steps=2)))).attention_share == 2 / (2 + 18)
 
 
+def test_advice_is_in_the_commands_own_words(capsys, monkeypatch):
+    monkeypatch.setattr(verdict, "_SPARSE_TOKENS", 1)
+    monkeypatch.setattr(verdict, "_WORTH_MORE", 0)
+    text = run(capsys, "--error-budget 0.1")
+    assert "`--precision sparse`" in text and "do nothing without --precision" in text
+
+
 def test_a_note_from_tuning_reaches_the_report(capsys):
     assert "downcast is approximate" in run(capsys, "--backend downcast")
 
@@ -141,6 +149,7 @@ def test_only_a_gain_that_cannot_be_real_is_called_noise(backend, speedup, share
         ("run model --precision fast --error-budget 0.1,2", "above 0 and up to 1"),
         ("run model --precision fast --error-budget .1,.2 --save-plan p", "one error budget with --save-plan"),
         ("run model --precision fast --error-budget .1,.2,.3,.4,.5,.6,.7,.8,.9", "Give up to 8"),
+        ("run model --exact-steps -1", "--exact-steps is -1"),
         ("run ~nobody-at-all/model", "There is no model at"),
         (f"run ./{LONG}", "There is no model at"),
         (f"run {LONG}.safetensors", "There is no model at"),
