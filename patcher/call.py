@@ -93,6 +93,7 @@ def from_sdpa(
         raise InputError(f"dropout_p is {options.dropout}. Pass a probability from 0 to 1.")
     regular = q.ndim == 4 and q.shape[:2] == k.shape[:-2] == v.shape[:-2]
     lead = tuple(q.shape[:2]) if regular else _leading_axes(q, k, v, gqa)
+    regular = regular or (gqa and q.ndim == k.ndim == v.ndim == 4 and len(q) == len(k) == len(v))
     shape = (*lead, q.shape[-2], v.shape[-1])
     if mask is not None:
         _check_mask(mask, q, (*lead, q.shape[-2], k.shape[-2]))

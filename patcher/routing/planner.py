@@ -191,7 +191,10 @@ class Planner:
         key = f"{hosted} with {off} off" if off else hosted  # stock and the routes on offer both depend on that
         if self.settings.plan is not None:
             # Python's plans serve ComfyUI too, and version 1 plans say nothing of switches.
-            choice = self._pinned(self.settings.plan, chain, device, (key, hosted, anywhere), routes)
+            keys = [key, hosted, anywhere]
+            if call.k.shape[1] != call.q.shape[1]:  # version 1 left stock out for large calls with shared key heads
+                keys.append(f"{chain.kind} {policy.WITHOUT_STOCK} {ending}".strip())
+            choice = self._pinned(self.settings.plan, chain, device, keys, routes)
         else:
             with _tuning:
                 choice = self.plan.get(device, key) or self._cached(

@@ -10,6 +10,8 @@ from ..settings import Settings
 from .offers import DOWNCAST, LAST_RESORT, SPARSE, STOCK, Route
 from .plan import Choice
 
+WITHOUT_STOCK = "without stock"  # in a plan's keys
+
 
 class Candidate(NamedTuple):
     """One link of a fallback chain."""
@@ -113,17 +115,18 @@ class Policy(NamedTuple):
         if facts.with_stock and (facts.small or facts.dropout or facts.math_chosen):
             return [Candidate(None, "stock is the default"), *_fallbacks(exact)]
         rivals = [route for route in exact if route.backend.name != LAST_RESORT or facts.sdpa_is_math] or exact
+        eligible = rivals  # a pinned plan may name stock's own kernel, which there is no point in timing
         if facts.with_stock:
             rivals = [route for route in rivals if route.name != f"{facts.stock_kernel}/dense"]
-        ending = "without stock" if facts.stock_is_unsafe else ""
-        choice = self.race(ending, rivals, facts.with_stock)
-        chain = self._winner(choice, rivals)
+        ending = WITHOUT_STOCK if facts.stock_is_unsafe else ""
+        choice = self.race(ending, eligible if self.settings.plan else rivals, facts.with_stock)
+        chain = self._winner(choice, eligible)
         if approximate and (quantised := [route for route in offered if not route.exact]):
             entrants = quantised + [candidate.route for candidate in chain if candidate.route]
             chain = self._winner(self.race(f"{ending} fast".strip(), entrants, facts.with_stock), quantised) + chain
         if facts.with_stock:
             why = "nothing else is clearly faster" if rivals else f"it already runs the {facts.stock_kernel} kernel"
-            if choice and choice.route not in (STOCK, *(route.name for route in rivals)):
+            if choice and choice.route not in (STOCK, *(route.name for route in eligible)):
                 why = f"{choice.route} was chosen, and is not on offer"
             chain.append(Candidate(None, why if choice else "not in the pinned plan"))
         return chain + _fallbacks(route for route in exact if not choice or route.name not in choice.rejected)

@@ -271,3 +271,15 @@ def test_a_cache_in_the_home_of_no_user_is_only_a_note(tmp_path, monkeypatch):
     assert_exact(out, exact(*INPUTS))
     assert "no home folder" in str(handle.report())
     assert (attnswitch.retune(), list(tmp_path.iterdir())) == (0, [])
+
+
+@pytest.mark.parametrize(
+    "mask,form,route", [(None, "unmasked none", "cpu/dense"), (keep(1500, 40), "masked padding", "cpu/split")]
+)
+def test_a_version_1_plan_for_shared_key_heads_still_pins(mask, form, route):
+    key = f"float32 1x8x2048x2048x8 {form} gqa=4 without stock"
+    model = Attend()
+    handle = attnswitch.patch(model, plan=attnswitch.Plan({HERE: {key: Choice(route)}}))
+    model(*tensors(1, 8, 1500, 1500, 8, key_heads=2), mask, enable_gqa=True)
+    assert [(row.route, row.reason) for row in handle.report().calls] == [(route, "pinned")]
+    assert handle.report().notes == []

@@ -294,3 +294,11 @@ def test_a_kernels_own_error_is_the_kernels_whatever_its_type(caplog):
         attnswitch.attention(*tensors(1, 2, 8, 8, 8), backend="flash")
     assert attnswitch.report().calls[0].refused["flash/dense"].startswith("it raised AttributeError")
     assert "Traceback" not in caplog.text
+
+
+def test_stock_takes_part_where_its_fused_kernel_shares_key_heads():
+    inputs = tensors(1, 8, 1500, 1500, 8, key_heads=2)  # too many scores for the math kernel
+    out = attnswitch.attention(*inputs, enable_gqa=True)
+    assert torch.equal(out, Attend()(*inputs, enable_gqa=True))
+    (row,) = attnswitch.report().calls
+    assert (row.route, row.reason) == ("stock", "it already runs the cpu kernel")
