@@ -31,6 +31,7 @@ class Call:
     offsets: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     exact_only: bool = False  # the host asked for full precision
     math_gradients: bool = False  # it needs gradients, and stock would take them through a plain softmax
+    by_token: bool | None = None  # whether stock stores its result token by token, where that is known
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -109,7 +110,8 @@ def from_sdpa(
     if mask is not None:
         mask = mask[(None,) * (len(outer) + 3 - mask.ndim)]
         mask = mask.flatten(0, -4) if mask.shape[:-3].numel() == 1 else four_axes(mask, mask.shape[-3])
-    return Call(four_axes(q, heads), four_axes(k, key_heads), four_axes(v, key_heads), mask, options), shape
+    q, k, v = four_axes(q, heads), four_axes(k, key_heads), four_axes(v, key_heads)
+    return Call(q, k, v, mask, options, by_token=False), shape  # torch's math kernel takes these
 
 
 def _misfit(q: Tensor, k: Tensor, v: Tensor, rule: str) -> InputError:

@@ -82,7 +82,9 @@ def _dense(
 ) -> Tensor:
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
     router = _router(token)
-    return router.attend(from_sdpa(q, k, v, mask, options, gqa)[0], TORCH, router.context(layer=COMPILED))
+    call, _ = from_sdpa(q, k, v, mask, options, gqa)
+    call.by_token = token_major(q)  # as the compiler was told
+    return router.attend(call, TORCH, router.context(layer=COMPILED))
 
 
 def _varlen(

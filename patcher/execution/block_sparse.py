@@ -21,7 +21,7 @@ def run(route: Route, call: Call, pattern: BlockPattern) -> Tensor:
     per_head += lists_per_head * (pattern.blocks.shape[3] + keys % pattern.key_block) * 4
     at_once = max(1, _COPY_BYTES // per_head)
     item_step, head_step = max(1, at_once // heads), call.head_step(min(heads, at_once))
-    out = launch.new_output(call.q, call.v.shape[3])
+    out = launch.new_output(call.q, call.v.shape[3], call.by_token)
     for item in range(0, batch, item_step):
         for head in range(0, heads, head_step):
             some = slice(item, min(item + item_step, batch)), slice(head, min(head + head_step, heads))

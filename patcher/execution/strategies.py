@@ -23,7 +23,7 @@ _TILE_QUERIES = 1024
 
 
 def run(route: Route, call: Call, layout: Layout) -> Tensor:
-    """The call's output by this route, in q's dtype and layout."""
+    """The call's output by this route, in q's dtype, and laid out as stock's is or else as q is."""
     if route.strategy in ("gather", "blocks"):
         if layout.pattern is not None:
             return block_sparse.run(route, call, layout.pattern)
@@ -58,12 +58,15 @@ def _run_heads(route: Route, call: Call, layout: Layout) -> Tensor:
     q, size = call.q, call.v.shape[3]
     heads = q.shape[1]
     step = _heads_at_once(route, call, layout)
+    by_token = token_major(q) if call.by_token is None else call.by_token
     if step < heads:
         places = [Place(heads=slice(start, start + step)) for start in range(0, heads, step)]
-        return join(q, size, places, (_run_part(route, part, layout) for part in _by_heads(call, places)))
+        parts = (_run_part(route, part, layout) for part in _by_heads(call, places))
+        return fill(new_output(q, size, by_token), places, parts)
     out = _run_part(route, call, layout)
-    like_q = out.transpose(1, 2).is_contiguous() if token_major(q) else out.is_contiguous() or q.is_cuda
-    return out if like_q and out.dtype == q.dtype else new_output(q, size).copy_(out)
+    free = q.is_cuda and call.by_token is None  # torch's own kernels differ there
+    laid_out = out.transpose(1, 2).is_contiguous() if by_token else out.is_contiguous() or free
+    return out if laid_out and out.dtype == q.dtype else new_output(q, size, by_token).copy_(out)
 
 
 def _by_heads(call: Call, places: Sequence[Place]) -> Iterator[Call]:
@@ -89,6 +92,8 @@ def _heads_at_once(route: Route, call: Call, layout: Layout) -> int:
     per_head = 2 * batch * (queries + keys) * size * (route.cast or call.q.dtype).itemsize
     if per_head * heads > WORKSPACE_BYTES and _copies(route, call, layout):
         limit = min(limit, WORKSPACE_BYTES // per_head)
+    elif call.by_token not in (None, token_major(call.q)):  # only the result is copied
+        limit = min(limit, WORKSPACE_BYTES // (batch * queries * call.v.shape[3] * call.q.itemsize))
     return heads if limit >= heads else call.head_step(limit)
 
 
@@ -114,7 +119,7 @@ def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:
     if route.strategy == "fused":
         assert backend.fused is not None
         call = replace(call, q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
-        out = new_output(call.q, size)
+        out = new_output(call.q, size, call.by_token)
         if layout.whole or layout.blocks:
             backend.fused(call, layout, out)
         return fill_dead(call, layout, out)

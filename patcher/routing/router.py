@@ -19,6 +19,7 @@ from ..checks import guard, reference
 from ..device import Device
 from ..errors import BackendUnavailable, command, is_out_of_memory, must_propagate
 from ..execution import strategies
+from ..execution.pieces import token_major
 from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
 from ..report import Report, Row
@@ -39,6 +40,7 @@ from .tally import Tally
 Observer = Callable[[Call, Context, Callable[[], Tensor]], Tensor]
 
 _MOST_SIGNATURES = 1024
+_BY_TOKEN = {"efficient": True, "math": False}  # torch's other kernels lay their result out like q
 _serials = itertools.count(1)
 ROUTERS: "weakref.WeakValueDictionary[str, Router]" = weakref.WeakValueDictionary()  # by token
 
@@ -48,6 +50,7 @@ class _Signature:
     """What is known of the calls of exactly one shape, dtype and set of options."""
 
     device: Device
+    kernel: str | None = None  # torch's, where the caller gets its result as it is, and so may `.view` it
     stock_row: Row | None = None  # set where every such call goes straight to stock
     chains: dict[tuple[str, bool, int], FallbackChain] = field(default_factory=dict)
 
@@ -180,6 +183,8 @@ class Router:
                 if not (signature.chains and is_out_of_memory(error)):  # else the chain has something smaller
                     raise
         call.math_gradients = call.needs_grad and host.kernel(call) == "math"
+        if signature.kernel and call.by_token is None:
+            call.by_token = _BY_TOKEN.get(signature.kernel, token_major(q))
         layout = NONE
         if mask is not None or call.offsets is not None:
             with torch_private.unrecorded():
@@ -204,6 +209,8 @@ class Router:
             with torch_private.unrecorded():
                 layout = lower(call)
             signature.stock_row = self._tally.row(call, layout, context.component, Candidate(None, reason), {})
+        elif host.original is None:
+            signature.kernel = host.kernel(call)
         self._signatures[key] = signature
         return signature
 

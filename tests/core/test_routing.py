@@ -10,6 +10,7 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.bench.measure import with_peak_memory
+from attnswitch.patcher import torch_private
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.execution import strategies
 from attnswitch.patcher.routing import tuner
@@ -302,3 +303,29 @@ def test_stock_takes_part_where_its_fused_kernel_shares_key_heads():
     assert torch.equal(out, Attend()(*inputs, enable_gqa=True))
     (row,) = attnswitch.report().calls
     assert (row.route, row.reason) == ("stock", "it already runs the cpu kernel")
+
+
+@pytest.mark.parametrize("workspace", [2**28, 2**17])
+@pytest.mark.parametrize("rank", [3, 4, 5])
+def test_the_result_can_be_viewed_as_the_math_kernels_can(rank, workspace, slow_stock):
+    q, k, v = tensors(*SHAPE)
+    inputs = {3: (q[0], k[0], v[0]), 4: (q, k[:1], v[:1]), 5: (q[None], k[None], v[None])}[rank]
+    with mock.patch.object(strategies, "WORKSPACE_BYTES", workspace):
+        out, stock = attnswitch.attention(*inputs, SPARSE[0, 0]), Attend()(*inputs, SPARSE[0, 0])
+    assert rows(attnswitch.report()) == [("cpu", "padding", 1)]
+    assert_exact(out.view(-1), stock.view(-1))
+
+
+@pytest.mark.parametrize("workspace", [2**28, 2**17])
+@pytest.mark.parametrize("mask", [None, SPARSE])
+def test_the_result_can_be_viewed_as_the_efficient_kernels_can(mask, workspace):
+    inputs = [x.contiguous() for x in tensors(*SHAPE)]
+    halves = [x.to("meta", torch.float16) for x in inputs]
+    stock = torch.ops.aten._scaled_dot_product_efficient_attention(*halves, None, False)[0]
+    with (
+        mock.patch.object(torch_private, "fused_sdp_choice", return_value=2),
+        mock.patch.object(strategies, "WORKSPACE_BYTES", workspace),
+    ):
+        out = attnswitch.attention(*inputs, mask, backend="cpu")
+    assert out.stride() == stock.stride() != inputs[0].stride()
+    assert_exact(out, exact(*inputs, mask))
