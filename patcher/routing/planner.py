@@ -12,7 +12,7 @@ from ..backends.base import CallSpec
 from ..call import Call
 from ..checks import proof
 from ..device import Device
-from ..errors import BackendUnavailable
+from ..errors import BackendUnavailable, is_out_of_memory, must_propagate
 from ..hosts.stock import sdpa_kernel
 from ..masks.layout import Layout
 from ..report import Row
@@ -262,12 +262,18 @@ class Planner:
     def _tune(
         self, call: Call, layout: Layout, routes: list[Route], host: Host | None, device: Device
     ) -> tuple[Choice, str]:
+        untimed = Choice(routes[0].name if routes and host is None else STOCK)
         if len(routes) + (host is not None) < 2:
-            return Choice(routes[0].name if routes else STOCK), ""
+            return untimed, ""
         start = time.perf_counter()
-        if any(route.strategy == SPARSE for route in routes):
-            result = sparse_race.tune(call, layout, routes, host.run if host else None)
-        else:
-            result = tuner.tune(call, layout, routes, host, device)
+        try:
+            if any(route.strategy == SPARSE for route in routes):
+                result = sparse_race.tune(call, layout, routes, host.run if host else None)
+            else:
+                result = tuner.tune(call, layout, routes, host, device)
+        except Exception as error:  # races excuse their entrants, but cutting a slice takes memory too
+            if must_propagate(error) or not is_out_of_memory(error):
+                raise
+            result = untimed, tuner.NO_MEMORY
         self.tally.tuning_seconds += time.perf_counter() - start
         return result

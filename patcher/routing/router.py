@@ -187,8 +187,7 @@ class Router:
             call.by_token = _BY_TOKEN.get(signature.kernel, token_major(q))
         layout = NONE
         if mask is not None or call.offsets is not None:
-            with torch_private.unrecorded():
-                layout = lower(call, reads.known(context) if reads else None)
+            layout = self._lower(call, reads.known(context) if reads else None)
         if torch_private.is_any_autocast_enabled() and torch.is_autocast_enabled(kind := q.device.type):
             # Hosts have cast already, and a route's float32 steps must stay so.
             as_called = torch.autocast(kind, torch.get_autocast_dtype(kind))
@@ -196,6 +195,17 @@ class Router:
             with torch.autocast(kind, enabled=False):
                 return self._run_chain(signature, call, layout, host, context)
         return self._run_chain(signature, call, layout, host, context)
+
+    def _lower(self, call: Call, known: dict[Any, Any] | None = None) -> Layout:
+        """Reading a mask takes memory that stock does not need, and any mask may run as a bias."""
+        try:
+            with torch_private.unrecorded():
+                return lower(call, known)
+        except Exception as error:
+            if call.mask is None or must_propagate(error) or not is_out_of_memory(error):
+                raise
+        self._tally.note("Memory ran out while reading a mask, so some calls skipped none of its hidden keys.")
+        return BIAS
 
     def _add_signature(self, key: tuple[Any, ...], call: Call, host: Host, context: Context) -> _Signature:
         if len(self._signatures) >= _MOST_SIGNATURES:
@@ -206,8 +216,7 @@ class Router:
                 call, NONE, context.component, Candidate(None, "the call is empty"), {}
             )
         elif reason := policy.stays_on_stock(self.settings, facts_of(call, host, signature.device)):
-            with torch_private.unrecorded():
-                layout = lower(call)
+            layout = self._lower(call)
             signature.stock_row = self._tally.row(call, layout, context.component, Candidate(None, reason), {})
         elif host.original is None:
             signature.kernel = host.kernel(call)

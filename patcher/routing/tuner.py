@@ -28,6 +28,7 @@ from .kinds import slowness
 from .offers import STOCK, Route
 from .plan import Choice
 
+NO_MEMORY = "memory ran out while timing"
 _MOST_MASK_ELEMENTS = 2**26
 _ROUNDS = 5
 _SECONDS = 0.2  # for one kind of call; two rounds always run
@@ -224,7 +225,7 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], host: Host | None,
         # Items have blocks of their own, and what those cost need not grow in step with their number.
         choice, race = _time(call, layout, routes, host, device, thickness, earlier=race)
     doubts = {
-        "memory ran out while timing": race.short_of_memory,
+        NO_MEMORY: race.short_of_memory,
         "the machine was too busy for a clear timing": race.unsteady and surprising(choice),
         "attnswitch met a bug of its own": any(why.startswith(faults.OURS) for why in race.rejected.values()),
     }

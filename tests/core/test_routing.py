@@ -13,6 +13,7 @@ from attnswitch.bench.measure import with_peak_memory
 from attnswitch.patcher import torch_private
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.masks import recent
 from attnswitch.patcher.routing import tuner
 from attnswitch.patcher.routing.offers import stock_hazard
 from exact import assert_exact, exact, exact_varlen, tensors
@@ -329,3 +330,21 @@ def test_the_result_can_be_viewed_as_the_efficient_kernels_can(mask, workspace):
         out = attnswitch.attention(*inputs, mask, backend="cpu")
     assert out.stride() == stock.stride() != inputs[0].stride()
     assert_exact(out, exact(*inputs, mask))
+
+
+@pytest.mark.parametrize("backend", ["auto", "stock", "cpu"])
+def test_running_out_of_memory_while_reading_a_mask_costs_only_that_calls_gain(backend, slow_stock):
+    inputs = tensors(*SHAPE)
+    with mock.patch.object(recent.Lookup, "find", side_effect=torch.OutOfMemoryError()):
+        assert_exact(attnswitch.attention(*inputs, SPARSE, backend=backend), exact(*inputs, SPARSE))
+    attnswitch.attention(*inputs, SPARSE, backend=backend)
+    assert "reading a mask" in attnswitch.report().notes[0]
+    assert backend == "stock" or [row.mask for row in attnswitch.report().calls] == ["bias", "padding"]
+
+
+def test_running_out_of_memory_while_cutting_a_slice_leaves_the_call_to_stock(cache):
+    inputs = tensors(*SHAPE)
+    with mock.patch.object(tuner, "_slice", side_effect=torch.OutOfMemoryError()):
+        assert torch.equal(attnswitch.attention(*inputs, SPARSE), Attend()(*inputs, SPARSE))
+    assert "memory ran out" in attnswitch.report().notes[0]
+    assert not list(cache.glob("plan*"))
