@@ -34,6 +34,7 @@ is_functorch_active = _find("torch:_C._are_functorch_transforms_active", lambda:
 tracing_state = _find("torch:_C._get_tracing_state", lambda: torch.jit.is_tracing() or None)
 saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
 without_torch_function = _find("torch:_C.DisableTorchFunction")
+math_sdpa = _find("torch:_scaled_dot_product_attention_math")
 fused_sdp_choice = _find("torch:_fused_sdp_choice")
 cpu_flash_attention = _find("torch:_scaled_dot_product_flash_attention_for_cpu")
 make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")

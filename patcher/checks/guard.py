@@ -104,14 +104,13 @@ def worst_head_error(call: Call, out: Tensor, check: int) -> float:
         q = call.q[:, :, rows].reshape(batch, key_heads, -1, size)  # a GQA group's heads become more rows
         actual = out[:, :, rows].float().flatten(2)
 
-        def against(k: Tensor, v: Tensor) -> float:
-            expected = torch_private.sdpa(q, k, v, bias, scale=call.options.scale).float()
+        def against(given: Call) -> float:
+            expected = reference.any_kernel(q, given.k, given.v, bias, call.options.scale).float()
             expected = expected.reshape(actual.shape)
             return float(((actual - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=1e-30)).max())
 
-        error = against(call.k, call.v)
-        # The output is finite, so a NaN here comes from hidden keys, which stock reads and the route did not.
-        error = error if error == error else against(call.k.nan_to_num(0, 0, 0), call.v.nan_to_num(0, 0, 0))
+        error = against(call)
+        error = error if error == error else against(reference.without_nan(call))
         return error if error == error else torch.inf
 
 

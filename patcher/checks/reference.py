@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from .. import torch_private
 from ..call import Call, Options
+from ..errors import is_out_of_memory, must_propagate
 from ..execution.launch import additive
 from ..torch_private import unrecorded
 
@@ -99,7 +101,22 @@ def _plain(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
 def _stock(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     bias = None if bias is None else additive(bias, q.dtype)
     q, k, v = (tensor.contiguous()[None, None] for tensor in (q, k, v))
-    return torch_private.sdpa(q, k, v, bias, scale=options.scale)[0, 0]
+    return any_kernel(q, k, v, bias, options.scale)[0, 0]
+
+
+def any_kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    """torch's attention, even where the caller left on only kernels that refuse a check's rows or its bias."""
+    try:
+        return torch_private.sdpa(q, k, v, bias, scale=scale)
+    except RuntimeError as error:
+        if torch.backends.cuda.math_sdp_enabled() or must_propagate(error) or is_out_of_memory(error):
+            raise
+    return torch_private.math_sdpa(q, k, v, bias, scale=scale)[0]
+
+
+def without_nan(call: Call) -> Call:
+    """For a finite result whose reference is NaN. That comes from hidden keys, which the route did not read."""
+    return replace(call, k=call.k.nan_to_num(0, 0, 0), v=call.v.nan_to_num(0, 0, 0))
 
 
 def _rows_of(call: Call, out: Tensor) -> Tensor:
@@ -131,7 +148,11 @@ def judge(call: Call, out: Tensor) -> Verdict:
     if out.shape != (*call.q.shape[:3], call.v.shape[3]):
         raise RuntimeError(f"the kernel returned a tensor of shape {list(out.shape)}")
     with torch.no_grad(), unrecorded():
-        return _verdict(call, _rows_of(call, out), lambda rows: rows, _FLOOR[call.q.dtype], _stock)
+        rows, floor = _rows_of(call, out), _FLOOR[call.q.dtype]
+        verdict = _verdict(call, rows, lambda rows: rows, floor, _stock)
+        if not verdict.conclusive and rows.isfinite().all() and rows.any():
+            verdict = _verdict(without_nan(call), rows, lambda rows: rows, floor, _stock)
+        return verdict
 
 
 def judge_gradients(call: Call, out: Tensor) -> Verdict:

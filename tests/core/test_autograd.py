@@ -159,3 +159,12 @@ def test_packed_sequences_have_forward_mode_derivatives():
         dual = forward_ad.make_dual(q.contiguous(), v.contiguous())
         own = forward_ad.unpack_dual(attnswitch.varlen_attention(dual, k, v, offsets, offsets)).tangent
         assert_exact(own, forward_ad.unpack_dual(exact_varlen(dual, k, v, offsets, offsets)).tangent)
+
+
+@pytest.mark.parametrize("backend,precision", [("cpu", "exact"), ("sage", "fast")])
+def test_checks_run_where_no_kernel_that_is_on_takes_their_rows(backend, precision):
+    q, k, v = tensors(2, 2, 64, 512, 32)
+    k = k + 50 * (precision == "exact")  # rounding then passes the floor, so the check asks for stock's error
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), backend_as("sage", REAL, exact=False):
+        attnswitch.attention(q, k, v, PADDED, backend=backend, precision=precision)
+    assert rows(attnswitch.report()) == [(backend, "padding", 1)]

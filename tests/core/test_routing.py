@@ -348,3 +348,13 @@ def test_running_out_of_memory_while_cutting_a_slice_leaves_the_call_to_stock(ca
         assert torch.equal(attnswitch.attention(*inputs, SPARSE), Attend()(*inputs, SPARSE))
     assert "memory ran out" in attnswitch.report().notes[0]
     assert not list(cache.glob("plan*"))
+
+
+@pytest.mark.parametrize("factor,backend", [(1, "flash"), (1.5, "cpu")])
+def test_nan_in_padded_keys_does_not_turn_the_check_off(factor, backend):
+    q, k, v = tensors(2, 2, 16, 1024, 8)
+    padded = [x.masked_fill(~SPARSE.mT, torch.nan) for x in (k, v)]
+    with backend_as("flash", lambda *arguments: REAL(*arguments) * factor):
+        out = attnswitch.attention(q, *padded, SPARSE, backend=["flash", "cpu"])
+    assert_exact(out, exact(q, k, v, SPARSE))
+    assert rows(attnswitch.report()) == [(backend, "padding", 1)]
