@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..report import Row
+from .offers import STOCK
 
 _FIRST_COUNTS = (1, 2, 4)  # the call after these is timed; a row's very first call is cold
 _INTERVAL = 23  # a prime, so that it does not keep landing on one layer
@@ -94,11 +95,12 @@ class Stopwatch:
         if interval is not None and tuning == tuning_before and (same_row or row.count > 1):
             interval.stop()
             self._samples.setdefault(id(row), deque(maxlen=_MOST_SAMPLES)).append(interval)
-            thread.stopped = interval
+            thread.stopped = interval if row.route == STOCK else None
 
     def extend_call(self) -> None:
-        """For a host that runs its own attention only after the router has returned."""
-        if (interval := self._thread.stopped) is not None:
+        """For a host that runs its own attention only after the router has returned, or after a shortcut."""
+        interval, self._thread.stopped = self._thread.stopped, None
+        if interval is not None:
             interval.stop()
 
     def seconds_a_call(self, row: Row) -> float | None:

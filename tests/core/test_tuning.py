@@ -16,7 +16,8 @@ from attnswitch.patcher.execution import strategies
 from attnswitch.patcher.hosts import stock
 from attnswitch.patcher.masks.layout import NONE
 from attnswitch.patcher.masks.lowering import lower
-from attnswitch.patcher.routing import cache, tuner
+from attnswitch.patcher.report import Row
+from attnswitch.patcher.routing import cache, stopwatch, tuner
 from attnswitch.patcher.routing.offers import Route
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep, racing, rows
@@ -238,3 +239,18 @@ def test_without_aotriton_no_route_builds_the_whole_score_matrix(faster, trainin
     assert_exact(out[:, :, -50:], exact(inputs[0][:, :, -50:], *inputs[1:]))
     assert max(scores) <= 2**24
     assert training or max(scores) > 2**22, "the sdpa backend's launches were not seen"
+
+
+@pytest.mark.parametrize("name,seconds", [("stock", 3), ("cpu/dense", 1)])
+def test_calls_that_take_a_shortcut_add_nothing_to_an_earlier_calls_time(name, seconds):
+    watch, row = stopwatch.Stopwatch(), Row(name, "none", 1, name, [], "float32", "cpu", "")
+    with mock.patch.object(stopwatch, "time") as clock:
+        for _ in range(2):  # only the second is sampled
+            clock.perf_counter.return_value = 0
+            watch.start_call("kind", torch.device("cpu"), 0.0)
+            clock.perf_counter.return_value = 1
+            watch.stop_call(row, 0.0)
+        for now in (3, 50):
+            clock.perf_counter.return_value = now
+            watch.extend_call()
+    assert watch.seconds_a_call(row) == seconds
