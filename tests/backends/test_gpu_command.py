@@ -10,10 +10,11 @@ DOCTOR = {"backends": [{"backend": name, "status": "working"} for name in ("flas
 DOCTOR["backends"] += [{"backend": "sage", "status": "broken"}, {"backend": "cpu", "status": "refused"}]
 BENCH = {
     "device": "RTX 4090",
-    "environment": {"torch": "2.13.0"},
+    "environment": {"backends": "sol,sage", "torch": "2.13.0"},
     "results": [
         {"backend": "stock", "status": "ok", "speedup": 1.0, "ms": 9.0, "error": 1e-4, "detail": ""},
         {"backend": "auto", "status": "ok", "speedup": 2.25, "ms": 4.0, "error": 2e-4, "detail": "triton/fused"},
+        {"backend": "regrouping alone", "status": "ok", "speedup": 36.0, "ms": 0.25, "error": None, "detail": ""},
     ],
     "targets": [],
 }
@@ -89,7 +90,7 @@ def test_the_summary_is_a_short_table(ran, capsys):
     assert {
         "| machine | RTX 4090, torch 2.13.0 |",
         "| doctor | broken: sage; working: flash, cudnn |",
-        "| auto sparse-480p | 2.25x stock, 4.0 ms, error 2e-04, triton/fused |",
+        "| auto sparse-480p | auto 2.25x stock, 4.0 ms, error 2e-04, triton/fused |",
         "| auto sparse-720p | failed: error: a / b in ~ |",
         "| test_gpu_routing.py | 3 passed, 0 failed, 1 skipped |",
     } <= set(table)
@@ -98,3 +99,27 @@ def test_the_summary_is_a_short_table(ran, capsys):
 def test_a_real_child_that_fails_is_recorded_with_its_reason():
     result = run.run_command("bench", "--no-such-flag")
     assert result["exit_code"] == 2 and "--no-such-flag" in run.describe_stage("auto x", result)
+
+
+@pytest.mark.parametrize("status,skips,fails", [(5, 1, False), (-11, 0, True), (1, 0, True)])
+def test_a_crash_of_pytest_is_a_failure_and_a_skipped_file_is_not(monkeypatch, status, skips, fails):
+    def pytest_child(command, cwd):
+        if skips:
+            Path(command[-1].partition("=")[2]).write_text("<suite><testcase><skipped/></testcase></suite>")
+        return status
+
+    monkeypatch.setattr(run.subprocess, "call", pytest_child)
+    result = run.run_tests("tests/gpu/test_gpu_backends.py")
+    assert bool(result["exit_code"]) == run.describe_stage("tests", result).startswith("failed") == fails
+
+
+@pytest.mark.parametrize("kind", ["cpu", "nvidia"])
+def test_results_without_a_gpu_say_so(ran, monkeypatch, capsys, kind):
+    monkeypatch.setitem(DOCTOR, "device", {"kind": kind})
+    run.main([])
+    assert [run.NO_GPU in text for text in capsys.readouterr()] == [kind == "cpu"] * 2
+
+
+def test_an_output_that_cannot_be_written_gives_one_line(ran):
+    with pytest.raises(SystemExit, match="another --output"):
+        run.main(["--output", "no such folder/results.json"])

@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[2]
 HEADLINES = ("sparse-480p", "flux-regional", "wan-fast", "pixart", "hunyuan-video", "sdxl", "sparse-720p")
 # Quick ones first. The last has the calls that fill a card.
 TEST_FILES = ("test_gpu_routing.py", "test_gpu_triton.py", "test_gpu_backends.py")
+NO_GPU = "torch sees no GPU here, so these are the CPU's results. Run install.py, then this again with --fresh."
 
 
 def run_command(*arguments):
@@ -40,6 +41,8 @@ def run_tests(path):
         case.get("name"): fault.get("message") for case in cases for fault in case if fault.tag in ("failure", "error")
     }
     skipped = sum(case.find("skipped") is not None for case in cases)
+    if status == 5 and skipped:  # pytest's "no tests", for a file that skips as a whole
+        status = 0
     return {"exit_code": status, "passed": len(cases) - len(failed) - skipped, "skipped": skipped, "failed": failed}
 
 
@@ -60,6 +63,8 @@ def stages(bench_arguments):
 def describe_stage(name, result):
     """One line on what a stage found."""
     if "passed" in result:
+        if result["exit_code"] and not result["failed"]:
+            return f"failed: pytest crashed or is not installed (exit code {result['exit_code']})"
         counts = f"{result['passed']} passed, {len(result['failed'])} failed, {result['skipped']} skipped"
         return ": ".join([counts, *list(result["failed"])[:1]])
     if "output" not in result:
@@ -74,23 +79,29 @@ def describe_stage(name, result):
     words += [f"{g['axis']} {g['passes']} {g['measure']} grows" for g in output.get("growth", []) if g["flagged"]]
     if name.startswith("auto "):
         for row in rows:
-            if row["backend"] not in ("stock", "floor") and row["speedup"]:
-                error = "" if row["error"] is None else f", error {row['error']:.0e}"
-                words.append(f"{row['speedup']:.2f}x stock, {row['ms']:.1f} ms{error}, {row['detail']}")
+            if row["backend"] in ("auto", "sparse") and row["speedup"]:  # not the parts and floors beside them
+                error = "" if row["error"] is None else f"error {row['error']:.0e}"
+                figures = (f"{row['backend']} {row['speedup']:.2f}x stock", f"{row['ms']:.1f} ms", error, row["detail"])
+                words.append(", ".join(filter(None, figures)))
     return "; ".join(words)
+
+
+def lacks_gpu(results):
+    return results.get("doctor", {}).get("output", {}).get("device", {}).get("kind") == "cpu"
 
 
 def summary(results):
     """A Markdown table for a bug report. Benchmarks with nothing amiss share one row."""
     outputs = [result["output"] for result in results.values() if "environment" in result.get("output", {})]
     facts = [f"{key} {value}" for key, value in outputs[-1]["environment"].items()] if outputs else []
+    facts = [fact for fact in facts if not fact.startswith("backends ")]  # those that exist, not those that work
     rows = [("machine", ", ".join([outputs[-1]["device"], *facts]))] if outputs else []
     lines = {name: describe_stage(name, result) for name, result in results.items()}
     rows += [(name, line) for name, line in lines.items() if line]
     if quiet := sum(not line for line in lines.values()):
         rows.append((f"{quiet} more", "nothing failed, no target missed"))
     home = str(Path.home())
-    cells = [(name, text.replace(home, "~").replace("|", "/")[:200]) for name, text in rows]
+    cells = [(name, text.replace(home, "~").replace("|", "/")[:300]) for name, text in rows]
     return "\n".join(f"| {name} | {text} |" for name, text in [("stage", "result"), ("---", "---"), *cells])
 
 
@@ -127,11 +138,17 @@ def main(arguments=None):
             draft = options.output.with_name(options.output.name + ".tmp")
             draft.write_text(json.dumps({"arguments": bench_arguments, "stages": results}, indent=1))
             draft.replace(options.output)
+            print(" ", describe_stage(name, results[name]) or "nothing amiss", file=sys.stderr, flush=True)
+            if name == "doctor" and lacks_gpu(results):
+                print(" ", NO_GPU, file=sys.stderr, flush=True)
         else:
             finished = True
     except KeyboardInterrupt:
         pass
-    print(summary(results))
+    except OSError as error:
+        print(summary(results))
+        sys.exit(f"error: {error}. Free some disk space, or pass another --output.")
+    print(summary(results), *[NO_GPU] * lacks_gpu(results), sep="\n\n")
     print(f"\nThe details are in {options.output}." + ("" if finished else " Run the same command again to go on."))
     return int(any(result["exit_code"] for result in results.values()))
 

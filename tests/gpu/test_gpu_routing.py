@@ -32,6 +32,23 @@ def test_auto_is_right_repeatable_and_rejects_no_kernel(form):
     assert not [why for why in row.refused.values() if "check" in why or "raised" in why]
 
 
+@pytest.mark.parametrize("form", MASKS)
+def test_the_result_is_laid_out_as_stocks(form):
+    inputs, mask = [x.contiguous() for x in tensors(*SHAPE, torch.float16, device=GPU)], MASKS[form]()
+    assert attnswitch.attention(*inputs, mask, backend="chunked").stride() == Attend()(*inputs, mask).stride()
+
+
+def test_an_unmasked_call_makes_no_host_wait_once_tuned():
+    inputs = tensors(*SHAPE, torch.float16, device=GPU)
+    first = attnswitch.attention(*inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        later = [attnswitch.attention(*inputs) for _ in range(4)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(torch.equal(first, out) for out in later)
+
+
 def test_tuning_does_not_raise_the_peak():
     inputs, mask = tensors(1, 24, 16384, 16384, 128, torch.float16, device=GPU), keep(16384, 16000).to(GPU)
     exact(*tensors(1, 1, 8, 8, 8, device=GPU))  # cuBLAS takes its workspace once, as it has in any real model
