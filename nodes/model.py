@@ -101,8 +101,7 @@ class ModelPatch:
     def _set_step(self, model: Any, options: dict[str, Any]) -> None:
         settings = self.router.settings
         if not settings.fast or (step := steps.own_step(options)) is None:
-            # Reading the sigmas makes the host wait, and exact routes need only know that a new step has begun.
-            self.router.set_step(self.run.passes)
+            self.run.count_step(options.get("sigmas"))
             return
         schedule = options["sample_sigmas"]
         if self._place is None and settings.sparse:

@@ -46,7 +46,15 @@ class Run:
         self.passes = 0
         self.calls_torch = False  # whether the model was seen to call torch's attention directly
         self._missed: dict[str, str] = {}
+        self._sigma: object = None
+        self._step = -1
         router.reset()
+
+    def count_step(self, sigma: object) -> None:
+        """A step's passes share one sigma tensor. Reading it would make the host wait, so steps are only counted."""
+        if sigma is None or sigma is not self._sigma:
+            self._sigma, self._step = sigma, self._step + 1
+        self.router.set_step(self._step)
 
     def miss(self, name: str, reason: str) -> None:
         self.misses += 1

@@ -48,6 +48,8 @@ class WanWrapperPatch(ModelPatch):
             self._loop.enter_context(self.router.sampling())
         if self.router.settings.fast and (timestep := kwargs.get("t")) is not None:
             self.router.set_step(_percent_done(timestep), 100)
+        else:
+            self.run.count_step(kwargs.get("t"))
         negative = bool(kwargs.get("is_uncond"))
         this = Pass(self.run, "model", negative)
         with self.run.naming_the_node(), self.routing(this, model, whole_model=True), contextlib.ExitStack() as stack:

@@ -193,8 +193,9 @@ def test_a_run_on_stock_skips_the_router(comfy):
     assert not {"passes._layer", "report.table"} & set(work)
 
 
-def test_a_dual_model_guider_routes_both_models_by_the_main_models_patch(comfy):
-    graph = workflow("flux", switch("chunked"))
+@pytest.mark.parametrize("precision", ["exact", "fast", "sparse"])
+def test_a_dual_model_guider_routes_both_models_by_the_main_models_patch_in_one_step(comfy, precision):
+    graph = workflow("flux", switch("chunked", precision), ("TinySteps", {}))
     given = graph["sample"]["inputs"]
     prompts = {key: given[key] for key in ("model", "positive", "negative", "cfg")}
     graph["guider"] = node("DualModelGuider", model_negative=["load", 0], **prompts)
@@ -203,7 +204,9 @@ def test_a_dual_model_guider_routes_both_models_by_the_main_models_patch(comfy):
     graph["sigmas"] = node("BasicScheduler", model=["load", 0], scheduler="simple", steps=2, denoise=1.0)
     parts = {"guider": ["guider", 0], "noise": ["noise", 0], "sampler": ["euler", 0], "sigmas": ["sigmas", 0]}
     graph["sample"] = node("SamplerCustomAdvanced", latent_image=given["latent_image"], **parts)
-    assert calls(run(comfy, graph).text, "chunked") == 8
+    done = run(comfy, graph)
+    assert calls(done.text, "chunked") == 8
+    assert [step for step, _ in done.state["steps"]] == [0, 0, 1, 1]
 
 
 def test_the_later_of_two_switches_decides(comfy):
