@@ -21,7 +21,8 @@ Attention = Callable[..., Tensor]
 HOOK = "optimized_attention_override"
 
 _EXACT = tuple(f"attention_{name}" for name in ("pytorch", "basic", "split", "sub_quad", "xformers", "flash"))
-_STOCK_WON = torch.empty(0)  # stands for stock's result while stock has yet to run
+# These stand for stock's result while stock has yet to run. For the second, the router may have started a clock.
+_STOCK_WON, _STOCK_ROUTED = torch.empty(0), torch.empty(0)
 
 
 class Stock(NamedTuple):
@@ -135,6 +136,8 @@ def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...]
     out = _route(router, context, stock, Arguments(*peeked(args), **kwargs), lambda: _STOCK_WON)
     if out is _STOCK_WON:
         out = stock.run(args, kwargs)
+    elif out is _STOCK_ROUTED:
+        out = stock.run(args, kwargs)
         router.stopwatch.extend_call()
     else:
         for container in args[:3]:
@@ -180,4 +183,4 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
     host = _host(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)._replace(original=original)
     with router.shortcuts.learn(key), outside_recording():
         out = router.attend(_cast(call, torch.float32) if upcast else call, host, context)
-    return out if out is _STOCK_WON else given.laid_out(out.to(dtype) if upcast else out)
+    return _STOCK_ROUTED if out is _STOCK_WON else given.laid_out(out.to(dtype) if upcast else out)
