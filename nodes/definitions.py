@@ -6,7 +6,7 @@ from typing import Any
 
 CATEGORY = "attnswitch"
 OLDEST_COMFYUI = "0.3.60"
-_MODEL, _SPARSE = "AttnSwitch Model", "AttnSwitch Sparse"
+MODEL, SPARSE, WAN_WRAPPER = "AttnSwitch Model", "AttnSwitch Sparse", "AttnSwitch WanVideoWrapper"
 _BUDGET = (
     "the most error that one attention call may have. 0.05 means 5%. Lower is safer and closer to your "
     "picture; higher can be faster. A layer that is over it runs exactly."
@@ -53,6 +53,15 @@ def _error_budget() -> tuple[Any, ...]:
 
     tooltip = f"With precision fast or sparse: {_BUDGET}"
     return _advanced("FLOAT", DEFAULT_ERROR_BUDGET, tooltip, min=0.0001, max=1.0, step=0.005, round=0.0001)
+
+
+def _plan() -> tuple[Any, ...]:
+    tooltip = (
+        "A saved plan to pin, so that nothing is timed: a full path, or a file name in ComfyUI's input or output "
+        "folder. AttnSwitch Report saves one. A plan holds for one model and size only; at another size, calls run "
+        "on stock."
+    )
+    return _advanced("STRING", "", tooltip)
 
 
 def _require_hook() -> None:
@@ -142,13 +151,13 @@ def _patched(model: Any, node: str, widgets: dict[str, Any]) -> Any:
 
     earlier = patch_of(model)
     by_node = {**(earlier.widgets if earlier else {}), node: widgets}
-    owner = _MODEL if _MODEL in by_node else node
-    chosen = _settings(owner, model.load_device, **by_node.get(_MODEL, {}) | by_node.get(_SPARSE, {}))
+    owner = MODEL if MODEL in by_node else node
+    chosen = _settings(owner, model.load_device, **by_node.get(MODEL, {}) | by_node.get(SPARSE, {}))
     return with_wrappers(model, ModelPatch(chosen, owner, by_node).wrappers())
 
 
 class _Switch:
-    """What the model and VAE nodes share."""
+    """What the nodes that take a backend and a plan share."""
 
     CATEGORY = CATEGORY
     FUNCTION = "patch"
@@ -158,13 +167,7 @@ class _Switch:
         return {
             "required": {**target, "backend": _backend(), "precision": _precision()},
             "optional": {
-                "plan": _advanced(
-                    "STRING",
-                    "",
-                    "A saved plan to pin, so that nothing is timed: a full path, or a file name in ComfyUI's "
-                    "input or output folder. AttnSwitch Report saves one. A plan holds for one model and size only; "
-                    "at another size, calls run on stock.",
-                ),
+                "plan": _plan(),
                 "strict": _advanced("BOOLEAN", False, "Stop with an error where the named backend cannot run a call."),
                 "error_budget": _error_budget(),
             },
@@ -193,7 +196,7 @@ class AttnSwitchModel(_Switch):
         return inputs
 
     def patch(self, model: Any, **options: Any) -> tuple[Any]:
-        return (_patched(model, _MODEL, options),)
+        return (_patched(model, MODEL, options),)
 
 
 class AttnSwitchSparse:
@@ -214,15 +217,13 @@ class AttnSwitchSparse:
     def patch(
         self, model: Any, error_budget: float | None = None, start_percent: float = 0.2, end_percent: float = 1.0
     ) -> tuple[Any]:
-        share = _share(_SPARSE, start_percent, end_percent)
-        return (_patched(model, _SPARSE, {"precision": "sparse", "error_budget": error_budget, "share": share}),)
+        share = _share(SPARSE, start_percent, end_percent)
+        return (_patched(model, SPARSE, {"precision": "sparse", "error_budget": error_budget, "share": share}),)
 
 
-class AttnSwitchWanVideoWrapper:
+class AttnSwitchWanVideoWrapper(_Switch):
     DESCRIPTION = "AttnSwitch Model and AttnSwitch Sparse in one, for the models of kijai's WanVideoWrapper."
     SEARCH_ALIASES = ["wan", "kijai", "faster", "sparse attention"]
-    CATEGORY = CATEGORY
-    FUNCTION = "patch"
     RETURN_TYPES = ("WANVIDEOMODEL",)
     OUTPUT_TOOLTIPS = ("The model for WanVideo Sampler. Other branches from the same loader stay stock.",)
 
@@ -230,14 +231,14 @@ class AttnSwitchWanVideoWrapper:
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
         model = ("WANVIDEOMODEL", {"tooltip": "From WanVideo Model Loader, with attention_mode sdpa or comfy."})
         choices = {"backend": _backend(), "precision": _precision(), "error_budget": _sparse_budget()}
-        return {"required": {"model": model, **choices, **_share_inputs()}}
+        return {"required": {"model": model, **choices, **_share_inputs()}, "optional": {"plan": _plan()}}
 
     def patch(self, model: Any, start_percent: float = 0.2, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
         _require_hook()
-        from .wan_wrapper import NODE, patch_model
+        from .wan_wrapper import patch_model
 
-        share = _share(NODE, start_percent, end_percent)
-        return (patch_model(model, _settings(NODE, model.load_device, share=share, **options)),)
+        share = _share(WAN_WRAPPER, start_percent, end_percent)
+        return (patch_model(model, _settings(WAN_WRAPPER, model.load_device, share=share, **options)),)
 
 
 class AttnSwitchVAE(_Switch):
@@ -292,15 +293,17 @@ class AttnSwitchReport:
         if (patch := patch_of(model)) is None:
             text = (
                 "This model is not patched, so it ran on ComfyUI's own attention.\n"
-                "Either AttnSwitch Model is bypassed, or this node's model does not come from it."
+                "Either the AttnSwitch node before it is bypassed, or this node's model does not come from it."
             )
         else:
             text = patch.report_on(latent["samples"])
             if save_plan:
                 with _naming("AttnSwitch Report", "save_plan"):
                     name = plans.save(patch.router.plan)
+                holder = MODEL if patch.node == SPARSE else patch.node
                 text += (
                     "\n\nA plan holds for this model and size only. AttnSwitch VAE adds its calls as it decodes."
+                    f"\nTo use it, put its name in plan on {holder}, and leave the other settings as they are."
                     f"\nThe plan is saved in the output folder as {name}"
                 )
         return {"ui": {"text": [text]}, "result": (latent, text)}

@@ -38,10 +38,10 @@ def _fingerprint(samples: Any) -> list[float]:
 class ModelPatch:
     """Holds no model between runs, so it keeps no weights alive."""
 
-    def __init__(self, settings: Settings, node: str = "AttnSwitch Model", widgets: Any = None) -> None:
+    def __init__(self, settings: Settings, node: str, widgets: Any = None) -> None:
         self.router, self.node = Router(settings), node
-        self.widgets = widgets  # of the nodes that made it, for a later node to build on
-        self.run = Run(self.router, node)
+        self.widgets = widgets or {node: {}}  # of the nodes that made it, for a later node to build on
+        self.run = Run(self.router, node, nodes=self.widgets)
         self._compiled = False
         self._place: tuple[int, int] | None = None
         self._override: Override | None = None
@@ -63,7 +63,7 @@ class ModelPatch:
         return samples
 
     def begin(self, model_options: dict[str, Any]) -> None:
-        self.run, self._place = Run(self.router, self.node), None
+        self.run, self._place = Run(self.router, self.node, nodes=self.widgets), None
         self._compiled = "torch_compile_kwargs" in model_options
         self.router.start_run()
 

@@ -12,6 +12,7 @@ from ..patcher.checks import guard
 from ..patcher.errors import InputError
 from .attention import Arguments, Attention, Stock, peeked
 from .interception import is_wrapper, unhandled
+from .watching import in_file
 
 _QUANTISED_ERROR = 0.10
 _PLACE_WORDS = {"transformer_options", "sigmas", "block_index"}
@@ -42,7 +43,9 @@ class Override:
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        self.name = getattr(function, "__qualname__", type(function).__name__).split(".<locals>")[0]
+        maker = getattr(function, "__qualname__", type(function).__name__).split(".<locals>")[0]
+        code = getattr(function, "__code__", None)
+        self.label = in_file(maker, code) if code else maker  # the file tells an artist which pack it is
         self.stock: Stock | None = None  # set if it may be a choice of kernel
         self._tolerance: float | None = None
         self._plain: dict[tuple[Any, ...], bool] = {}
@@ -53,7 +56,7 @@ class Override:
             return
         kernel = next(filter(is_wrapper, inner), None)
         self._tolerance = _QUANTISED_ERROR if kernel else None
-        name = f"{(kernel or function).__name__} from {self.name}"
+        name = f"{(kernel or function).__name__} from {maker}"
         self.stock = Stock(name, functools.partial(function, None), getattr(function, "container_function", None))
 
     def is_plain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -48,6 +48,7 @@ class Pass:
     def route(self, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """A call of one of ComfyUI's attention functions."""
         component = self.component
+        self.run.other_sparse |= stock.is_sparse and not self.router.settings.backends
         if stock.name != self._default:
             kernel = stock.name.partition(" ")[0].removeprefix("attention_")
             component = f"{component} ({kernel})"
@@ -74,7 +75,8 @@ class Pass:
             before = self.run.routed
             out = theirs(*args, **kwargs)
             if self.run.routed == before:
-                self.run.miss(other.name, "this node's attention is not plain attention, so its calls stay with it")
+                self.run.miss(other.label, "this node's attention is not plain attention, so its calls stay with it")
+                self.run.other_sparse |= "sparse" in other.label.lower()
             return out
 
         def override(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:

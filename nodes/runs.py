@@ -1,23 +1,19 @@
 """One run of a patched model or VAE: a fresh count, what it missed, then its report and console lines."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ..patcher.errors import BackendUnavailable
 from ..patcher.report import Report
 from ..patcher.routing.offers import STOCK
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
-from ..patcher.verdict import Wording
+from ..patcher.verdict import with_verdict
+from . import advice
 
 _log = logging.getLogger("attnswitch")
-_WORDING = Wording(
-    sparse="add AttnSwitch Sparse, or set precision to sparse",
-    fast="set precision to fast",
-    budget="raise error_budget on the AttnSwitch node",
-    measure="AttnSwitch Benchmark measures it",
-)
 
 
 def refusal(report: Report, backend: str) -> str:
@@ -40,8 +36,10 @@ def _fallbacks(settings: Settings, report: Report) -> list[str]:
 
 
 class Run:
-    def __init__(self, router: Router, node: str, label: str = "attnswitch") -> None:
-        self.router, self.node, self.label = router, node, label
+    def __init__(self, router: Router, node: str, label: str = "attnswitch", nodes: Collection[str] = ()) -> None:
+        """`nodes` made the model's patch, and `node` is the one that has the backend widget."""
+        self.router, self.node, self.label, self._nodes = router, node, label, nodes
+        self.other_sparse = False  # whether the checkpoint or another node has sparse attention of its own
         self.routed = self.misses = 0  # calls
         self.passes = 0
         self.calls_torch = False  # whether the model was seen to call torch's attention directly
@@ -61,10 +59,23 @@ class Run:
         self._missed[name] = reason
 
     def report(self) -> Report:
-        report = self.router.report(_WORDING)
+        settings, wording = self.router.settings, advice.wording(self._nodes or [self.node])
+        report = self.router.report(wording)
         report.not_reached.update(self._missed)
-        report.notes[:0] = [f"{line}." for line in _fallbacks(self.router.settings, report)]
+        notes = [note for note in report.notes if note != settings.conflicts()]  # that one is in Python's words
+        report.notes = [*(f"{line}." for line in self._warnings(report)), *notes]
+        if report.verdict and self._missed and report.attention_share is not None:
+            report.verdict[0] += " That leaves out what was not reached."
+            shareless = dataclasses.replace(report, sampling_seconds=None, attention_share=None)
+            report.verdict[-1] = with_verdict(shareless, settings, wording).verdict[-1]
+        if report.verdict and self.other_sparse:
+            report.verdict[-1] = "The checkpoint or another node already makes attention sparse, and that is kept."
         return report
+
+    def _warnings(self, report: Report) -> list[str]:
+        """Where the run was not what the widgets asked for. A plan's settings are a model's, not a VAE's."""
+        repeat = advice.to_repeat_plan(self.router.settings, self._nodes) if self._nodes else ""
+        return [*filter(None, [repeat]), *_fallbacks(self.router.settings, report)]
 
     def require_calls(self) -> None:
         """With `strict`, a named backend must have had calls to run."""
@@ -78,7 +89,7 @@ class Run:
         """Writes the console lines."""
         report = self.report()
         missed = [f"not reached: {line}" for line in report.missed()]
-        parts = [report.summary(), *_fallbacks(self.router.settings, report), *missed, *remarks]
+        parts = [report.summary(), *self._warnings(report), *missed, *remarks]
         verdict = report.verdict if report.sampling_seconds else []
         _log.info("%s: %s", self.label, "\n  ".join(["; ".join(parts), *verdict]))
         return report

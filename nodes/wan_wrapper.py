@@ -10,11 +10,11 @@ from comfy_execution.utils import get_executing_context
 from ..patcher.report import Report
 from ..patcher.settings import Settings
 from . import watching
+from .definitions import WAN_WRAPPER
 from .model import ModelPatch, with_wrappers
 from .passes import Pass
 
 _SHIFT = 5.0  # the default of the pack's sampler, which does not tell the model its own
-NODE = "AttnSwitch WanVideoWrapper"
 
 
 def _alias(original: Any, **members: Any) -> Any:
@@ -33,7 +33,7 @@ def _percent_done(timestep: Any) -> int:
 
 class WanWrapperPatch(ModelPatch):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, NODE)
+        super().__init__(settings, WAN_WRAPPER)
         self._sampler: Any = self  # the prompt and node that ran it last; none yet
         self._loop = contextlib.ExitStack()
         self._report: Report | None = None

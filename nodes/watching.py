@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -19,12 +20,16 @@ _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 _PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "baddbmm", "einsum"})
 
 
+def in_file(name: str, code: CodeType) -> str:
+    return f"{name} in {'/'.join(Path(code.co_filename).parts[-2:])}"
+
+
 def _caller() -> str:
     """The file and function that made the torch call."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
         frame = frame.f_back
-    return f"{frame.f_code.co_name} in {'/'.join(Path(frame.f_code.co_filename).parts[-2:])}"
+    return in_file(frame.f_code.co_name, frame.f_code)
 
 
 class Watch(TorchFunctionMode):

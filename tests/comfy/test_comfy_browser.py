@@ -26,6 +26,25 @@ def test_the_example_runs_and_its_report_shows_on_the_node(comfy, page):
     assert "18 attention calls" in comfy_page.run(page, comfy)
 
 
+def test_the_wan_example_runs_with_tiny_models_and_with_our_nodes_bypassed(comfy, page):
+    def outputs(bypassed=None):
+        page.evaluate("(type) => app.graph.nodes.forEach((node) => (node.mode = node.type === type ? 4 : 0))", bypassed)
+        graph = page.evaluate("async () => (await app.graphToPrompt()).output")
+        for node in graph.values():
+            if node["class_type"] in ("CLIPLoader", "VAELoader"):
+                node.update(class_type="TinyWanParts", inputs={})
+            elif node["class_type"] == "VAEDecode":
+                node["inputs"]["vae"][1] = 1
+        return {graph[key]["class_type"]: output for key, output in comfy.run(graph)["outputs"].items()}
+
+    tiny = {"unet_name": "tiny_wan.safetensors", "width": 64, "height": 64, "length": 5, "steps": 3}
+    comfy_page.load_example(page, comfy_page.SPARSE, **tiny)
+    done = outputs()
+    assert "6 attention calls" in done["AttnSwitchReport"]["text"][0] and done["SaveAnimatedWEBP"]["images"]
+    assert "is bypassed" in outputs("AttnSwitchSparse")["AttnSwitchReport"]["text"][0]
+    assert list(outputs("AttnSwitchReport")) == ["SaveAnimatedWEBP"]
+
+
 def test_the_report_is_still_there_after_a_visit_to_another_tab(comfy, page):
     comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
     text = comfy_page.run(page, comfy)

@@ -21,6 +21,17 @@ def calls(text, on=r"\w+"):
     return sum(map(int, re.findall(rf"(\d+) on {on}", summary(text))))
 
 
+def saved_plan(comfy, graph):
+    """The run, and the name of its plan."""
+    graph["report"]["inputs"]["save_plan"] = True
+    done = run(comfy, graph)
+    return done, done.text.split()[-1]
+
+
+def advice(text):
+    return "".join(re.findall(r"To repeat that run, (.*?AttnSwitch \w+)[.;]", " ".join(text.split())))
+
+
 @pytest.mark.parametrize(
     ("name", "options", "count", "form"),
     [
@@ -94,8 +105,8 @@ def test_an_override_that_computes_something_else_keeps_its_say_and_is_named(com
     theirs, start = run(comfy, workflow("flux", override(kind))), len(comfy.log())
     patched = run(comfy, workflow("flux", switch("chunked"), override(kind)))
     assert patched.values.tobytes() == theirs.values.tobytes()
-    assert f"{kind}: this node" in patched.text and "ypass" not in patched.text
-    assert f"{kind}: this node" in comfy.log()[start:]
+    named = f"{kind} in tiny_pack/packs.py: this node"
+    assert named in patched.text and named in comfy.log()[start:] and "ypass" not in patched.text
     with pytest.raises(ComfyError, match=f"AttnSwitch Model, backend: No call reached chunked .*{kind}"):
         comfy.run(workflow("flux", switch("chunked", strict=True), override(kind)))
 
@@ -262,10 +273,7 @@ def test_a_sampler_wired_past_the_patch_is_pointed_out(comfy):
 
 def test_a_saved_plan_pins_the_same_bits_and_is_read_again_when_it_changes(comfy):
     options = {"condition": "regions", "size": 384, "tokens": 48, "cfg": 1.0}
-    graph = workflow("flux", switch(), **options)
-    graph["report"]["inputs"]["save_plan"] = True
-    tuned = run(comfy, graph)
-    name = tuned.text.split()[-1]
+    tuned, name = saved_plan(comfy, workflow("flux", switch(), **options))
     graph = workflow("flux", switch(plan=f'"{name}"'), **options)
     pinned = run(comfy, graph)
     assert pinned.values.tobytes() == tuned.values.tobytes()
@@ -277,6 +285,42 @@ def test_a_saved_plan_pins_the_same_bits_and_is_read_again_when_it_changes(comfy
         comfy.run(graph)
     with pytest.raises(ComfyError, match="There is no plan 'absent.json'"):
         comfy.run(workflow("flux", switch(plan="absent.json")))
+
+
+def test_a_plan_from_a_fast_run_repeats_it_or_names_the_widgets(comfy):
+    first, plan = saved_plan(comfy, workflow("flux", switch("downcast", "fast", error_budget=0.02, first_fast_step=1)))
+    again = run(comfy, workflow("flux", switch("auto", "fast", error_budget=0.02, plan=plan)))
+    assert again.values.tobytes() == first.values.tobytes() and not advice(again.text)
+    both = "set precision to fast on AttnSwitch Model, set error_budget to 0.02 on AttnSwitch Model"
+    for nodes, expected in (
+        ([switch(plan=plan)], both),
+        ([switch(plan=plan), sparse()], f"bypass AttnSwitch Sparse, {both}"),
+        (
+            [switch("cpu", "fast", error_budget=0.02, first_fast_step=2, plan=plan)],
+            "set backend to auto on AttnSwitch Model, set first_fast_step to 1 on AttnSwitch Model",
+        ),
+    ):
+        start = len(comfy.log())
+        text = run(comfy, workflow("flux", *nodes)).text
+        assert advice(text) == expected and expected in comfy.log()[start:] and "precision='" not in text
+
+
+def test_a_plan_from_a_sparse_run_repeats_it_or_names_the_widgets(comfy):
+    def graph(*nodes):
+        return workflow("wan", *nodes, ("TinyClusters", {}), steps=3, cfg=1.0)
+
+    first, plan = saved_plan(comfy, graph(switch("cpu"), sparse(0.08, 0.3, 0.6)))
+    assert "/sparse" in first.text
+    for nodes in (
+        [sparse(0.08, 0.3, 0.6), switch(plan=plan)],
+        [switch("auto", "sparse", plan=plan, error_budget=0.08)],
+    ):
+        again = run(comfy, graph(*nodes))
+        assert again.state["calls"] == first.state["calls"] and not advice(again.text)
+    assert advice(run(comfy, graph(switch(plan=plan), sparse())).text) == (
+        "set error_budget to 0.08 on AttnSwitch Sparse, "
+        "set start_percent to 0.3 and end_percent to 0.6 on AttnSwitch Sparse"
+    )
 
 
 def test_fast_starts_at_the_first_fast_step(comfy):

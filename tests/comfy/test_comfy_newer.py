@@ -5,7 +5,7 @@ import sys
 
 import comfy_server
 import pytest
-from comfy_graphs import node, switch, values, workflow
+from comfy_graphs import node, run, sparse, switch, values, workflow
 from test_comfy_model import (  # noqa: F401
     calls,
     test_an_override_that_computes_something_else_keeps_its_say_and_is_named,
@@ -24,8 +24,8 @@ def comfy():
         yield server
 
 
-def watched(comfy, name, *patches, int8=True, **options):
-    graph = workflow(name, ("NewerLayers", {"int8": int8}), *patches, **options)
+def watched(comfy, name, *patches, kernel="int8", **options):
+    graph = workflow(name, ("NewerLayers", {"kernel": kernel}), *patches, **options)
     graph["seen"] = node("NewerSeen", latent=["sample", 0])
     outputs = comfy.run(graph)["outputs"]
     return values(outputs["result"]), outputs["report"]["text"][0], json.loads(outputs["seen"]["text"][0])
@@ -42,6 +42,36 @@ def test_a_checkpoints_choice_of_kernel_is_stock_and_frees_its_inputs_early(comf
     assert calls(text, "stock") == 4 or backend == "auto"
 
 
+@pytest.mark.parametrize("ours", [switch(), sparse()], ids=["model", "sparse"])
+def test_a_checkpoints_sparse_kernel_is_kept_and_no_other_is_advised(comfy, ours):
+    stock, _, _ = watched(comfy, "flux", kernel="sol", size=384)
+    patched, text, seen = watched(comfy, "flux", ours, kernel="sol", size=384)
+    assert patched.tobytes() == stock.tobytes() and seen["sol"] == calls(text, "stock") == 4
+    assert "model (comfy_kitchen_sol)" in text and "already makes attention sparse" in text and "Next" not in text
+
+
+def test_model_attention_backend_becomes_stock_and_still_frees_its_inputs_early(comfy):
+    theirs, _, _ = watched(comfy, "flux", ("NewerBackend", {}), kernel="sol", size=64)
+    patched, text, seen = watched(comfy, "flux", switch(), ("NewerBackend", {}), kernel="sol", size=64)
+    assert patched.tobytes() == theirs.tobytes() and seen["freed"] == [True] * 4
+    assert calls(text, "stock") == 4 and "model (int8)" in text
+
+
+@pytest.mark.parametrize("before", [[], [("NewerBackend", {})]], ids=["alone", "with_backend"])
+def test_beside_cores_sparse_node_the_verdict_is_of_the_calls_that_it_passes_on(comfy, before):
+    theirs, _, _ = watched(comfy, "flux", *before, ("NewerSparse", {}), size=64, steps=3)
+    patched, text, seen = watched(comfy, "flux", *before, ("NewerSparse", {}), switch(), size=64, steps=3)
+    assert patched.tobytes() == theirs.tobytes() and (calls(text), seen["sol"]) == (2, 4)
+    assert "That leaves out what was not reached" in text and "already makes attention sparse" in text
+    assert "NewerSparse.run in newer_pack/__init__.py" in text and "ypass" not in text
+
+
+def test_a_call_that_skips_the_router_is_not_added_to_the_time_of_an_earlier_one(comfy):
+    graph = workflow("flux", ("TinyWork", {}), ("NewerLayers", {"kernel": "int8"}), switch("stock"), steps=5, size=64)
+    work = run(comfy, graph).state["work"]
+    assert work["stopwatch.extend_call"] == work["router.attend"] < work["attention.attend"]
+
+
 def test_a_race_is_against_the_checkpoints_choice(comfy):
     _, _, seen = watched(comfy, "flux", switch(), size=384)
     assert seen["int8"] > len(seen["freed"])
@@ -51,6 +81,6 @@ def test_a_race_is_against_the_checkpoints_choice(comfy):
 
 
 def test_nothing_that_outlives_a_step_is_made_while_allocations_are_recorded(comfy):
-    options = {"int8": False, "condition": "regions", "size": 384, "tokens": 48, "cfg": 1.0}
+    options = {"kernel": "none", "condition": "regions", "size": 384, "tokens": 48, "cfg": 1.0}
     stock, patched = (watched(comfy, "flux", *more, **options)[2] for more in ([], [switch("chunked")]))
     assert patched["kept_while_recording"] == stock["kept_while_recording"]

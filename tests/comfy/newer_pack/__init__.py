@@ -19,7 +19,7 @@ from comfy.patcher_extension import WrappersMP
 
 _HOOK, _MARK = "optimized_attention_override", "_inside_attn_wrapper"
 _layer_choice = SimpleNamespace(function=None)
-_seen = {"int8": 0, "freed": [], "kept_while_recording": 0}
+_seen = {"int8": 0, "sol": 0, "freed": [], "kept_while_recording": 0}
 _unrecorded = []  # while allocations are recorded: the tensors from before, and from pauses
 
 
@@ -96,6 +96,16 @@ def _int8_from_containers(q, k, v, *args, **kwargs):
     return _sdpa(*small, *args, **kwargs)
 
 
+@wrap_attn
+def attention_comfy_kitchen_sol(q, k, v, heads, *args, tau=1.0, **kwargs):
+    """Leaves out keys, of which `tau` says how many."""
+    _seen["sol"] += 1
+    return _sdpa(q, k[..., :: int(tau), :], v[..., :: int(tau), :], heads, *args, **kwargs)
+
+
+_KERNELS = {"int8": attention_int8, "sol": functools.partial(attention_comfy_kitchen_sol, tau=2.0), "none": None}
+
+
 def _install():
     old = attention.wrap_attn(print).__code__
     functions = {value for value in vars(attention).values() if getattr(value, "__code__", None) is old}
@@ -111,25 +121,26 @@ def _install():
     registered.update({name: newer[function] for name, function in registered.items()}, int8=attention_int8)
     attention_int8.container_function = _int8_from_containers
     attention.wrap_attn, attention.AttentionTensorContainer = wrap_attn, AttentionTensorContainer
+    attention.attention_comfy_kitchen_sol = attention_comfy_kitchen_sol  # it is not registered
     comfy.model_prefetch.pause_malloc_graph = pause_malloc_graph
 
 
 class NewerLayers:
-    """A checkpoint that chooses int8 attention for every layer, or else one that only has its allocations watched."""
+    """A checkpoint that chooses a kernel for every layer. With none, its allocations are watched."""
 
     RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "tests"
 
     @staticmethod
     def INPUT_TYPES():
-        return {"required": {"model": ("MODEL",), "int8": ("BOOLEAN",)}}
+        return {"required": {"model": ("MODEL",), "kernel": (list(_KERNELS),)}}
 
-    def run(self, model, int8):
+    def run(self, model, kernel):
         def forward(executor, *args, **kwargs):
-            _layer_choice.function = attention_int8 if int8 else None
-            _unrecorded[:] = [] if int8 else [_tensors()]
+            _layer_choice.function = _KERNELS[kernel]
+            _unrecorded[:] = [_tensors()] if kernel == "none" else []
             try:
                 out = executor(*args, **kwargs)
-                if not int8:
+                if _unrecorded:
                     _seen["kept_while_recording"] += sum(key not in _unrecorded[0] for key in _tensors())
                 return out
             finally:
@@ -138,6 +149,43 @@ class NewerLayers:
 
         model = model.clone()
         model.add_wrapper(WrappersMP.APPLY_MODEL, forward)
+        return (model,)
+
+
+class NewerBackend:
+    """Model Attention Backend, set to int8."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "tests"
+
+    @staticmethod
+    def INPUT_TYPES():
+        return {"required": {"model": ("MODEL",)}}
+
+    def run(self, model):
+        chosen = attention.get_attention_function("int8")
+
+        def override(_, *args, **kwargs):
+            return chosen(*args, **kwargs)
+
+        override.container_function = chosen.container_function
+        model = model.clone()
+        model.model_options["transformer_options"][_HOOK] = override
+        return (model,)
+
+
+class NewerSparse(NewerBackend):
+    """Model Sparse Attention. It passes the first step on, to the override before it if there is one."""
+
+    def run(self, model):
+        model = model.clone()
+        earlier = model.model_options["transformer_options"].get(_HOOK)
+
+        def override(func, *args, **kwargs):
+            if kwargs["transformer_options"]["sigmas"][0] < 0.99:
+                return attention_comfy_kitchen_sol.__wrapped__(*args, tau=2.0, **kwargs)
+            return earlier(func, *args, **kwargs) if earlier else func(*args, **kwargs)
+
+        model.model_options["transformer_options"][_HOOK] = override
         return (model,)
 
 
@@ -152,9 +200,9 @@ class NewerSeen:
 
     def run(self, latent):
         text = json.dumps(_seen)
-        _seen.update(int8=0, freed=[], kept_while_recording=0)
+        _seen.update(int8=0, sol=0, freed=[], kept_while_recording=0)
         return {"ui": {"text": [text]}}
 
 
 _install()
-NODE_CLASS_MAPPINGS = {"NewerLayers": NewerLayers, "NewerSeen": NewerSeen}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (NewerLayers, NewerBackend, NewerSparse, NewerSeen)}

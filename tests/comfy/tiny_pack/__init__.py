@@ -81,6 +81,19 @@ def TinyText(width, seed, tokens, live, nonce):
     return ([[text, extra]],)
 
 
+@_node("CLIP", "VAE")
+def TinyWanParts():
+    """A stand-in for Wan's text encoder, and its VAE at a small width."""
+    from comfy.ldm.wan.vae import WanVAE
+    from comfy.sd import VAE
+
+    def encode(words):
+        return [[_noise(1, 16, 4096, seed=words), {}]]
+
+    weights = WanVAE(dim=8, z_dim=16, temperal_downsample=[False, True, True]).state_dict()
+    return SimpleNamespace(tokenize=len, encode_from_tokens_scheduled=encode), VAE(sd=models.randomise(weights))
+
+
 @_node("CONDITIONING", conditioning=("CONDITIONING",), size=_INT)
 def TinyRegions(conditioning, size):
     """Three prompts on three columns of a Flux image, as one mask over the joint tokens."""
