@@ -2,14 +2,18 @@
 
 import argparse
 import atexit
+import builtins
 import contextlib
 import json
 import os
+import pkgutil
 import runpy
 import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from types import CodeType, ModuleType
 
 from ..patcher import functions, settings
 from ..patcher.errors import AttnSwitchError, InputError
@@ -58,14 +62,8 @@ class _Script:
         atexit.register(self.finish)  # which waits for the script's threads, such as a web server's
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._terminate)
-        name, sys.argv = self.arguments[0], list(self.arguments)
-        if not getattr(sys.flags, "safe_path", sys.flags.isolated):
-            sys.path[0] = os.getcwd() if self.options.as_module else str(Path(name).resolve().parent)
         try:
-            if self.options.as_module:
-                runpy.run_module(name, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(os.path.abspath(name), run_name="__main__")
+            _run_as_main(self.arguments, self.options.as_module)
         except Exception as error:
             self.failed = True
             # Wan's code asserts that it is on CUDA. A part that a stand-in lacks is named in the error.
@@ -101,6 +99,37 @@ class _Script:
         if not (report.calls or report.notes or self.failed):
             report.notes.append(_NOTHING_REACHED)
         return report
+
+
+class _ScriptLoader(SourceFileLoader):
+    """Neither reads nor writes __pycache__, as `python script.py` does not."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def _run_as_main(arguments: list[str], as_module: bool) -> None:
+    """Runs a script, folder, archive or module as `python` does.
+
+    runpy's public functions take `__main__` away when the last line has run. The script's threads and exit handlers
+    still need it, to pickle its classes or to spawn a process.
+    """
+    name, sys.argv = arguments[0], list(arguments)
+    path, main = os.path.abspath(name), ModuleType("__main__")
+    sys.modules["__main__"] = main
+    has_folder = not getattr(sys.flags, "safe_path", sys.flags.isolated)  # whether sys.path starts with attnswitch's
+    run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what the interpreter itself calls
+    if as_module:
+        sys.path[:has_folder] = [os.getcwd()] * has_folder
+        run_module(name)
+    elif pkgutil.get_importer(path):
+        sys.path[:has_folder] = [path]
+        run_module("__main__", alter_argv=False)
+    else:
+        sys.path[:has_folder] = [str(Path(name).resolve().parent)] * has_folder
+        loader = (SourcelessFileLoader if path.endswith(".pyc") else _ScriptLoader)("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+        loader.exec_module(main)
 
 
 def _rank() -> int:

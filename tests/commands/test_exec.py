@@ -204,6 +204,20 @@ signal.raise_signal(signal.{name})
     assert (done.returncode, len(done.report["calls"])) == (-getattr(signal, name), 1)
 
 
+@pytest.mark.parametrize("target", [["job.py"], ["-m", "job"], ["folder"]])
+def test_the_script_is_still_main_for_its_threads_and_exit_handlers(run, tmp_path, target):
+    script = """
+import atexit, pickle, sys
+class Checkpoint: pass
+atexit.register(lambda: print(pickle.loads(pickle.dumps(Checkpoint)) is Checkpoint, sys.argv[0]))
+"""
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder" / "__main__.py").write_text(script)
+    done = run(script, *target)
+    own_name = tmp_path.resolve() / "job.py" if "-m" in target else target[0]
+    assert done.stdout.strip() == f"True {own_name}", done.stderr
+
+
 def test_a_spawned_process_is_routed_too(run):
     script = """
 from flash_attn import flash_attn_func
