@@ -19,7 +19,7 @@ import torch
 from .. import flash_compat
 from ..patcher.errors import InputError
 from ..patcher.routing.router import Router
-from . import provider, sageattention, xformers
+from . import distribution, provider, sageattention, xformers
 
 _BACKENDS = __name__.removesuffix("stand_ins.import_hook") + "patcher."
 # xformers comes first, since it must not find a stand-in for flash_attn.
@@ -50,6 +50,8 @@ class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
+        if "flash_attn" in self._waiting:  # from now on it can be found
+            distribution.register()
         if any(name in sys.modules for name in self._waiting):
             self._provide()
 

@@ -1,6 +1,6 @@
 """Makes `import flash_attn`, `xformers` or `sageattention` give a stand-in where the real package does not work.
 
-No distribution is registered, so transformers and diffusers still see that the package is absent.
+None gets a distribution of the package's name, so transformers and diffusers still see that it is absent.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import torch
 
 from .. import flash_compat
 from ..patcher.errors import first_line
-from . import sageattention, xformers
+from . import distribution, sageattention, xformers
 
 _MASKS = (
     "AttentionBias",
@@ -43,6 +43,7 @@ def provide_flash_attn() -> bool:
     _register("flash_attn", {**_members(flash_compat, flash_compat.__all__), "__version__": "2.8.3"}, folders)
     for name in ("bert_padding", "flash_attn_interface"):
         sys.modules[f"flash_attn.{name}"] = getattr(flash_compat, name)
+    distribution.register()
     return True
 
 

@@ -49,7 +49,8 @@ def counts(report, *fields):
 
 
 EVERY_LIBRARY = """
-import os, threading
+import importlib.metadata, os, threading
+assert importlib.metadata.packages_distributions()["flash_attn"]  # transformers 5.5 asks, before any import of it
 from torch.nn.attention.bias import causal_lower_right
 try:
     import flash_attn

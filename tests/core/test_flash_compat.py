@@ -122,6 +122,9 @@ assert flash_attn_func(*torch.ones(3, 1, 4, 2, 8)).shape == (1, 4, 2, 8)
 import transformers.utils, diffusers.utils, diffusers.models.attention_dispatch, xformers.ops
 assert not transformers.utils.is_flash_attn_2_available() and not diffusers.utils.is_flash_attn_available()
 assert xformers.ops.memory_efficient_attention
+import importlib.metadata
+(owner,) = importlib.metadata.packages_distributions()["flash_attn"]  # transformers 5.5 fails if there is none
+assert owner != "flash-attn" and importlib.metadata.version(owner) == "0"
 """,
         folder_of("xformers"),
     )
