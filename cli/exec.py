@@ -4,17 +4,21 @@ import argparse
 import atexit
 import builtins
 import contextlib
+import dataclasses
 import json
 import os
 import pkgutil
 import runpy
 import signal
 import sys
+import traceback
 from collections.abc import Callable
-from pathlib import Path
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from pathlib import Path
 from types import CodeType, ModuleType
+from typing import NoReturn
 
+from ..installer import commands
 from ..patcher import functions, settings
 from ..patcher.errors import AttnSwitchError, InputError
 from ..patcher.hosts.script import route_process
@@ -22,6 +26,7 @@ from ..patcher.report import Report
 from ..stand_ins.import_hook import ImportHook
 from . import spawned
 
+_EXIT_AT_ONCE = os._exit
 _NOTHING_REACHED = (
     "The script made no call to torch's SDPA, flash_attn, xformers or sageattention in this process. "
     "If it starts another Python to do the work, give that script to `attnswitch exec`."
@@ -62,6 +67,7 @@ class _Script:
         atexit.register(self.finish)  # which waits for the script's threads, such as a web server's
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._terminate)
+        os._exit = self._exit  # type: ignore[assignment]
         try:
             _run_as_main(self.arguments, self.options.as_module)
         except Exception as error:
@@ -70,8 +76,17 @@ class _Script:
             names_one = any(name in str(error) for name in self.hook.stood_in)
             if names_one or (self.hook.stood_in and isinstance(error, AssertionError)):
                 self.router.note(_advice(self.hook.stood_in))
+            if _asserted_cuda(error):
+                self.router.note(_advice_on_assertions())
             raise
         return 0
+
+    def _exit(self, status: int) -> NoReturn:
+        """Takes the place of `os._exit`, with which web UIs such as SD.Next answer Ctrl+C."""
+        try:
+            self.finish()
+        finally:
+            _EXIT_AT_ONCE(status)
 
     def _terminate(self, number: int, frame: object) -> None:
         try:
@@ -151,6 +166,18 @@ def _advice(packages: list[str]) -> str:
         f"The script failed while attnswitch stood in for {', '.join(packages)}. Some scripts assume an NVIDIA GPU, "
         f"or a part that the stand-in lacks, once such a package imports. If it runs without them, add {flags}."
     )
+
+
+def _asserted_cuda(error: Exception) -> bool:
+    """Whether the script stopped at an `assert` statement about CUDA, which `python -O` leaves out."""
+    line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    return isinstance(error, AssertionError) and line.startswith("assert") and "cuda" in line
+
+
+def _advice_on_assertions() -> str:
+    here = commands.here()
+    command = dataclasses.replace(here, python=(*here.python, "-O")).attnswitch("exec")
+    return f"The script asserts that it is on an NVIDIA GPU. To skip all its assertions, start it with `{command}`."
 
 
 def main(options: argparse.Namespace) -> Callable[[], int]:

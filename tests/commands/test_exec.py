@@ -143,6 +143,7 @@ except ModuleNotFoundError:
     assert failed.returncode == 1
     assert "AssertionError" in failed.stderr
     assert "add `--without flash_attn`." in failed.stderr
+    assert f"{sys.executable} -O " in failed.report["notes"][1]
     done = run(script, "--without", "flash_attn", "job.py")
     assert (done.returncode, counts(done.report, "backend")) == (0, {("stock",): 1})
 
@@ -203,6 +204,11 @@ signal.raise_signal(signal.{name})
 """
     done = run(script)
     assert (done.returncode, len(done.report["calls"])) == (-getattr(signal, name), 1)
+
+
+def test_the_report_is_kept_when_a_web_ui_exits_at_once(run):
+    done = run("import os\nF.scaled_dot_product_attention(x, x, x)\nos._exit(3)")
+    assert (done.returncode, len(done.report["calls"])) == (3, 1)
 
 
 @pytest.mark.parametrize("target", [["job.py"], ["-m", "job"], ["folder"]])
