@@ -69,16 +69,31 @@ def _readings(node: ast.For) -> Iterator[Loop]:
     variables = tuple(name.id for name in ast.walk(node.target) if isinstance(name, ast.Name))
     calls = [call for call in ast.walk(node.iter) if isinstance(call, ast.Call) and len(call.args) == 1]
     called = {_path(call.func) for call in calls if not call.keywords}
-    counts = bool(variables and called & {"enumerate", "range", "trange"}) and "reversed" not in called
+    counts = bool(variables and called & {"enumerate", "range", "trange"})
+    reversals = {inner for inner in ast.walk(node.iter) if _reverses(inner)}
+    enumerated = {inner for call in calls if _path(call.func) == "enumerate" for inner in ast.walk(call)}
+    if reversals and not (counts and reversals <= enumerated):
+        return  # going backwards, only a count that is taken after the reversal is the step
     for path in map(_path, ast.walk(node.iter)):
         name = path.rpartition(".")[2]
         if _SCHEDULE.search(name) or (counts and _STEP_COUNT.search(name)):
             yield Loop(lines, path, variables[0] if counts else None, variables)
-    for item in (item for statement in node.body for item in ast.walk(statement)):
+    for item in (item for statement in node.body for item in ast.walk(statement) if not reversals):
         if isinstance(item, ast.Subscript) and (index := _path(item.slice)) in variables:
             path = _path(item.value)
             if _SCHEDULE.search(path.rpartition(".")[2]):
                 yield Loop(lines, path, index, ())
+
+
+def _reverses(node: ast.AST) -> bool:
+    """Whether this is `reversed(x)`, `x.flip(0)`, `[::-1]` or `range(a, b, -1)`."""
+    if isinstance(node, ast.Slice):
+        return isinstance(node.step, ast.UnaryOp)
+    if not isinstance(node, ast.Call):
+        return False
+    name = node.func.attr if isinstance(node.func, ast.Attribute) else _path(node.func)
+    steps_down = name in ("range", "trange") and len(node.args) == 3 and isinstance(node.args[2], ast.UnaryOp)
+    return steps_down or name in ("reversed", "flip")
 
 
 def _path(node: ast.AST) -> str:

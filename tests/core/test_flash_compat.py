@@ -104,7 +104,8 @@ def test_what_it_cannot_honour_is_refused_by_name(name, value):
 
 
 def run(script, *folders):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    paths = [*map(str, folders), os.environ.get("PYTHONPATH", "")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     subprocess.run([sys.executable, "-c", "import attnswitch, torch\n" + script], check=True, env=environment)
 
 

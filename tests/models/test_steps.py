@@ -52,7 +52,16 @@ def by_counting(model, num_inference_steps=3):
         model(*INPUTS), model(*INPUTS)
 
 
-@pytest.mark.parametrize("sample", [through_a_tensor, through_pairs_of_a_list, by_indexing_sigmas, by_counting])
+def by_counting_through_a_reversal(model):
+    timesteps = [1, 5, 9]
+    for _i, _t in enumerate(reversed(timesteps)):
+        model(*INPUTS), model(*INPUTS)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [through_a_tensor, through_pairs_of_a_list, by_indexing_sigmas, by_counting, by_counting_through_a_reversal],
+)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_scripts_own_loop_gives_step_steps_and_branch(sample, mode):
     model = Attend()
@@ -77,6 +86,20 @@ def test_a_loop_over_something_else_is_not_taken_for_steps_and_the_report_says_s
     handle.set_step(4, 9)
     model(*INPUTS)
     assert (seen[-1].step, seen[-1].steps, handle.report().notes) == (4, 9, [])
+
+
+def test_a_loop_that_counts_down_is_not_read_backwards():
+    model, timesteps, sigmas, num_timesteps = Attend(), [1, 5, 9], torch.ones(4), 3
+    handle, seen = watch(model, fast_steps=(1, None))
+    for _t in reversed(timesteps):
+        model(*INPUTS)
+    for _i in range(num_timesteps)[::-1]:
+        model(*INPUTS)
+    for i in range(2, -1, -1):
+        model(*INPUTS) * sigmas[i]
+    for _i, _t in reversed(list(enumerate(timesteps))):
+        model(*INPUTS)
+    assert places(seen) == [(None, None, None)] and "step is unknown" in handle.report().notes[0]
 
 
 def test_set_step_wins_in_its_own_run_and_not_in_the_next():
