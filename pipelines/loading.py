@@ -107,6 +107,10 @@ def load_pipeline(source: str, device: torch.device, config: str | None = None) 
     single, exists = path.suffix.lower() == ".safetensors", os.path.exists(path)
     if not source or (not exists and (single or path.is_absolute() or source.startswith((".", "~")))):
         raise InputError(f"There is no model at {source!r}. {WHAT_TO_GIVE}")
+    if path.name == "model_index.json":
+        path = path.parent
+    elif os.path.isfile(path) and not single:
+        raise InputError(f"{path.name} is not in a format that can be loaded here. {WHAT_TO_GIVE}")
     place = str(path) if exists else source
     try:
         pipe = _from_checkpoint(path, config, device) if single else _from_folder_or_hub(place, device)

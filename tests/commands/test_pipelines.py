@@ -106,11 +106,14 @@ def test_pickles_missing_weights_and_loras_are_told_apart(tmp_path):
     for name in ("pickled", "incomplete"):
         tiny_pipelines.ddpm().save_pretrained(tmp_path / name, safe_serialization=name != "pickled")
     (tmp_path / "incomplete/unet/diffusion_pytorch_model.safetensors").unlink()
+    (tmp_path / "model.gguf").write_bytes(b"GGUF\xff")
     (tmp_path / "lora").mkdir()
     save_file({"vae.decoder.lora_A.weight": torch.ones(1)}, tmp_path / "lora/weights.safetensors")
     for name, words in [
         ("pickled", "only as pickles .* Use the model's .safetensors version"),
         ("incomplete", "weights are missing .* Download it again"),
+        ("pickled/model_index.json", "only as pickles"),  # which stands for its folder
+        ("model.gguf", "model.gguf is not in a format that can be loaded here. Give a hub id"),
         ("lora", "it is a LoRA"),
         ("lora/weights.safetensors", "it is a LoRA"),
     ]:
