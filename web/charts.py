@@ -16,6 +16,12 @@ class Point(NamedTuple):
     label: str
     value: float
 
+    def is_under_a_neighbour(self, line: Sequence["Point"]) -> bool:
+        """Whether a label above this point would be taken for the nearest other point's."""
+        others = [other for other in line if other is not self]
+        nearest = min(others, key=lambda other: math.dist(self[:2], other[:2]), default=self)
+        return (nearest.y, nearest.x, nearest.label) < (self.y, self.x, self.label)
+
 
 class Chart(NamedTuple):
     lines: dict[str, list[Point]]  # by backend

@@ -25,6 +25,10 @@ class Card(NamedTuple):
     difference: pictures.Picture | None  # None where there is none
     plan: str | None
 
+    @property
+    def ran_sparse(self) -> bool:
+        return any(row.density is not None for row in self.result.report.calls) if self.result.report else False
+
 
 def card(result: Generation, stock: Generation) -> Card:
     return Card(
@@ -60,7 +64,9 @@ def _generate(loader: ModelLoader, job: Job, form: dict[str, Any]) -> None:
     about = {"model": form["model"], "asked": asked, "prompt": asked.arguments(pipe).get("prompt"), "runs": runs}
     for result in generation.compare(pipe, asked, backends, budgets=budgets, progress=progress, **routing):
         cards.append(card(result, cards[0].result if cards else result))
-        tradeoff = tradeoff_chart([done.result for done in cards[1:]]) if result.error_budget else None
+        results = [done.result for done in cards[1:]]
+        has_a_trade = result.error_budget and any(done.psnr is not None for done in results)
+        tradeoff = tradeoff_chart(results) if has_a_trade else None
         job.view = render("generate", cards=cards, routing=routing, budgets=budgets, tradeoff=tradeoff, **about)
 
 

@@ -25,9 +25,13 @@ from app_browser import (
     type_model,
 )
 from attnswitch import Plan
+from attnswitch.bench.calls import Result
 from attnswitch.bench.capture import Capture
 from attnswitch.bench.generation import Job, compare
 from attnswitch.patcher.call import Call, Options
+from attnswitch.web.generate_tab import card
+from attnswitch.web.markup import render
+from attnswitch.web.sections import Section
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from hub import ddpm_folder
 from PIL import Image
@@ -219,6 +223,8 @@ def test_a_model_is_read_again_when_it_changes_on_disk_and_its_faults_are_named(
     assert len(seen) == 2 and Image.open(io.BytesIO(seen.pop())).size == (16, 8)
     expect(generate(page, tmp_path, "failed", Width=15)).to_contain_text("try width 14 for 15")
     expect(generate(page, tmp_path / "unet", "failed", Width=0)).to_contain_text("a LoRA, one part of a model")
+    tiny_pipelines.ddpm().save_pretrained(tmp_path / "old", safe_serialization=False)
+    expect(generate(page, tmp_path / "old", "failed")).to_contain_text("only as pickles (.bin)")
     tiny_pipelines.gives_nan().save_pretrained(tmp_path, variant="fp16")
     expect(generate(page, tmp_path, "failed")).to_contain_text("gave NaN")
 
@@ -267,6 +273,41 @@ def test_several_budgets_are_plotted_with_their_pictures_side_by_side(open_tab, 
     row = page.locator(".report").last.locator("tr", has_text="cpu/sparse")
     density, error = (float(row.locator(f"[data-label={name}]").inner_text()[:-1]) for name in ("Density", "Error"))
     assert 0 < density < 100 and 0 < error <= 20
+    expect(page.locator(".none-sparse")).to_have_count(0)
+
+    generate(page, tmp_path, Width=8, Height=8)
+    expect(page.locator(".none-sparse")).to_contain_text("Try a larger Width and Height")
+    expect(page.locator(".tradeoff")).to_have_count(0)
+
+
+def test_steps_count_from_one_in_the_header_and_in_the_notes(open_tab, tmp_path):
+    tiny_pipelines.ddpm().save_pretrained(tmp_path)
+    page = generate_tab(open_tab)
+    choose(page, "Fast")
+    pick(page, "Compare stock with", "auto", "downcast")
+    generate(page, tmp_path, **{"Error budget, %": 0.001, "Exact first steps": 1})
+    expect(page.locator("#generate-results .heading").first).to_contain_text("from step 2")
+    expect(page.locator(".report .remedy").first).to_contain_text("at step 2")
+
+
+def test_the_headline_says_what_auto_is_and_a_slowdown_is_not_called_noise(browser):
+    """With figures that are given, since measured ones would differ from run to run."""
+    page = browser.new_page()
+    rows = [
+        Result("w", name, detail="cpu/split", ms=1 / gain, spread_ms=0, speedup=gain)
+        for name, gain in (("auto", 2), ("cpu", 3))
+    ]
+    sections = [Section("w", "w", results=rows, finished=True)]
+    page.set_content(render("benchmark", sections=sections, sweep=None, exports=None, done=1, total=1))
+    expect(page.locator(".verdict")).to_have_text("2.00× stock's speed with auto")
+    expect(page.locator(".usage")).to_contain_text(re.compile(r"auto is the default.*attnswitch\.patch\(pipe\)", re.S))
+
+    stock, slow = compare(tiny_pipelines.ddpm(), Job(steps=1), ["chunked"])
+    stock.attention_share, slow.speedup = 0.01, 0.61
+    about = {"model": "m", "prompt": None, "asked": Job(), "routing": {"precision": "exact"}, "budgets": []}
+    page.set_content(render("generate", cards=[card(stock, stock), card(slow, stock)], runs=2, tradeoff=None, **about))
+    expect(page.locator(".caveat")).to_have_text("chunked, 0.61×: slower than stock.")
+    page.close()
 
 
 def test_a_capture_is_benchmarked_sparse_with_its_density_and_error(open_tab, tmp_path):

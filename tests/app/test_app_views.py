@@ -12,7 +12,7 @@ from attnswitch.bench.calls import Result
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.lowering import lower
 from attnswitch.web import pictures
-from attnswitch.web.charts import sweep_chart, tradeoff_chart
+from attnswitch.web.charts import Point, sweep_chart, tradeoff_chart
 from attnswitch.web.exports import exports
 from attnswitch.web.generate_tab import card
 from attnswitch.web.markup import prose, render
@@ -111,6 +111,11 @@ def test_speed_against_psnr_keeps_every_point_inside_and_in_order(figures):
     for (one, (psnr, speedup)), (other, theirs) in itertools.permutations(zip(points, figures, strict=True), 2):
         assert one.x <= other.x or (psnr or 999) > (theirs[0] or 999)
         assert one.y >= other.y or speedup > theirs[1]
+
+
+def test_the_labels_of_two_close_points_face_away_from_each_other():
+    line = [Point(400, 100, "5%", 0), Point(400, 200, "10%", 0), Point(400, 206, "20%", 0)]
+    assert [point.is_under_a_neighbour(line) for point in line] == [False, False, True]
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 490_000, 490_000, 1), (1, 1, 100_000, 100_000, 8), (2**12, 2**12, 1, 1, 1)])
