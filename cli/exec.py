@@ -82,7 +82,7 @@ class _Script:
         return 0
 
     def _exit(self, status: int) -> NoReturn:
-        """Takes the place of `os._exit`, with which web UIs such as SD.Next answer Ctrl+C."""
+        """Takes the place of `os._exit`, with which some web UIs answer Ctrl+C."""
         try:
             self.finish()
         finally:

@@ -25,7 +25,7 @@ from .steps import TEXT_ENCODER, follow
 
 _NAMED_LIKE_TEXT_ENCODER = re.compile(r"Text_?(Encoder|Model|Transformer)|T5|CLIP|Bert|Roberta|Llama|Conditioner")
 _NAMED_LIKE_VAE = re.compile(r"VAE|Vae|vae|[Aa]utoencod|\.(Video)?(En|De)coder(Causal)?(\d[dD])?$")
-_WORDING = Wording("add `--precision sparse`", "add `--precision fast`", "raise `--error-budget`")
+_WORDING = Wording("add `--precision sparse`", "add `--precision fast`", "raise `--error-budget`", "To compare, run it with `--backend stock`")
 
 
 class ScriptRouter(Router):
