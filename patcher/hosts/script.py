@@ -18,14 +18,14 @@ from ..report import Report
 from ..routing.context import Context, Host
 from ..routing.router import Router
 from ..settings import Settings
-from ..verdict import Wording
+from ..verdict import COMMAND_LINE, Wording
 from . import discovery, libraries, sdpa, stack
 from .layer import numbered
 from .steps import TEXT_ENCODER, follow
 
 _NAMED_LIKE_TEXT_ENCODER = re.compile(r"Text_?(Encoder|Model|Transformer)|T5|CLIP|Bert|Roberta|Llama|Conditioner")
 _NAMED_LIKE_VAE = re.compile(r"VAE|Vae|vae|[Aa]utoencod|\.(Video)?(En|De)coder(Causal)?(\d[dD])?$")
-_WORDING = Wording("add `--precision sparse`", "add `--precision fast`", "raise `--error-budget`", "To compare, run it with `--backend stock`")
+_WORDING = COMMAND_LINE._replace(measure="To compare, run it with `--backend stock`")
 
 
 class ScriptRouter(Router):

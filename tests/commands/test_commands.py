@@ -70,7 +70,7 @@ def test_a_folder_is_run_captured_and_replayed(capsys, folder):
     result = json.loads(command(capsys, "run", folder, *options, "--capture", "new/calls.st", "--save-plan", "p.json"))
     assert result["psnr"] > 80
     assert {row["backend"] for row in result["report"]["calls"]} == {"chunked"}
-    assert attnswitch.Plan.load("p.json") == attnswitch.Plan()
+    assert attnswitch.Plan.load("p.json").settings == {"backend": ["chunked"], "precision": "exact"}
     replay = json.loads(command(capsys, "bench", "new/calls.st", "--seconds", "0", "--json"))["results"]
     assert len({row["workload"] for row in replay}) == 5
     assert {row["backend"] for row in replay} == {"stock", "auto", "cpu", "chunked", "naive"}

@@ -114,7 +114,8 @@ class Scratch:
         (folder / "tools/pip").symlink_to(Path(PathFinder.find_spec("pip").origin).parent)
         (self.site / "tools.pth").write_text(str(folder / "tools"))
         shutil.copytree(ROOT / "installer", self.clone / "installer")
-        for file in ("__init__.py", "install.py", "patcher/checks/child.py"):
+        of_patcher = ("patcher/__init__.py", "patcher/old_paths.py", "patcher/checks/child.py")
+        for file in ("__init__.py", "install.py", *of_patcher):
             shutil.copy(ROOT / file, self.clone / file)
         (self.clone / "patcher/checks/proof.py").write_text(PROOF)
         (folder / "tmp dir").mkdir()
