@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from . import device
 from .backends import BACKENDS
@@ -132,7 +132,7 @@ def _checked(
     if error_budget is None:
         error_budget = DEFAULT_SPARSE_BUDGET if sparse else DEFAULT_ERROR_BUDGET
     fast_steps = (0, None) if fast_steps is None else fast_steps
-    if isinstance(error_budget, bool) or not (isinstance(error_budget, (float, Real)) and 0 < error_budget <= 1):
+    if isinstance(error_budget, bool) or not (isinstance(error_budget, Real) and 0 < cast(float, error_budget) <= 1):
         raise InputError(f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05.")
     match fast_steps:
         case (int(first), None) if first >= 0:

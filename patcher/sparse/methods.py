@@ -57,7 +57,7 @@ def pooled(heads: Heads) -> Iterator[tuple[Heads, Regrouping, pooling.Blocks]]:
     """The heads in groups whose copies fit in the workspace. Regrouping is many small launches, so all share it."""
     regrouping = regroup(heads.q, heads.k, heads.of_q.usual, heads.of_k.usual)
     queries, keys, size = heads.q.shape[1], heads.k.shape[1], max(heads.q.shape[2], heads.v.shape[2])
-    ratings = queries // query_block(queries) * (keys // KEY_BLOCK) * 32
+    ratings = queries // query_block(queries, heads.q.device) * (keys // KEY_BLOCK) * 32
     each = 2 * (queries + keys) * size * heads.q.itemsize + (queries + keys) * 64 + ratings
     # On a CPU, small tensors stay in the cache and need no fresh pages.
     groups = -(-len(heads.q) // max(1, bytes_at_once(heads.q.device) // (8 if heads.q.is_cpu else 1) // each))

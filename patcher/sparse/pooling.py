@@ -57,7 +57,8 @@ def _deviation(blocks: Tensor, means: Tensor) -> Tensor:
 def pool(q: Tensor, k: Tensor, v: Tensor, scale: float, regrouping: Regrouping, outlying_keys: Tensor) -> Blocks:
     """For q, k and v of [heads, tokens, size]. The outlying keys come last."""
     places, (heads, queries) = regrouping.queries, regrouping.queries.shape
-    size, key_places = query_block(queries), torch.cat([regrouping.keys, outlying_keys.expand(heads, -1)], 1)
+    size = query_block(queries, q.device)
+    key_places = torch.cat([regrouping.keys, outlying_keys.expand(heads, -1)], 1)
     if rest := queries % size:
         places = torch.cat([places, places[:, -rest:].repeat(1, size // rest)[:, : size - rest]], 1)
     places = places.view(heads, -1, size)

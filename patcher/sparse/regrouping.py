@@ -28,9 +28,11 @@ class Regrouping(NamedTuple):
     key_matrix: Tensor
 
 
-def query_block(queries: int) -> int:
+def query_block(queries: int, device: torch.device) -> int:
     """Larger blocks run faster and err more. In a long sequence they are still close together."""
-    return 128 if queries < 16384 else 256
+    if queries >= 16384:
+        return 256
+    return 192 if device.type == "cpu" else 128  # torch's CPU kernel doubles its tiles from 192 queries on
 
 
 def spread(total: int, wanted: int, device: torch.device) -> Tensor:
@@ -122,5 +124,5 @@ def order(points: Tensor, chosen: Tensor, block: int) -> Tensor:
 def regroup(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor) -> Regrouping:
     """For q and k of [heads, tokens, size], and the positions of the tokens that take part."""
     of_q, of_k = _projections(q, k, queries, keys)
-    query_places = order(of_q(q), queries, query_block(len(queries)))
+    query_places = order(of_q(q), queries, query_block(len(queries), q.device))
     return Regrouping(query_places, order(of_k(k), keys, KEY_BLOCK), of_q.matrix, of_k.matrix)
