@@ -29,6 +29,7 @@ from .workloads import Workload, default_dtype
 
 _QUERY_BLOCK, _KEY_BLOCK = 128, 64  # of the usual methods
 _VIDEO_DENSITY = 0.15
+_LEARNING_CALLS, _NOISE_CALLS = 24, 128
 
 
 def _timed(works: Mapping[str, Callable[[], object]], device: torch.device, seconds: float) -> dict[str, Times]:
@@ -82,7 +83,7 @@ def _density_at_equal_speed(call: Call, pooled: bool, seconds: float) -> float:
     return min(1.0, max(0.01, 0.1 + 0.2 * (seconds - low) / max(high - low, 1e-9)))
 
 
-def compare(name: str, calls: list[Call], goal: float, seconds: float, with_peers: bool = True) -> Outcome:
+def compare(name: str, calls: list[Call], goal: float, seconds: float) -> Outcome:
     """All of `calls` as one piece of work, on stock and sparse at the default budget."""
     device, budget = calls[0].q.device, DEFAULT_SPARSE_BUDGET
 
@@ -98,7 +99,7 @@ def compare(name: str, calls: list[Call], goal: float, seconds: float, with_peer
     works = {"stock": each(run_sdpa), "sparse": sparse}
     details = {"sparse": ", ".join(f"{r.route}{f' at {r.density:.0%}' if r.density else ''}" for r in rows)}
     mean_errors = {"sparse": float(errors.mean())}
-    for label, pooled in (("dropped blocks", False), ("pooled consecutive blocks", True)) if with_peers else ():
+    for label, pooled in (("dropped blocks", False), ("pooled consecutive blocks", True)):
         density = _density_at_equal_speed(calls[0], pooled, timing.seconds(sparse, device) / len(calls))
         works[label] = each(partial(consecutive_blocks, density=density, pooled=pooled))
         details[label], mean_errors[label] = f"at {density:.0%}", float(head_errors(works[label](), exact).mean())
@@ -122,8 +123,18 @@ def _dinov2(
 
 def _noise(name: str, device: torch.device, seconds: float) -> Outcome:
     call = Workload("", (1, 12, 32760, 32760, 128), (1, 2, 8192, 8192, 64)).case(name, device).call
-    results, targets = compare(name, [call] * 24, 0.95, seconds, with_peers=False)
-    return Outcome(results, targets[:1])
+    sparse = partial(attention, call.q, call.k, call.v, precision="sparse")
+    for _ in range(_LEARNING_CALLS):
+        sparse()
+    works = {"stock": lambda: partial(run_sdpa, call), "sparse": lambda: sparse}
+    *_, samples = timing.in_turns(works, device, _NOISE_CALLS, _NOISE_CALLS)
+    # Totals, since a median would leave out the few calls that try again.
+    stock, ours = (1e3 * sum(samples[label]) / _NOISE_CALLS for label in works)
+    results = [
+        Result(name, label, ms=ms, spread_ms=Times(samples[label]).spread_ms, speedup=stock / ms)
+        for label, ms in zip(works, (stock, ours), strict=True)
+    ]
+    return Outcome(results, [Target(name, "sparse/stock", 0.95, stock / ours)])
 
 
 def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:

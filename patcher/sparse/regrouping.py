@@ -30,9 +30,9 @@ class Regrouping(NamedTuple):
 
 def query_block(queries: int, device: torch.device) -> int:
     """Larger blocks run faster and err more. In a long sequence they are still close together."""
-    if queries >= 16384:
-        return 256
-    return 192 if device.type == "cpu" else 128  # torch's CPU kernel doubles its tiles from 192 queries on
+    if device.type == "cpu":  # torch's CPU kernel widens its tiles at 192 queries, and again at 768
+        return 768 if queries >= 30000 else 256 if queries >= 16384 else 192
+    return 256 if queries >= 16384 else 128
 
 
 def spread(total: int, wanted: int, device: torch.device) -> Tensor:

@@ -251,6 +251,16 @@ def test_a_video_shape_is_measured_with_its_regrouping_apart():
     assert results[2].detail == "cpu/sparse"
 
 
+def test_noise_is_judged_by_the_total_time_so_that_retries_count():
+    samples = {"stock": [1.0] * 128, "sparse": [1.0] * 127 + [33.0]}
+    with (
+        mock.patch.object(sparse, "_LEARNING_CALLS", 0),
+        mock.patch.object(sparse.timing, "in_turns", return_value=[samples]),
+    ):
+        (target,) = sparse._noise("noise", CPU, 0).targets
+    assert target.measured == pytest.approx(0.8)
+
+
 def test_a_model_that_cannot_be_downloaded_gives_one_line(capsys):
     with mock.patch("transformers.AutoModel.from_pretrained", side_effect=OSError):
         assert main(["bench", "sparse-photo", "--device", "cpu"]) == 2

@@ -70,6 +70,14 @@ def test_every_head_is_within_the_budget_and_the_same_bits_come_again(batch, hea
     assert all(map(torch.equal, inputs, copies)) and torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("tokens", [16400, 30001])
+def test_the_larger_blocks_of_long_sequences_keep_to_the_budget(tokens):
+    q, k, v = scene(1, 1, tokens, 16)
+    out = sparse(q, k, v, error_budget=0.003)  # the lowest density would meet the default
+    assert errors(out[:, :, ::29], exact(q[:, :, ::29], k, v)).max() <= 0.003
+    assert sparse_rows()[0].density < 0.3
+
+
 def test_a_smaller_budget_buys_a_smaller_error_with_a_higher_density():
     inputs = scene(1, 2, 4096, 32)
     found = [errors(sparse(*inputs, error_budget=budget), exact(*inputs)).max() for budget in (0.1, 0.02, 0.01)]
