@@ -121,7 +121,7 @@ class ModelPatch:
                     self.router.note(_UNDER_COMPILE)
                 stack.enter_context(interception.handled_by(this.route))
                 if (first or run.calls_torch) and not self._compiled:
-                    stack.enter_context(watching.Watch(this.route_sdpa, run.miss))
+                    stack.enter_context(watching.torch_calls(this.route_sdpa, run.miss))
                 if first and whole_model and not self._compiled:
                     stack.enter_context(watching.silent_modules(model, lambda: run.routed + run.misses, run.miss))
             yield

@@ -54,7 +54,7 @@ class WanWrapperPatch(ModelPatch):
         this = Pass(self.run, "model", negative)
         with self.run.naming_the_node(), self.routing(this, model, whole_model=True), contextlib.ExitStack() as stack:
             if self._compiled:  # the pack's default attention is torch's, which compiled blocks show only to a mode
-                stack.enter_context(watching.Watch(this.route_sdpa, self.run.miss))
+                stack.enter_context(watching.torch_calls(this.route_sdpa, self.run.miss))
             out = forward(model, *args, **kwargs)
         self._two_passes |= negative
         if kwargs.get("last_step") and negative == self._two_passes and self._report is None:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType
@@ -32,11 +33,11 @@ def _caller() -> str:
     return in_file(frame.f_code.co_name, frame.f_code)
 
 
-class Watch(TorchFunctionMode):
+class _Watch(TorchFunctionMode):
     """It costs microseconds for each torch call, so a run keeps it past the first step only if it routed a call."""
 
     def __init__(self, route: Callable[..., Any], miss: Callable[[str, str], None]) -> None:
-        self._route, self._miss = route, miss
+        self.route, self.miss = route, miss
         self._scores = 0  # the size of the latest matrix product
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -46,15 +47,40 @@ class Watch(TorchFunctionMode):
         if not interception.is_handling():
             return func(*args, **kwargs)
         if func is torch_private.sdpa:
-            return interception.unhandled(self._route, *args, **kwargs)
+            return interception.unhandled(self.route, *args, **kwargs)
         out, name = func(*args, **kwargs), getattr(func, "__name__", "")
         if name in _PRODUCTS:
             self._scores = out.numel()
         elif name == "softmax" and out.ndim > 2 and out.numel() == self._scores:
-            self._miss(_caller(), "it computes the attention weights itself")
+            self.miss(_caller(), "it computes the attention weights itself")
         elif ("attn" in name or "attention" in name) and "attnswitch" not in str(func):
-            self._miss(_caller(), f"it calls {name} directly")
+            self.miss(_caller(), f"it calls {name} directly")
         return out
+
+
+class _Thread(threading.local):
+    watch: _Watch | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def torch_calls(route: Callable[..., Any], miss: Callable[[str, str], None]) -> Iterator[None]:
+    """Hands this thread's SDPA calls to `route`, and names other attention to `miss`."""
+    if (watch := _thread.watch) is None:
+        try:
+            with _Watch(route, miss) as _thread.watch:
+                yield
+        finally:
+            _thread.watch = None
+        return
+    # A pass borrows its step's mode, since a second one would double the cost of every torch call.
+    outer, (watch.route, watch.miss) = (watch.route, watch.miss), (route, miss)
+    try:
+        yield
+    finally:
+        watch.route, watch.miss = outer
 
 
 def is_compiled(model: nn.Module) -> bool:

@@ -204,6 +204,12 @@ def test_a_run_on_stock_skips_the_router(comfy):
     assert not {"passes._layer", "report.table"} & set(work)
 
 
+@pytest.mark.parametrize(("kind", "modes"), [("without_options", [1, 0, 0]), ("on_torch", [1, 1, 1])])
+def test_one_mode_watches_torch_and_it_outlasts_the_first_step_only_to_route(comfy, kind, modes):
+    graph = workflow("sd15", ("TinyReplace", {"kind": kind}), switch(), ("TinySteps", {}), steps=3, cfg=1.0)
+    assert run(comfy, graph).state["modes"] == modes
+
+
 @pytest.mark.parametrize("precision", ["exact", "fast", "sparse"])
 def test_a_dual_model_guider_routes_both_models_by_the_main_models_patch_in_one_step(comfy, precision):
     graph = workflow("flux", switch("chunked", precision), ("TinySteps", {}))

@@ -210,12 +210,13 @@ def TinyReplace(model, kind):
 
 @_node("MODEL", model=_MODEL)
 def TinySteps(model):
-    """Records the step and the settings with which each forward pass reaches attnswitch's router."""
-    _state["steps"] = []
+    """Records each forward pass's step, attnswitch's settings, and how many torch function modes are on."""
+    _state["steps"], _state["modes"] = [], []
 
     def record(executor, *args, **kwargs):
         (patch,) = model.get_wrappers(WrappersMP.OUTER_SAMPLE, "attnswitch")
         _state["steps"].append(patch.router.context()[3:5])
+        _state["modes"].append(torch._C._len_torch_function_stack())
         _state["settings"] = patch.router.settings.arguments
         return executor(*args, **kwargs)
 
