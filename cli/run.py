@@ -15,7 +15,10 @@ from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError
 from ..patcher.report import table
 from ..patcher.settings import parse
+from ..patcher.verdict import UNUSED_BUDGET
 from ..pipelines.loading import load_pipeline
+
+_PSNR_GUIDE = "A higher PSNR is closer to stock. Above about 40 dB, the difference is hard to see."
 
 
 class _Bars:
@@ -59,6 +62,7 @@ def _print_one(result: Generation, stock: Generation) -> None:
         print(f"Difference: PSNR {result.psnr:.1f} dB, at most {255 * result.largest_difference:.3g} of 255 levels")
         if result.contrast is not None:
             print(f"Contrast: {result.contrast:.3f} of stock's")
+        print(_PSNR_GUIDE)
     print(f"\n{result.report}")
 
 
@@ -73,7 +77,7 @@ def _print_budgets(results: list[Generation], stock: Generation) -> None:
         ]
         for result in results
     ]
-    print("\n" + table(("error budget", "speed-up", "PSNR", "contrast", ""), rows))
+    print("\n" + table(("error budget", "speed-up", "PSNR", "contrast", ""), rows), _PSNR_GUIDE, sep="\n")
     for result in results:
         print(f"\n{result.label}: {result.report}")
 
@@ -126,7 +130,7 @@ def main(options: argparse.Namespace) -> int:
             saved.append((result, _save(result, output, "patched" if saved else "stock")))
     stock, *patched = (result for result, _ in saved)
     if (options.error_budget or options.exact_steps) and not parse(precision=options.precision, plan=options.plan).fast:
-        stock.notes.append("--error-budget and --exact-steps do nothing without --precision fast or sparse.")
+        stock.notes.append(UNUSED_BUDGET)
     if capture:
         capture.save(options.capture)
     if options.save_plan and patched[0].plan is not None:
@@ -137,7 +141,7 @@ def main(options: argparse.Namespace) -> int:
         figures = {"budgets": each} if several else _comparison(*saved[1])
         print(json.dumps({**about, **figures, "notes": stock.notes}, indent=1))
         return 0
-    header = ("attention", "seconds", "steps/s", "peak MB", "attention's share", "saved as")
+    header = ("attention", "seconds", "steps/s", "peak MB", "attention in a warm-up step", "saved as")
     print(f"\n{options.model} on {describe(device).name}, {job.steps} steps, seed {job.seed}", *stock.notes, sep="\n")
     print("\n" + table(header, [_cells(*row) for row in saved]))
     if several:

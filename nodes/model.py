@@ -111,7 +111,7 @@ class ModelPatch:
 
     @contextlib.contextmanager
     def routing(self, this: Pass, model: nn.Module, whole_model: bool = False) -> Iterator[None]:
-        """Routes this thread's calls. The run's first pass is also watched for attention that gets past."""
+        """Routes this thread's calls. The run's first step is also watched for attention that gets past."""
         run, first = self.run, not self.run.passes
         with contextlib.ExitStack() as stack:
             stack.enter_context(ops.current(self.router))

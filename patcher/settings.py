@@ -68,6 +68,8 @@ def backend_names(backend: BackendArg) -> tuple[str, ...]:
     for name in names:
         if name != "auto" and name not in NAMES:
             guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, NAMES, 1))
+            if name in PRECISIONS:
+                guess = f" That is a precision, so set precision to {name!r} instead."
             raise InputError(f"Unknown backend {name!r}{source}.{guess} Choose from auto, {', '.join(NAMES)}.")
     return tuple(names[: names.index("auto")] if "auto" in names else names)
 

@@ -15,7 +15,7 @@ from . import device as devices
 from .errors import command
 from .report import Report, Row
 from .routing.offers import FEWEST_SPARSE_TOKENS, SPARSE, STOCK
-from .settings import Settings
+from .settings import DEFAULT_SPARSE_BUDGET, Settings
 from .sparse.schedule import NO_STRUCTURE, is_autoencoder
 
 _UNTIMED_WORK = 0.05  # the share of the work that may lack a timing
@@ -35,6 +35,7 @@ class Wording(NamedTuple):
 
 
 COMMAND_LINE = Wording("add `--precision sparse`", "add `--precision fast`", "raise `--error-budget`")
+UNUSED_BUDGET = "--error-budget and --exact-steps do nothing without --precision fast or sparse."
 
 
 def _work(row: Row) -> float:
@@ -140,6 +141,8 @@ def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
         return f"Next: try the quantised kernel that is installed, which changes details: {wording.fast}."
     if any(row.reason == NO_STRUCTURE for row in report.calls):
         return f"Next: some calls stayed dense to keep within the error budget. To allow more error, {wording.budget}."
+    if settings.sparse and settings.error_budget < DEFAULT_SPARSE_BUDGET:
+        return f"Next: this error budget is strict. For more speed and more change in details, {wording.budget}."
     return "attnswitch knows of nothing else that would speed up these calls on this machine."
 
 

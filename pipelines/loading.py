@@ -98,6 +98,13 @@ def _from_folder_or_hub(place: str, device: torch.device) -> Any:
     raise missing[0]
 
 
+def _suit_few_steps(pipe: Any) -> None:
+    """DDPM's large variance is meant for 1,000 steps. In fewer, its noise stays in the picture as static."""
+    scheduler = getattr(pipe, "scheduler", None)
+    if scheduler is not None and scheduler.config.get("variance_type") == "fixed_large":
+        pipe.scheduler = scheduler.from_config(scheduler.config, variance_type="fixed_small")
+
+
 def load_pipeline(source: str, device: torch.device, config: str | None = None) -> Any:
     """`config` is a hub id or folder with a single-file checkpoint's settings; by default it is inferred."""
     source = source.strip().strip('"')  # as Windows' "Copy as path" gives it
@@ -118,5 +125,6 @@ def load_pipeline(source: str, device: torch.device, config: str | None = None) 
         raise
     except Exception as error:  # diffusers, the hub and safetensors each have their own kinds
         raise InputError(failures.explain(place, error)) from error
+    _suit_few_steps(pipe)
     placement.place(pipe, device, free_bytes(device) if device.type == "cuda" else None)
     return pipe

@@ -36,6 +36,7 @@ _CALLS_PER_LENGTH = 500  # about one image's worth: the calls that a prompt's le
 _WAVE_ROWS = 256  # the queries that a multiprocessor works on at once, in most kernels: this or a divisor of it
 # Until a choice is timed again. A steady load on a GPU does not show in timings, so none is kept for good.
 _BUSY_LIFETIME, _LIFETIME = 3600, 30 * 24 * 3600
+TOO_BUSY = "the machine was too busy for a clear timing"
 _NONSENSE = 0.25  # an approximate kernel's error above this is a fault; below it, each layer is judged alone
 
 
@@ -226,7 +227,7 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], host: Host | None,
         choice, race = _time(call, layout, routes, host, device, thickness, earlier=race)
     doubts = {
         NO_MEMORY: race.short_of_memory,
-        "the machine was too busy for a clear timing": race.unsteady and surprising(choice),
+        TOO_BUSY: race.unsteady and surprising(choice),
         "attnswitch met a bug of its own": any(why.startswith(faults.OURS) for why in race.rejected.values()),
     }
     return replace(choice, expires=expiry(race.busy)), next((doubt for doubt, holds in doubts.items() if holds), "")

@@ -86,6 +86,8 @@ def tune(call: Call, layout: Layout, routes: Sequence[Route], stock: run.Dense |
             fixed[route.name], listed[route.name] = min(samples["fixed"]), min(samples["listed"])
             dense_seconds = min(dense_seconds, min(samples["dense"]) * part.flops / fewer.flops)
     best, densest = decide(dense_seconds, fixed, listed)
+    if best is None and busy and not doubt:  # a cached loss would turn sparse attention off for later runs too
+        doubt = tuner.TOO_BUSY
     scale = call.flops * layout.live / part.flops
     seconds = {name: (fixed[name] + listed[name]) * scale for name in fixed}
     seconds |= {rival_name: dense_seconds * scale} if fixed else {}

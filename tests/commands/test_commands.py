@@ -65,6 +65,13 @@ def test_the_main_job(capsys):
     assert len(set(stock.tobytes())) > 50
 
 
+def test_ddpm_gives_a_picture_and_not_static_in_ten_steps(capsys):
+    with ddpm_pinned():
+        command(capsys, "run", DDPM, "--steps", "10")
+    pixels = torch.tensor(list(Image.open("attnswitch-output/stock.png").tobytes())).view(32, 32, 3).float()
+    assert pixels.diff(dim=1).abs().mean() < 20, "neighbouring pixels differ by about 60 levels in static"
+
+
 def test_a_folder_is_run_captured_and_replayed(capsys, folder):
     options = ["--prompt", "a cat", "--steps", "3", "--backend", "chunked", "--json"]
     result = json.loads(command(capsys, "run", folder, *options, "--capture", "new/calls.st", "--save-plan", "p.json"))

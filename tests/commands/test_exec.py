@@ -247,6 +247,11 @@ def test_each_rank_of_torchrun_writes_its_own_report(run, tmp_path):
     assert (done.returncode, counts(done.report), counts(second)) == (0, {(): 1}, {(): 2})
 
 
+def test_a_budget_without_a_precision_is_said_to_do_nothing(run):
+    done = run("F.scaled_dot_product_attention(x, x, x)", "--error-budget", "0.1", "job.py")
+    assert done.returncode == 0 and "do nothing without --precision" in done.stderr
+
+
 @pytest.mark.parametrize(
     "arguments,words",
     [
@@ -255,6 +260,7 @@ def test_each_rank_of_torchrun_writes_its_own_report(run, tmp_path):
         ("--report job.py job.py", "the script itself"),
         ("--report job.py/report.json job.py", "Cannot write"),
         ("--backend flush job.py", "Unknown backend"),
+        ("--backend sparse job.py", "set precision to 'sparse'"),
         ("--exact-steps -1 job.py", "fast_steps"),
     ],
 )

@@ -284,6 +284,20 @@ def test_the_race_wants_a_clear_gain_and_finds_where_it_ends():
     assert race.decide(1.0, {"a": 0.1, "b": 0.2}, {"a": 0.4, "b": 0.1}) == ("b", pytest.approx(0.45))
 
 
+@pytest.mark.parametrize("busy,races", [(False, 1), (True, 2)])
+def test_a_race_lost_on_a_busy_machine_is_run_again_in_the_next_run(busy, races):
+    model, inputs = Attend(), scene(1, 1, 2048, 16)
+    with (
+        mock.patch.object(race, "decide", return_value=(None, 1.0)) as decide,
+        mock.patch.object(race.tuner, "looks_busy", return_value=busy),
+    ):
+        for _ in range(2):
+            with attnswitch.patch(model, precision="sparse") as handle:
+                model(*inputs)
+    assert decide.call_count == races
+    assert not busy or "too busy" in str(handle.report())
+
+
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="older compilers cannot trace a patch")
 def test_it_runs_under_torch_compile():
     model, inputs = Attend(), scene(1, 1, 2048, 16)

@@ -111,3 +111,10 @@ def test_columns_show_where_a_row_has_them_and_long_lines_wrap_around_commands()
     text = str(report)
     assert all(cell in text for cell in ("transformer", "15%", "7.12%", install))
     assert max(map(len, text.splitlines())) <= 120
+
+
+@pytest.mark.parametrize("budget,advised", [(0.05, True), (0.1, False)])
+def test_a_strict_budget_is_named_as_the_next_step(budget, advised):
+    report = Report([row("cpu/sparse", tokens=8192, density=0.2)], sampling_seconds=20.0)
+    line = verdict.with_verdict(report, settings.parse(precision="sparse", error_budget=budget)).verdict[-1]
+    assert ("raise error_budget" in line) == advised
