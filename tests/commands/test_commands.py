@@ -69,7 +69,7 @@ def test_ddpm_gives_a_picture_and_not_static_in_ten_steps(capsys):
     with ddpm_pinned():
         command(capsys, "run", DDPM, "--steps", "10")
     pixels = torch.tensor(list(Image.open("attnswitch-output/stock.png").tobytes())).view(32, 32, 3).float()
-    assert pixels.diff(dim=1).abs().mean() < 20, "neighbouring pixels differ by about 60 levels in static"
+    assert pixels.diff(dim=1).abs().mean() < 20, "neighbouring pixels differ by about 45 levels in static"
 
 
 def test_a_folder_is_run_captured_and_replayed(capsys, folder):
