@@ -130,6 +130,8 @@ def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
     if settings.sparse and not any(row.sparse for row in report.calls):
         return _why_not_sparse(report.calls, wording)
     if report.attention_share is not None and report.attention_share < _WORTH_MORE:
+        if (report.saved_seconds or 0) > 0:
+            return "Attention now takes so little of this run that there is not much more to gain."
         return "Attention is too small a part of this run for a faster kernel to show. It grows with size and length."
     heaviest = max(report.calls, key=_work)
     device = devices.describe(torch.device(heaviest.device))

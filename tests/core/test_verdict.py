@@ -71,6 +71,7 @@ def test_no_share_is_given_where_much_of_the_work_has_no_timing_or_the_times_dis
 def test_the_next_step_fits_the_run():
     assert 'precision="sparse"' in judged(row(tokens=8192)).verdict[2]
     assert "too small a part" in judged(row(tokens=8192), sampling=500.0).verdict[2]
+    assert "not much more to gain" in judged(row("cpu/dense", gain=6.0), sampling=100.0).verdict[2]
     assert 'precision="fast"' in judged(row(refused={"sage": "it is approximate, so it needs"})).verdict[2]
 
 
