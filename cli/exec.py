@@ -23,9 +23,9 @@ from ..patcher import functions, settings
 from ..patcher.errors import AttnSwitchError, InputError
 from ..patcher.hosts.script import route_process
 from ..patcher.report import Report
-from ..patcher.verdict import UNUSED_BUDGET
 from ..stand_ins.import_hook import ImportHook
 from . import spawned
+from .options import unused_option_notes
 
 _EXIT_AT_ONCE = os._exit
 _NOTHING_REACHED = (
@@ -47,8 +47,8 @@ class _Script:
         steps = None if options.exact_steps is None else (options.exact_steps, None)
         chosen = options.backend, options.precision, options.plan, options.strict, options.error_budget, steps
         self.router = route_process(settings.parse(*chosen))
-        if (options.error_budget or options.exact_steps) and not self.router.settings.fast:
-            self.router.note(UNUSED_BUDGET)
+        for note in unused_option_notes(options):
+            self.router.note(note)
         self.hook = ImportHook(self.router, options.without)
 
     def _output(self, name: str | None) -> Path | None:

@@ -14,9 +14,8 @@ from ..bench.generation import Generation, Job, compare, variants
 from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError
 from ..patcher.report import table
-from ..patcher.settings import parse
-from ..patcher.verdict import UNUSED_BUDGET
 from ..pipelines.loading import load_pipeline
+from .options import unused_option_notes
 
 _PSNR_GUIDE = "A higher PSNR is closer to stock. Above about 40 dB, the difference is hard to see."
 
@@ -129,8 +128,7 @@ def main(options: argparse.Namespace) -> int:
         for result in compare(pipe, job, [options.backend], capture=capture, progress=bars, **routing):
             saved.append((result, _save(result, output, "patched" if saved else "stock")))
     stock, *patched = (result for result, _ in saved)
-    if (options.error_budget or options.exact_steps) and not parse(precision=options.precision, plan=options.plan).fast:
-        stock.notes.append(UNUSED_BUDGET)
+    stock.notes.extend(unused_option_notes(options))
     if capture:
         capture.save(options.capture)
     if options.save_plan and patched[0].plan is not None:

@@ -35,7 +35,6 @@ class Wording(NamedTuple):
 
 
 COMMAND_LINE = Wording("add `--precision sparse`", "add `--precision fast`", "raise `--error-budget`")
-UNUSED_BUDGET = "--error-budget and --exact-steps do nothing without --precision fast or sparse."
 
 
 def _work(row: Row) -> float:
