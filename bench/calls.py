@@ -13,11 +13,11 @@ from ..patcher.call import Call
 from ..patcher.checks import reference
 from ..patcher.device import describe
 from ..patcher.errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
+from ..patcher.execution.offers import DOWNCAST, STOCK, offers, sparse_offers
+from ..patcher.execution.stock import run_sdpa
 from ..patcher.functions import attention, report, varlen_attention
-from ..patcher.hosts.stock import run_sdpa
 from ..patcher.masks.lowering import lower
 from ..patcher.routing import kinds
-from ..patcher.routing.offers import DOWNCAST, STOCK, offers, sparse_offers
 from . import peers
 from .measure import Prepared, Tick, no_tick, paired, with_peak_memory
 from .workloads import Case

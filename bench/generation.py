@@ -16,12 +16,12 @@ from torch import Tensor
 
 from ..patcher import settings, timing
 from ..patcher.call import Call
+from ..patcher.context import Context
 from ..patcher.errors import AttnSwitchError, InputError, first_line, is_out_of_memory
+from ..patcher.execution.offers import STOCK
 from ..patcher.hosts import discovery
 from ..patcher.patching import Handle, unpatch
 from ..patcher.report import Report
-from ..patcher.routing.context import Context
-from ..patcher.routing.offers import STOCK
 from ..patcher.routing.plan import Plan
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings

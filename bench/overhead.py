@@ -8,9 +8,9 @@ import torch
 from ..patcher import torch_private
 from ..patcher.backends.base import CallSpec
 from ..patcher.device import describe
+from ..patcher.execution.offers import chain
 from ..patcher.functions import attention
 from ..patcher.patching import patch
-from ..patcher.routing.offers import chain
 from .calls import Result
 from .measure import paired
 from .targets import Outcome, Target

@@ -12,7 +12,7 @@ from ..patcher import torch_private
 from ..patcher.call import Call
 from ..patcher.device import describe
 from ..patcher.execution.launch import additive
-from ..patcher.hosts.stock import run_sdpa
+from ..patcher.execution.stock import run_sdpa
 from ..patcher.masks.layout import Layout, count, positions
 
 Attend = Callable[[Call], Tensor]

@@ -11,13 +11,13 @@ from ..patcher.backends import BACKENDS
 from ..patcher.call import Call
 from ..patcher.device import describe
 from ..patcher.errors import BackendUnavailable
+from ..patcher.execution.offers import Route, sparse_offers
 from ..patcher.execution.pieces import new_output
+from ..patcher.execution.stock import run_sdpa
 from ..patcher.functions import attention, report
-from ..patcher.hosts.stock import run_sdpa
 from ..patcher.masks.block_lists import BlockLists, ExtraKeys
 from ..patcher.masks.layout import NONE
 from ..patcher.routing.kinds import spec_of
-from ..patcher.routing.offers import Route, sparse_offers
 from ..patcher.settings import DEFAULT_SPARSE_BUDGET
 from ..patcher.sparse import race, regrouping, run
 from ..pipelines.loading import load_pipeline

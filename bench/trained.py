@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..patcher import settings
 from ..patcher.call import Call
+from ..patcher.context import Context
 from ..patcher.errors import InputError
 from ..patcher.patching import Handle
-from ..patcher.routing.context import Context
 from ..patcher.routing.router import Router
 
 MODEL = "facebook/dinov2-small"

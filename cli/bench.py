@@ -15,12 +15,11 @@ import torch
 from ..bench import capture, models, overhead, scaling, sparse, targets
 from ..bench.calls import Result, measure_case
 from ..bench.workloads import WORKLOADS, Case
-from ..patcher import settings
+from ..patcher import cache, settings
 from ..patcher.backends.base import dtype_name
 from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError, command, is_out_of_memory
 from ..patcher.report import table, wrapped
-from ..patcher.routing import cache
 
 Judge = Callable[[list[Result]], Iterable[targets.Target]]
 _DESCRIPTIONS = {name: w.description for name, w in WORKLOADS.items()} | {n: m[0] for n, m in models.MODELS.items()}

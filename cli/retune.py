@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..patcher.routing import cache
+from ..patcher import cache
 from ..patcher.routing.router import retune
 
 

@@ -13,7 +13,7 @@ from ..patcher.backends import BACKENDS
 from ..patcher.backends.base import CallSpec
 from ..patcher.checks import proof
 from ..patcher.device import Device, describe
-from ..patcher.routing.offers import chain
+from ..patcher.execution.offers import chain
 
 
 @dataclass

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..patcher import ops, torch_private
 from ..patcher.call import Call, Options, from_sdpa, stored
+from ..patcher.context import Context, Host
 from ..patcher.errors import InputError
+from ..patcher.execution.stock import sdpa_kernel
 from ..patcher.hosts import sdpa
-from ..patcher.hosts.stock import sdpa_kernel
-from ..patcher.routing.context import Context, Host
 from ..patcher.routing.router import Router
 
 Attention = Callable[..., Tensor]

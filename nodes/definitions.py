@@ -25,7 +25,7 @@ _ALIASES = [
 
 
 def _backend() -> tuple[Any, ...]:
-    from ..patcher.routing.offers import NAMES
+    from ..patcher.execution.offers import NAMES
 
     tooltip = (
         "Leave this on auto: it times this machine's kernels on the first step, and keeps the fastest that proves "

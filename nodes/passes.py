@@ -9,9 +9,9 @@ from comfy.ldm.modules import attention as core
 from torch import Tensor
 
 from ..patcher import torch_private
+from ..patcher.context import Context
 from ..patcher.errors import InputError
 from ..patcher.hosts import sdpa
-from ..patcher.routing.context import Context
 from . import interception
 from .attention import Attention, Stock, attend, attend_in_graph, outside_recording
 from .overrides import Override

@@ -6,8 +6,8 @@ import logging
 from collections.abc import Collection, Iterator
 
 from ..patcher.errors import BackendUnavailable
+from ..patcher.execution.offers import STOCK
 from ..patcher.report import Report
-from ..patcher.routing.offers import STOCK
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from ..patcher.verdict import with_verdict

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from ..patcher import device as devices
 from ..patcher import ops
 from ..patcher.call import Call, Options
+from ..patcher.context import Host
 from ..patcher.hosts import sdpa
-from ..patcher.routing.context import Host
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from . import interception, plans

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from . import ops, settings, torch_private
 from .call import check_tensors
+from .context import Context
 from .errors import InputError
+from .execution.stock import PACKED
 from .hosts import sdpa
-from .hosts.stock import PACKED
 from .masks.offsets import Offsets, check_packed, masked_attention, packed_call
 from .report import Report
-from .routing.context import Context
 from .routing.router import ROUTERS, Router
 from .settings import BackendArg
 

@@ -1,19 +1,23 @@
-"""Keeps the module paths of release 0.1.0 working, for pickled models and for programs that import them."""
+"""Keeps the module paths of earlier releases working, for pickled models and for programs that import them."""
 
 import importlib
 import sys
 from types import ModuleType
 from typing import Any
 
+_PREFIX = f"{__package__}."
 _MOVED = {
     "router": "routing.router",
     "plan": "routing.plan",
-    "cache": "routing.cache",
-    "routes": "routing.offers",
+    "routes": "execution.offers",
     "layout": "masks.layout",
     "offsets": "masks.offsets",
     "proof": "checks.proof",
     "reference": "checks.reference",
+    "routing.cache": "cache",
+    "routing.context": "context",
+    "routing.offers": "execution.offers",
+    "hosts.stock": "execution.stock",
 }
 
 
@@ -23,10 +27,10 @@ class _Alias(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(importlib.import_module(f".{_MOVED[self.__name__.rpartition('.')[2]]}", __package__), name)
+        return getattr(importlib.import_module(f".{_MOVED[self.__name__.removeprefix(_PREFIX)]}", __package__), name)
 
 
 def register() -> None:
     for old in _MOVED:
-        name = f"{__package__}.{old}"
-        setattr(sys.modules[__package__], old, sys.modules.setdefault(name, _Alias(name)))
+        parent, _, name = (path := _PREFIX + old).rpartition(".")
+        setattr(importlib.import_module(parent), name, sys.modules.setdefault(path, _Alias(path)))

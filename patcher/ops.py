@@ -11,11 +11,11 @@ from torch import Tensor
 
 from . import settings, torch_private
 from .call import Options, from_sdpa
+from .context import COMPILED
 from .execution.launch import new_output, token_major
-from .hosts.stock import PACKED, TORCH
+from .execution.stock import PACKED, TORCH
 from .masks.offsets import masked_attention, packed_call
 from .routing import switches
-from .routing.context import COMPILED
 from .routing.router import ROUTERS, Router
 
 # A token for hosts whose compiled graphs outlive a patch: ComfyUI's compile node drops the guards on its options.

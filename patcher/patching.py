@@ -9,10 +9,10 @@ from torch import nn
 
 from . import settings
 from .checks import proof
+from .execution.offers import STOCK
 from .hosts import discovery, loop_timer, sdpa, steps
 from .hosts.layer import Layer, layer_of
 from .report import Report
-from .routing.offers import STOCK
 from .routing.plan import Plan
 from .routing.router import Router
 from .settings import BackendArg, PlanArg

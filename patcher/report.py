@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .routing.offers import SPARSE
+from .execution.offers import SPARSE
 
 _WIDTH = 120
 _OPTIONAL = ("part", "density", "error")  # columns that show only where a row has them

@@ -10,7 +10,7 @@ from typing import Any, cast
 from . import device
 from .backends import BACKENDS
 from .errors import InputError
-from .routing.offers import DOWNCAST, NAMES
+from .execution.offers import DOWNCAST, NAMES
 from .routing.plan import Plan
 
 PRECISIONS = ("exact", "fast", "sparse")

@@ -13,8 +13,8 @@ import torch
 
 from . import device as devices
 from .errors import command
+from .execution.offers import FEWEST_SPARSE_TOKENS, SPARSE, STOCK
 from .report import Report, Row
-from .routing.offers import FEWEST_SPARSE_TOKENS, SPARSE, STOCK
 from .settings import DEFAULT_SPARSE_BUDGET, Settings
 from .sparse.schedule import NO_STRUCTURE, is_autoencoder
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..patcher import cache
 from ..patcher.device import describe
-from ..patcher.routing import cache
 from .sections import Section
 
 

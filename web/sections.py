@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from ..bench.calls import Result
-from ..patcher.routing.offers import NAMES, STOCK
+from ..patcher.execution.offers import NAMES, STOCK
 from ..patcher.settings import is_approximate
 from .pictures import MaskPicture
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from .. import torch_private
 from ..call import Call
+from ..context import COMPILED, Context
 from ..execution import strategies
 from ..execution.launch import additive, token_major
+from ..execution.offers import Route
 from ..masks.layout import Layout
-from ..routing.context import COMPILED, Context
-from ..routing.offers import Route
 from ..settings import Settings
 from . import reference
 

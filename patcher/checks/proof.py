@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from .. import cache
 from .. import device as devices
 from ..backends import BACKENDS
-from ..routing import cache, plan
+from ..routing import plan
 from . import child
 from .samples import Proof, is_the_machines_fault, run_here, try_device
 

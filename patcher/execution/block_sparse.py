@@ -6,8 +6,8 @@ from torch import Tensor
 from ..call import Call
 from ..masks.block_lists import BlockLists, ExtraKeys
 from ..masks.layout import BlockPattern
-from ..routing.offers import Route
 from . import gather, launch
+from .offers import Route
 
 _COPY_BYTES = 2**27  # of the heads in work at one time: half the workspace, as gathering needs room too
 

@@ -13,8 +13,8 @@ from ..backends.base import Backend
 from ..call import Call, stored
 from ..device import Device
 from ..masks.layout import Block, Layout, count, positions
-from ..routing.offers import SPARSE, Route
 from . import block_sparse, gradients, launch
+from .offers import SPARSE, Route
 from .packing import packs
 from .pieces import Place, fill, join, new_output, take, token_major
 

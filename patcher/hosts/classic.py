@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..call import Options, from_sdpa
 from ..errors import InputError
+from ..execution.stock import MATERIALISING
 from ..masks.rows import HIDDEN
 from ..torch_private import make_wrapper_subclass, tree_map_only
-from .stock import MATERIALISING
 
 _PRODUCTS = (torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul__)
 

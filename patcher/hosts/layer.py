@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .. import functions, ops, torch_private
+from ..context import Context
 from ..errors import InputError
-from ..routing.context import Context
 from ..routing.router import Router
 from ..torch_private import sdpa as SDPA
 from . import classic, sdpa, steps

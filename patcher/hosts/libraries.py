@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import functions
-from ..routing.context import Context
+from ..context import Context
 from .layer import enclosing_patch
 
 

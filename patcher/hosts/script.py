@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from .. import functions, torch_private
 from ..call import Call
+from ..context import Context, Host
 from ..errors import InputError
 from ..report import Report
-from ..routing.context import Context, Host
 from ..routing.router import Router
 from ..settings import Settings
 from ..verdict import COMMAND_LINE, Wording

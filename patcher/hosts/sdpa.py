@@ -8,9 +8,9 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .. import ops, torch_private
 from ..call import Options, from_sdpa
-from ..routing.context import Context
+from ..context import Context
+from ..execution.stock import MATERIALISING, TORCH
 from ..routing.router import Router
-from .stock import MATERIALISING, TORCH
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 

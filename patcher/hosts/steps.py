@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from typing import Any
 
-from ..routing.context import Context, Run
+from ..context import Context, Run
 from ..routing.router import Router
 from ..settings import Settings
 from . import loops, stack

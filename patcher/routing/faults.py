@@ -5,7 +5,7 @@ import traceback
 from pathlib import Path
 
 from ..errors import first_line
-from .offers import Route
+from ..execution.offers import Route
 
 _log = logging.getLogger("attnswitch")
 _PACKAGE = Path(__file__).parents[1]

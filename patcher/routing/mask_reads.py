@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
+from ..context import COMPILED, Context
 from ..report import Row
-from .context import COMPILED, Context
 
 _MOST_KNOWN = 256  # a step has no end if its loop was interrupted
 

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import cache
 from ..device import Device
 from ..errors import InputError
-from . import cache
 
 FORMAT = "attnswitch-plan"
 VERSION = 2  # version 1 has no `settings`, and its choices no `planning` or `expires`

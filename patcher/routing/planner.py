@@ -11,17 +11,27 @@ from ..backends import BACKENDS
 from ..backends.base import CallSpec
 from ..call import Call
 from ..checks import proof
+from ..context import Host
 from ..device import Device
 from ..errors import BackendUnavailable, is_out_of_memory, must_propagate
-from ..hosts.stock import sdpa_kernel
+from ..execution.offers import (
+    DOWNCAST,
+    SPARSE,
+    STOCK,
+    Route,
+    in_pieces,
+    offers,
+    sparse_obstacle,
+    sparse_offers,
+    stock_hazard,
+)
+from ..execution.stock import sdpa_kernel
 from ..masks.layout import Layout
 from ..report import Row
 from ..settings import Settings, is_approximate
 from ..sparse import race as sparse_race
 from . import kinds, plan, policy, switches, tuner
-from .context import Host
 from .lengths import Lengths
-from .offers import DOWNCAST, SPARSE, STOCK, Route, in_pieces, offers, sparse_obstacle, sparse_offers, stock_hazard
 from .plan import Choice, Plan
 from .policy import Candidate, Facts, Policy
 from .switches import Switches

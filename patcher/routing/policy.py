@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..backends import BACKENDS
+from ..execution.offers import DOWNCAST, LAST_RESORT, SPARSE, STOCK, Route
 from ..masks.layout import Layout
 from ..settings import Settings
-from .offers import DOWNCAST, LAST_RESORT, SPARSE, STOCK, Route
 from .plan import Choice
 
 WITHOUT_STOCK = "without stock"  # in a plan's keys

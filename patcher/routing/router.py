@@ -16,9 +16,11 @@ from .. import device as devices
 from .. import torch_private
 from ..call import Call
 from ..checks import guard, reference
+from ..context import Context, Host, Run
 from ..device import Device
 from ..errors import BackendUnavailable, command, is_out_of_memory, must_propagate
 from ..execution import strategies
+from ..execution.offers import SPARSE, STOCK, Route
 from ..execution.pieces import token_major
 from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
@@ -27,9 +29,7 @@ from ..settings import Settings
 from ..sparse import schedule
 from ..verdict import Wording, with_verdict
 from . import faults, kinds, plan, policy, switches, tuner
-from .context import Context, Host, Run
 from .mask_reads import MaskReads
-from .offers import SPARSE, STOCK, Route
 from .plan import Plan
 from .planner import FallbackChain, Planner, facts_of
 from .policy import Candidate

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ..execution.offers import STOCK
 from ..report import Row
-from .offers import STOCK
 
 _FIRST_COUNTS = (1, 2, 4)  # the call after these is timed; a row's very first call is cold
 _INTERVAL = 23  # a prime, so that it does not keep landing on one layer

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterator, Mapping
 
 from ..backends.base import dtype_name
 from ..call import Call
+from ..execution.offers import STOCK
 from ..masks.layout import Layout
 from ..report import Report, Row
 from . import kinds
-from .offers import STOCK
 from .policy import Candidate
 from .stopwatch import Stopwatch
 

@@ -16,16 +16,16 @@ from .. import timing, torch_private
 from ..backends.cudnn import with_own_strides
 from ..call import Call
 from ..checks import reference
+from ..context import Host
 from ..device import Device
 from ..errors import first_line, is_out_of_memory, must_propagate
 from ..execution import strategies
 from ..execution.launch import additive
+from ..execution.offers import STOCK, Route
 from ..masks.layout import Layout
 from ..masks.lowering import lower
 from . import faults, policy
-from .context import Host
 from .kinds import slowness
-from .offers import STOCK, Route
 from .plan import Choice
 
 NO_MEMORY = "memory ran out while timing"

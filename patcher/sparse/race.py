@@ -10,10 +10,10 @@ import torch
 from .. import timing, torch_private
 from ..call import Call
 from ..errors import is_out_of_memory, must_propagate
+from ..execution.offers import SPARSE, STOCK, Route
 from ..execution.pieces import new_output
 from ..masks.layout import Layout
 from ..routing import faults, tuner
-from ..routing.offers import SPARSE, STOCK, Route
 from ..routing.plan import Choice
 from . import methods, pooling, run
 from .density import LADDER

@@ -11,9 +11,9 @@ from torch import Tensor
 from ..backends.base import BlockKernel
 from ..call import Call
 from ..execution import gather, strategies
+from ..execution.offers import FEWEST_SPARSE_TOKENS, Route
 from ..execution.pieces import Place, fill, new_output, take
 from ..masks.layout import NONE, Block, Layout, count, positions
-from ..routing.offers import FEWEST_SPARSE_TOKENS, Route
 from . import methods, outliers
 from .methods import Heads, Outcome
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..call import Call
 from ..checks.guard import Declined, Measurement, check_step
+from ..context import COMPILED, Context
+from ..execution.offers import Route
 from ..masks.layout import Layout
-from ..routing.context import COMPILED, Context
-from ..routing.offers import Route
 from ..routing.policy import Candidate
 from ..settings import Settings
 from . import run

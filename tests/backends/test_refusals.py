@@ -4,7 +4,7 @@ import pytest
 import torch
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.device import EXAMPLES
-from attnswitch.patcher.routing.offers import chain
+from attnswitch.patcher.execution.offers import chain
 from backends.adapter_checks import ADAPTERS
 from standins import LIBRARIES, card
 

@@ -6,10 +6,10 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.call import Call, Options
+from attnswitch.patcher.context import Host
 from attnswitch.patcher.errors import BackendUnavailable
 from attnswitch.patcher.masks.layout import NONE
 from attnswitch.patcher.routing import tuner
-from attnswitch.patcher.routing.context import Host
 from backends import routed_checks as checks
 from backends.adapter_checks import ADAPTERS, assert_near
 from exact import exact, tensors

@@ -8,7 +8,7 @@ import pytest
 import torch
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.backends.sol import BACKEND
-from attnswitch.patcher.routing.offers import offers
+from attnswitch.patcher.execution.offers import offers
 from exact import exact, tensors
 from standins import card, posing_as
 

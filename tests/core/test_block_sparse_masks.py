@@ -11,9 +11,9 @@ from attnswitch.bench.measure import with_peak_memory
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.execution import block_sparse
+from attnswitch.patcher.execution.offers import Route
 from attnswitch.patcher.masks.lowering import lower
 from attnswitch.patcher.routing import kinds
-from attnswitch.patcher.routing.offers import Route
 from exact import assert_exact, exact, tensors
 from fakes import Attend
 from triton_kernel.block_cases import block_mask, draw_masked_call

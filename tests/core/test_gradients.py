@@ -12,8 +12,8 @@ from attnswitch.patcher.backends import BACKENDS, chunked
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.checks import reference
 from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.execution.offers import Route
 from attnswitch.patcher.masks.lowering import lower
-from attnswitch.patcher.routing.offers import Route
 from exact import assert_exact, exact, tensors
 from fakes import REAL, keep
 from hypothesis import given, settings

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from attnswitch.patcher.backends import BACKENDS
+from attnswitch.patcher.execution.offers import Route
 from attnswitch.patcher.masks.layout import NONE, Layout
 from attnswitch.patcher.routing import policy
-from attnswitch.patcher.routing.offers import Route
 from attnswitch.patcher.routing.plan import Choice
 from attnswitch.patcher.routing.policy import Facts, Policy
 from attnswitch.patcher.settings import Settings

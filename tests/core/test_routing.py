@@ -13,9 +13,9 @@ from attnswitch.bench.measure import with_peak_memory
 from attnswitch.patcher import torch_private
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.execution.offers import stock_hazard
 from attnswitch.patcher.masks import recent
 from attnswitch.patcher.routing import tuner
-from attnswitch.patcher.routing.offers import stock_hazard
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, Attend, backend_as, keep, rows
 

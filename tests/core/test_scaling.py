@@ -14,8 +14,8 @@ from attnswitch.cli.main import main
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.execution.offers import Route
 from attnswitch.patcher.masks.lowering import lower
-from attnswitch.patcher.routing.offers import Route
 from exact import tensors
 from fakes import keep
 from torch.utils._python_dispatch import TorchDispatchMode

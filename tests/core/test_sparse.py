@@ -13,7 +13,7 @@ from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.execution import gather
-from attnswitch.patcher.routing.offers import sparse_offers
+from attnswitch.patcher.execution.offers import sparse_offers
 from attnswitch.patcher.sparse import methods, outliers, race, regrouping, run
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep

@@ -8,17 +8,16 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.cli.main import main
-from attnswitch.patcher import timing, torch_private
+from attnswitch.patcher import cache, timing, torch_private
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.device import EXAMPLES, describe
-from attnswitch.patcher.execution import strategies
-from attnswitch.patcher.hosts import stock
+from attnswitch.patcher.execution import stock, strategies
+from attnswitch.patcher.execution.offers import Route
 from attnswitch.patcher.masks.layout import NONE
 from attnswitch.patcher.masks.lowering import lower
 from attnswitch.patcher.report import Row
-from attnswitch.patcher.routing import cache, stopwatch, tuner
-from attnswitch.patcher.routing.offers import Route
+from attnswitch.patcher.routing import stopwatch, tuner
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep, racing, rows
 

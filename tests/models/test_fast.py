@@ -9,7 +9,7 @@ import torch
 from attnswitch.bench.measure import psnr
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.checks import guard
-from attnswitch.patcher.hosts.stock import run_sdpa
+from attnswitch.patcher.execution.stock import run_sdpa
 from attnswitch.patcher.routing import tuner
 from diffusers import DiffusionPipeline
 from exact import assert_exact, exact, tensors

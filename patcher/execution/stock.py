@@ -5,10 +5,10 @@ from torch import Tensor
 from .. import torch_private
 from ..backends import BACKENDS
 from ..call import Call
-from ..execution import strategies
+from ..context import Host
 from ..masks.lowering import lower
-from ..routing.context import Host
-from ..routing.offers import Route
+from . import strategies
+from .offers import Route
 
 
 def run_sdpa(call: Call) -> Tensor:

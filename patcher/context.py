@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ..call import Call
+from .call import Call
 
 T = TypeVar("T")
 COMPILED = "a compiled layer"  # compiled graphs do not say which module a call is from

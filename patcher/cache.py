@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .. import __version__
-from ..backends import BACKENDS
-from ..device import Device
+from . import __version__
+from .backends import BACKENDS
+from .device import Device
 
 
 def folder() -> Path:
