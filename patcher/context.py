@@ -50,3 +50,6 @@ class Context(NamedTuple):
     step: int | None = None
     steps: int | None = None
     branch: Hashable = None  # tells the prompt's pass from the negative prompt's
+    # Ranges of tokens that sparse attention leaves dense, as queries and as keys. Each is read as a Python slice.
+    exact_tokens: tuple[tuple[int | None, int | None], ...] = ()
+    tuning: bool = False  # the call is a slice that is being timed, and its result is dropped

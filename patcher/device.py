@@ -35,6 +35,7 @@ class Device:
     cudnn: int = 0  # as torch.backends.cudnn.version() gives it
     torch_flash: bool = False  # whether this torch build holds the flash kernel
     libraries: tuple[tuple[str, str], ...] = ()  # installed KERNEL_DISTRIBUTIONS and their versions
+    arch: str = ""  # ROCm only, such as "gfx1201"
 
     def version_of(self, distribution: str) -> str | None:
         return dict(self.libraries).get(distribution)
@@ -84,7 +85,7 @@ def describe(device: torch.device) -> Device:
         return Device(device.type, f"{device.type.upper()} {platform.machine()}", **common)
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Device("rocm", card.name, **common)
+        return Device("rocm", card.name, arch=card.gcnArchName.partition(":")[0], **common)
     return Device(
         "nvidia",
         card.name,
@@ -130,7 +131,7 @@ EXAMPLES = {
     "B200 (Blackwell)": _card("B200", 100),
     "RTX 5090 (Blackwell)": _card("RTX 5090", 120),
     "RTX 5090 (Blackwell), Windows": _card("RTX 5090", 120, "Windows"),
-    "Radeon RX 7900 XTX (ROCm)": Device("rocm", "Radeon RX 7900 XTX"),
+    "Radeon RX 7900 XTX (ROCm)": Device("rocm", "Radeon RX 7900 XTX", arch="gfx1100"),
     "Apple silicon (MPS)": Device("mps", "MPS arm64", system="Darwin"),
     "CPU": Device("cpu", "CPU"),
 }

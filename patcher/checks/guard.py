@@ -12,6 +12,7 @@ from ..context import COMPILED, Context
 from ..execution import strategies
 from ..execution.launch import additive, token_major
 from ..execution.offers import Route
+from ..execution.rows import attend_rows
 from ..masks.layout import Layout
 from ..settings import Settings
 from . import reference
@@ -105,7 +106,7 @@ def worst_head_error(call: Call, out: Tensor, check: int) -> float:
         actual = out[:, :, rows].float().flatten(2)
 
         def against(given: Call) -> float:
-            expected = reference.any_kernel(q, given.k, given.v, bias, call.options.scale).float()
+            expected = attend_rows(q, given.k, given.v, bias, call.options.scale)
             expected = expected.reshape(actual.shape)
             return float(((actual - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=1e-30)).max())
 

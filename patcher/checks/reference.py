@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import torch_private
 from ..call import Call, Options
-from ..errors import is_out_of_memory, must_propagate
 from ..execution.launch import additive
+from ..execution.rows import any_kernel
 from ..torch_private import unrecorded
 
 _ROWS = 16
@@ -102,16 +101,6 @@ def _stock(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     bias = None if bias is None else additive(bias, q.dtype)
     q, k, v = (tensor.contiguous()[None, None] for tensor in (q, k, v))
     return any_kernel(q, k, v, bias, options.scale)[0, 0]
-
-
-def any_kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """torch's attention, even where the caller left on only kernels that refuse a check's rows or its bias."""
-    try:
-        return torch_private.sdpa(q, k, v, bias, scale=scale)
-    except RuntimeError as error:
-        if torch.backends.cuda.math_sdp_enabled() or must_propagate(error) or is_out_of_memory(error):
-            raise
-    return torch_private.math_sdpa(q, k, v, bias, scale=scale)[0]
 
 
 def without_nan(call: Call) -> Call:
