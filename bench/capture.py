@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..installer import commands
+from ..patcher import files
 from ..patcher.call import Call, Options, from_sdpa, stored
 from ..patcher.errors import InputError
 from ..patcher.execution.launch import token_major
@@ -49,7 +50,8 @@ class Capture:
                 }
             )
         try:
-            save_file(tensors, path, {"format": FORMAT, "version": str(VERSION), "calls": json.dumps(entries)})
+            with files.replacing(path) as draft:
+                save_file(tensors, draft, {"format": FORMAT, "version": str(VERSION), "calls": json.dumps(entries)})
         except (OSError, SafetensorError) as error:
             raise InputError(f"Cannot write the capture to {path} ({error}). Choose another place.") from None
 

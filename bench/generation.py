@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patcher import settings, timing
+from ..patcher import files, settings, timing
 from ..patcher.call import Call
 from ..patcher.context import Context
 from ..patcher.errors import AttnSwitchError, InputError, first_line, is_out_of_memory
@@ -111,10 +111,9 @@ class Generation:
     def save(self, stem: Path) -> Path:
         first, *rest = self.images()
         path = stem.with_name(stem.name + (".webp" if rest else ".png"))
-        first.save(
-            path,
-            **({"save_all": True, "append_images": rest, "duration": 62, "lossless": True} if rest else {}),
-        )
+        animation = {"save_all": True, "append_images": rest, "duration": 62, "lossless": True} if rest else {}
+        with files.replacing(path) as draft:
+            first.save(draft, **animation)
         return path
 
 

@@ -5,7 +5,6 @@ import atexit
 import builtins
 import contextlib
 import dataclasses
-import json
 import os
 import pkgutil
 import runpy
@@ -19,12 +18,12 @@ from types import CodeType, ModuleType
 from typing import NoReturn
 
 from ..installer import commands
-from ..patcher import functions, settings
+from ..patcher import files, functions, settings
 from ..patcher.errors import AttnSwitchError, InputError
 from ..patcher.hosts.script import route_process
 from ..patcher.report import Report
 from ..stand_ins.import_hook import ImportHook
-from . import spawned
+from . import outputs, spawned
 from .options import unused_option_notes
 
 _EXIT_AT_ONCE = os._exit
@@ -37,32 +36,22 @@ _NOTHING_REACHED = (
 class _Script:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.pid, self.finished = options, os.getpid(), False
-        self.failed = False
+        self.failed = self.exited_badly = False  # by an exception; by that or an exit code
         self.arguments = options.script[1:] if options.script[:1] == ["--"] else options.script
         if not self.arguments:
             raise InputError("No script was given. Run `attnswitch exec script.py` or `attnswitch exec -m module`.")
         if not options.as_module and not os.path.exists(self.arguments[0]):
             raise InputError(f"There is no script {self.arguments[0]}. Give its path, with no `python` before it.")
-        self.report_file, self.plan_file = (self._output(name) for name in (options.report, options.save_plan))
+        self.report_file, self.plan_file = _own_file(options.report), _own_file(options.save_plan)
+        self.pinned = options.plan and Path(options.plan).absolute()
+        inputs = {"the script itself": self.arguments[0], "--plan": self.pinned}
+        outputs.prepare({"--report": self.report_file, "--save-plan": self.plan_file}, inputs)
         steps = None if options.exact_steps is None else (options.exact_steps, None)
         chosen = options.backend, options.precision, options.plan, options.strict, options.error_budget, steps
         self.router = route_process(settings.parse(*chosen))
         for note in unused_option_notes(options):
             self.router.note(note)
         self.hook = ImportHook(self.router, options.without)
-
-    def _output(self, name: str | None) -> Path | None:
-        """Checks a file's path before the job, so that a bad one costs no work. Each rank after 0 gets its own."""
-        if name is None:
-            return None
-        try:
-            path = Path(name).resolve()  # the script may change the working folder
-            if path.is_dir() or path == Path(self.arguments[0]).resolve():
-                raise InputError(f"{name} is a folder or the script itself. Give the name of a new file.")
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot write {name}: {error.strerror}. Choose another file.") from None
-        return path.with_name(f"{path.stem}.rank{rank}{path.suffix}") if (rank := _rank()) else path
 
     def __call__(self) -> int:
         self.hook.install()
@@ -73,8 +62,11 @@ class _Script:
         os._exit = self._exit  # type: ignore[assignment]
         try:
             _run_as_main(self.arguments, self.options.as_module)
+        except SystemExit as stop:
+            self.exited_badly = stop.code not in (None, 0)
+            raise
         except Exception as error:
-            self.failed = True
+            self.failed = self.exited_badly = True
             # Wan's code asserts that it is on CUDA. A part that a stand-in lacks is named in the error.
             names_one = any(name in str(error) for name in self.hook.stood_in)
             if names_one or (self.hook.stood_in and isinstance(error, AssertionError)):
@@ -104,11 +96,13 @@ class _Script:
             return
         self.finished = True
         report = self._report()
-        with contextlib.suppress(OSError, ValueError):  # the script may have closed it
-            print(f"\nattnswitch{f' (rank {_rank()})' if _rank() else ''}: {report}", file=sys.stderr, flush=True)
-        text = json.dumps(report.to_dict(), indent=1)
-        _write(self.report_file, lambda path: path.write_text(text, encoding="utf-8"))
-        _write(self.plan_file, self.router.plan.save)
+        _say(f"\nattnswitch{f' (rank {_rank()})' if _rank() else ''}: {report}")
+        _write(self.report_file, lambda path: files.write_json(path, report.to_dict()))
+        if self.plan_file and self.plan_file.is_file() and (self.exited_badly or not report.calls):
+            why = "failed" if report.calls else "made no attention call"
+            _say(f"{self.plan_file} stays as it was, because the script {why}.")
+        else:
+            _write(self.plan_file, lambda path: outputs.save_plan(self.router.plan, path, self.pinned))
 
     def _report(self) -> Report:
         report, direct = self.router.report(), functions.report()  # a script may call attnswitch itself
@@ -155,12 +149,27 @@ def _rank() -> int:
     return int(rank) if rank.isdecimal() else 0
 
 
+def _own_file(name: str | None) -> Path | None:
+    """The file that this rank writes: each after 0 gets its own."""
+    if name is None:
+        return None
+    path = Path(name).absolute()  # the script may change the working folder
+    return path.parent / f"{path.stem}.rank{rank}{path.suffix}" if (rank := _rank()) else path
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+        print(text, file=sys.stderr, flush=True)
+
+
 def _write(path: Path | None, write: Callable[[Path], object]) -> None:
     try:
         if path is not None:
             write(path)
-    except (OSError, AttnSwitchError) as error:
-        print(f"error: {path} was not written: {error}", file=sys.stderr)
+    except OSError as error:
+        _say(f"error: Cannot write {path}: {error.strerror}. Choose another place.")
+    except AttnSwitchError as error:
+        _say(f"error: {error}")
 
 
 def _advice(packages: list[str]) -> str:

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from ..patcher.device import choose_device, describe
 from ..patcher.errors import InputError
 from ..patcher.report import table
 from ..pipelines.loading import load_pipeline
+from . import outputs
 from .options import unused_option_notes
 
 _PSNR_GUIDE = "A higher PSNR is closer to stock. Above about 40 dB, the difference is hard to see."
@@ -84,21 +84,12 @@ def _print_budgets(results: list[Generation], stock: Generation) -> None:
 def _make_room(options: argparse.Namespace) -> Path:
     """Makes the folders and checks the names before the job, so that a bad path costs no work."""
     output = Path(options.output)
-    files = [Path(name) for name in (options.capture, options.save_plan) if name]
     try:
-        for folder in (output, *(file.parent for file in files)):
-            folder.mkdir(parents=True, exist_ok=True)
+        output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another.") from None
-    for file in files:
-        if os.path.isdir(file) or os.path.realpath(file) == os.path.realpath(options.model):
-            raise InputError(f"{file} is a folder or the model itself. Give the name of a new file.")
-        try:
-            if not os.path.lexists(file):
-                file.touch()
-                file.unlink()
-        except OSError as error:
-            raise InputError(f"Cannot write {file}: {error.strerror}. Choose another name.") from None
+    inputs = {"the model itself": options.model, "--plan": options.plan}
+    outputs.prepare({"--capture": options.capture, "--save-plan": options.save_plan}, inputs)
     return output
 
 
@@ -132,7 +123,7 @@ def main(options: argparse.Namespace) -> int:
     if capture:
         capture.save(options.capture)
     if options.save_plan and patched[0].plan is not None:
-        patched[0].plan.save(options.save_plan)
+        outputs.save_plan(patched[0].plan, options.save_plan, options.plan)
     if options.json:
         about = {"model": options.model, "device": describe(device).name, "stock": _figures(*saved[0])}
         each = [{"error_budget": result.error_budget, **_comparison(result, path)} for result, path in saved[1:]]

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ import torch
 from . import __version__
 from .backends import BACKENDS
 from .device import Device
+from .files import write_json
 
 
 def folder() -> Path:
@@ -42,23 +41,6 @@ def read(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return None
-
-
-def write_json(path: Path, data: Any) -> None:
-    """Writes the whole file or nothing, so that a full disk leaves the old one as it was."""
-    text = json.dumps(data, indent=1) + "\n"
-    if path.exists() and not path.is_file():  # such as a pipe, which must not be replaced
-        path.write_text(text, encoding="utf-8")
-        return
-    path = Path(os.path.realpath(path))  # a link stays a link
-    draft = path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def update(path: Path, change: Callable[[Any], Any]) -> str:

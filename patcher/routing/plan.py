@@ -1,14 +1,13 @@
 """The router's choices, as versioned JSON."""
 
 import json
-import math
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
-from .. import cache
+from .. import cache, files
 from ..device import Device
 from ..errors import InputError
 
@@ -16,6 +15,21 @@ FORMAT = "attnswitch-plan"
 VERSION = 2  # version 1 has no `settings`, and its choices no `planning` or `expires`
 _MAX_BYTES = 2**24
 _REMAKE = "Save a new one with the --save-plan option, or with `handle.save_plan(FILE)`."
+
+# The file's layout. "*" stands for any key, and None for any value.
+_TESTS = {
+    "text": lambda value: isinstance(value, str),
+    "a number": lambda value: isinstance(value, (int, float)) and abs(value) < 1e300,
+    "a time above 0": lambda value: isinstance(value, (int, float)) and 0 < value < 1e300,
+}
+_CHOICE: dict[str, Any] = {"route": "text", "rejected": {"*": "text"}}
+_CHOICE |= dict.fromkeys(["up_to", "live", "expires"], "a number")
+_CHOICE |= dict.fromkeys(["seconds", "planning"], {"*": "a time above 0"})
+_SETTINGS = dict.fromkeys(["backend", "precision", "error_budget", "fast_steps", "sparse_share"])
+_HARDWARE = {"environment": {"*": None}, "calls": {"*": _CHOICE}, "*": None}
+_LAYOUT = {"version": "a number", "settings": _SETTINGS, "hardware": {"*": _HARDWARE}, "*": None}
+_REQUIRED = ("version", "hardware", "environment", "calls", "route", "backend")
+_MAY_BE_NULL = ("settings", "planning", "expires")
 
 
 @dataclass(frozen=True)
@@ -29,15 +43,6 @@ class Choice:
     # Seconds that a route spends on each new length, as cuDNN does, where `seconds` does not include them.
     planning: dict[str, float] | None = None
     expires: float | None = None  # the Unix time from which a cached choice is timed again
-
-    def __post_init__(self) -> None:
-        texts = [self.route, *self.rejected.values()]
-        numbers = (self.up_to, self.live, 0 if self.expires is None else self.expires)
-        if not all(isinstance(text, str) for text in texts) or not all(map(math.isfinite, numbers)):
-            raise ValueError("a choice holds a value of the wrong kind")
-        times = [*self.seconds.values(), *(self.planning or {}).values()]
-        if not all(math.isfinite(seconds) and seconds > 0 for seconds in times):
-            raise ValueError("a time is not a positive number")
 
     @property
     def expired(self) -> bool:
@@ -79,7 +84,7 @@ class Plan:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
-            cache.write_json(Path(path), self.to_dict())
+            files.write_json(path, self.to_dict())
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot write the plan to {path}: {_cause(error)}. Choose another place.") from None
 
@@ -87,19 +92,18 @@ class Plan:
     def from_dict(cls, data: Any, source: str = "The plan") -> "Plan":
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise InputError(f"{source} is not an attnswitch plan. {_REMAKE}")
-        try:
-            if data["version"] <= VERSION:
-                machines = data["hardware"].items()
-                return cls(
-                    {name: {k: Choice(**c) for k, c in entry["calls"].items()} for name, entry in machines},
-                    {name: dict(entry["environment"]) for name, entry in machines},
-                    None if data.get("settings") is None else {**data["settings"]},
-                )
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise InputError(f"{source} is damaged ({type(error).__name__}: {error}). {_REMAKE}") from None
-        raise InputError(
-            f"{source} has format version {str(data['version'])[:20]}, and this attnswitch reads up to {VERSION}. "
-            "Update attnswitch."
+        if _TESTS["a number"](data.get("version")) and data["version"] > VERSION:
+            raise InputError(
+                f"{source} has format version {data['version']:g}, and this attnswitch reads up to {VERSION}. "
+                "Update attnswitch."
+            )
+        if fault := next(_faults(data, _LAYOUT), ""):
+            raise InputError(f"{source} is damaged: {fault}. {_REMAKE}")
+        machines = data["hardware"].items()
+        return cls(
+            {name: {k: Choice(**c) for k, c in entry["calls"].items()} for name, entry in machines},
+            {name: dict(entry["environment"]) for name, entry in machines},
+            dict(data["settings"]) if data.get("settings") else None,
         )
 
     @classmethod
@@ -114,8 +118,24 @@ class Plan:
         try:
             data = json.loads(text)  # from bytes, so a BOM and UTF-16 are fine
         except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not valid JSON ({error}). {_REMAKE}") from None
+            place = f" at line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+            raise InputError(f"{path} is not valid JSON{place}. {_REMAKE}") from None
         return cls.from_dict(data, str(path))
+
+
+def _faults(value: Any, layout: Any, where: str = "") -> Iterator[str]:
+    """Each place where `value` departs from `layout`, named by the keys that lead to it."""
+    if isinstance(layout, dict) and isinstance(value, dict):
+        for key in value | dict.fromkeys(key for key in layout if key in _REQUIRED):
+            place = f"{where} > " * bool(where) + json.dumps(str(key)[:120])
+            if key not in value:
+                yield f"{place} is missing"
+            elif key not in layout and "*" not in layout:
+                yield f"{place} is not one of {', '.join(layout)}"
+            elif not (value[key] is None and key in layout and key in _MAY_BE_NULL):
+                yield from _faults(value[key], layout.get(key, layout.get("*")), place)
+    elif isinstance(layout, dict) or (layout and not _TESTS[layout](value)):
+        yield f"{where} should be {layout if isinstance(layout, str) else 'a table in braces'}"
 
 
 def _cause(error: Exception) -> str:

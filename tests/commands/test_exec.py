@@ -12,6 +12,8 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.cli.main import main
+from attnswitch.patcher.device import describe
+from attnswitch.patcher.routing.plan import Choice
 from backends.libraries import folder_of
 
 ROOT = Path(attnswitch.__file__).parent
@@ -104,7 +106,7 @@ class Words(torch.nn.Sequential):
 class Decoder(Block): pass
 model, seen = Denoiser(Block(), Block()), []
 Words(Block())(torch.ones(1, 8, dtype=torch.long))
-functions.script_router.observer = lambda call, at, run: seen.append(at[2:]) or run()
+functions.script_router.observer = lambda call, at, run: seen.append((at.layer, at.step, at.steps, at.branch)) or run()
 def sample(timesteps):
     for t in timesteps:
         model(x), model(x)
@@ -129,6 +131,30 @@ def test_layers_and_steps_are_found_and_text_encoders_stay_exact(run, tmp_path):
     assert "step is unknown for calls in vae:" in note
     pinned = run(SAMPLER, "--plan", "plan.json", "job.py")
     assert counts(pinned.report, "component", "route") == counts(done.report, "component", "route")
+
+
+@pytest.mark.parametrize(
+    "script,pin,words",
+    [
+        ("", "--plan plan.json", "made no attention call"),
+        ("F.scaled_dot_product_attention(x, x, x)\nsys.exit(1)", "", "because the script failed"),
+        ("import os\nos.chdir('..')\nF.scaled_dot_product_attention(x, x, x)", "--plan plan.json", "went unused"),
+    ],
+)
+def test_a_script_that_ends_early_takes_nothing_from_a_saved_plan(run, tmp_path, script, pin, words):
+    plan = attnswitch.Plan()
+    plan.add(describe(torch.device("cpu")), "a later call", Choice("cpu/dense"))
+    plan.save(tmp_path / "plan.json")
+    done = run(script, *pin.split(), "--save-plan", "plan.json", "job.py")
+    assert words in done.stderr
+    assert attnswitch.Plan.load(tmp_path / "plan.json").choices == plan.choices
+
+
+@posix
+def test_a_full_disk_leaves_the_old_report(run, tmp_path):
+    (tmp_path / "report.json").write_text('"old"')
+    done = run("import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (20, 20))")
+    assert done.report == "old" and "error: Cannot write" in done.stderr
 
 
 def test_a_script_that_assumes_cuda_once_flash_attn_imports_is_told_the_flag(run):
@@ -259,6 +285,8 @@ def test_a_budget_without_a_precision_is_said_to_do_nothing(run):
         ("python job.py", "no `python` before it"),
         ("--report job.py job.py", "the script itself"),
         ("--report job.py/report.json job.py", "Cannot write"),
+        ("--plan p.json --report ./p.json job.py", "also given to --plan"),
+        ("--report p.json --save-plan p.json job.py", "also given to --report"),
         ("--backend flush job.py", "Unknown backend"),
         ("--backend sparse job.py", "set precision to 'sparse'"),
         ("--exact-steps -1 job.py", "fast_steps"),

@@ -1,6 +1,6 @@
-import errno
 import json
 import pickle
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -221,15 +221,26 @@ def test_plans_of_several_patches_merge_into_one():
     assert (len(merged.choices[HERE]), merged.settings) == (2, first["settings"])
 
 
-def test_a_full_disk_leaves_the_old_plan(tmp_path):
-    def half_written(path, text, **options):
-        path.write_bytes(text[:9].encode())
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    (tmp_path / "plan.json").write_text(VERSION_1)
-    with mock.patch.object(Path, "write_text", half_written), pytest.raises(ValueError, match="No space left"):
-        attnswitch.Plan().save(tmp_path / "plan.json")
-    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("plan.json", VERSION_1)]
+@pytest.mark.parametrize(
+    "old,new,words",
+    [
+        ('"route"', '"rout"', '> "rout" is not one of route, '),
+        ('"cpu/split",', "7,", '> "route" should be text'),
+        ("0.005", "-1", '> "seconds" > "cpu/split" should be a time above 0'),
+        ('"calls"', '"call"', f'"hardware" > "{HERE}" > "calls" is missing'),
+        ('"version": 1', '"version": "1"', '"version" should be a number'),
+        ('"version": 1', '"version": 2, "settings": []', '"settings" should be a table'),
+        ('"version": 1', '"version": 2, "settings": {"precision": "fast"}', '"settings" > "backend" is missing'),
+        ('"version": 1', '"version": 2, "settings": {"backend": "auto", "budget": 1}', '"budget" is not one of'),
+        ('"version": 1', '"version": ' + "1" * 5000, "is not valid JSON. Save"),
+        ('"version": 1', '"version" 1', "is not valid JSON at line "),
+    ],
+    ids=range(10),
+)
+def test_a_damaged_plan_names_the_key(tmp_path, old, new, words):
+    (tmp_path / "plan.json").write_text(VERSION_1.replace(old, new))
+    with pytest.raises(attnswitch.InputError, match=re.escape(words)):
+        settings.parse(plan=tmp_path / "plan.json")
 
 
 @pytest.mark.parametrize("name", ["x" * 300, "x\0", "missing/plan.json", "."], ids=range(4))
@@ -240,7 +251,7 @@ def test_a_name_that_cannot_be_a_file_gives_one_line(tmp_path, name):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("value", [10**400, -(10**400), "x", [], {"a": 1}, float("nan")], ids=range(6))
+@pytest.mark.parametrize("value", [10**400, -(10**400), "x", [], {"a": 1}, float("nan"), None], ids=range(7))
 def test_no_value_anywhere_in_a_plan_gives_a_raw_exception(value):
     def places(node):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ():
@@ -258,7 +269,7 @@ def test_no_value_anywhere_in_a_plan_gives_a_raw_exception(value):
             str(router.report()), policy.losers(choice), choice.expired
         except attnswitch.InputError as error:
             refused += 1
-            assert len(str(error)) < 1000
+            assert len(str(error)) < 1000 and not re.search(r"Error|NoneType|attribute|argument", str(error))
         node[key] = before
     assert refused > 10
 
