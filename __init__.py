@@ -7,12 +7,12 @@ from .patcher import __version__ as __version__
 
 if TYPE_CHECKING:
     from .patcher.errors import AttnSwitchError, BackendUnavailable, InputError
-    from .patcher.functions import attention, report, varlen_attention
+    from .patcher.hosts.functions import attention, report, varlen_attention
     from .patcher.hosts.transformers import register_transformers
     from .patcher.masks.offsets import offsets_from_position_ids, pad, unpad
     from .patcher.patching import Handle, patch, unpatch
+    from .patcher.plan import Plan
     from .patcher.report import Report
-    from .patcher.routing.plan import Plan
     from .patcher.routing.router import retune
     from .stand_ins.provider import provide_flash_attn, provide_sageattention, provide_xformers
 
@@ -43,10 +43,10 @@ _HOMES = {
     "stand_ins.provider": ("provide_flash_attn", "provide_sageattention", "provide_xformers"),
     "patcher.hosts.transformers": ("register_transformers",),
     "patcher.errors": ("AttnSwitchError", "BackendUnavailable", "InputError"),
-    "patcher.functions": ("attention", "report", "varlen_attention"),
+    "patcher.hosts.functions": ("attention", "report", "varlen_attention"),
     "patcher.masks.offsets": ("offsets_from_position_ids", "pad", "unpad"),
     "patcher.patching": ("Handle", "patch", "unpatch"),
-    "patcher.routing.plan": ("Plan",),
+    "patcher.plan": ("Plan",),
     "patcher.routing.router": ("retune",),
     "patcher.report": ("Report",),
 }

@@ -13,11 +13,12 @@ from ..patcher.call import Call
 from ..patcher.checks import reference
 from ..patcher.device import describe
 from ..patcher.errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
-from ..patcher.execution.offers import DOWNCAST, STOCK, offers, sparse_offers
+from ..patcher.execution import kinds
+from ..patcher.execution.offers import offers, sparse_offers
 from ..patcher.execution.stock import run_sdpa
-from ..patcher.functions import attention, report, varlen_attention
+from ..patcher.hosts.functions import attention, report, varlen_attention
 from ..patcher.masks.lowering import lower
-from ..patcher.routing import kinds
+from ..patcher.route import DOWNCAST, STOCK
 from . import peers
 from .measure import Prepared, Tick, no_tick, paired, with_peak_memory
 from .workloads import Case
@@ -113,7 +114,9 @@ class _Bench:
             if must_propagate(error):
                 raise
             if isinstance(error, BackendUnavailable):  # its remedy is for callers who chose `strict`
-                return Result(self.case.name, name, "refused", str(error).partition(" Choose backend=")[0])
+                return Result(
+                    self.case.name, name, "refused", getattr(error.args[0], "facts", {}).get("reasons", str(error))
+                )
             return Result(
                 self.case.name,
                 name,

@@ -18,14 +18,15 @@ from ..patcher import files, settings, timing
 from ..patcher.call import Call
 from ..patcher.context import Context
 from ..patcher.errors import AttnSwitchError, InputError, first_line, is_out_of_memory
-from ..patcher.execution.offers import STOCK
 from ..patcher.hosts import discovery
 from ..patcher.patching import Handle, unpatch
+from ..patcher.plan import Plan
+from ..patcher.reasons import COMMAND_LINE, code_of
 from ..patcher.report import Report
-from ..patcher.routing.plan import Plan
+from ..patcher.route import STOCK
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
-from ..patcher.verdict import COMMAND_LINE, with_verdict
+from ..patcher.verdict import with_verdict
 from ..pipelines import placement, sizes
 from ..pipelines.progress import showing
 from .capture import Capture
@@ -200,7 +201,7 @@ def _run(
     if handle:
         result.report, result.plan = with_verdict(handle.report(), router.settings, _WORDING), handle.plan
         result.report.tuning_seconds += warm.tuning_seconds
-        from_tuning = [note for note in warm.notes if " at step " not in note]
+        from_tuning = [note for note in warm.notes if code_of(note) not in ("not_finite", "over_budget")]
         result.report.notes = list(dict.fromkeys([*from_tuning, *result.report.notes]))
     return result
 

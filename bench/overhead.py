@@ -9,7 +9,7 @@ from ..patcher import torch_private
 from ..patcher.backends.base import CallSpec
 from ..patcher.device import describe
 from ..patcher.execution.offers import chain
-from ..patcher.functions import attention
+from ..patcher.hosts.functions import attention
 from ..patcher.patching import patch
 from .calls import Result
 from .measure import paired

@@ -11,15 +11,15 @@ from ..patcher.backends import BACKENDS
 from ..patcher.call import Call
 from ..patcher.device import describe
 from ..patcher.errors import BackendUnavailable
-from ..patcher.execution.offers import Route, sparse_offers
-from ..patcher.execution.pieces import new_output
+from ..patcher.execution.kinds import spec_of
+from ..patcher.execution.offers import sparse_offers
 from ..patcher.execution.stock import run_sdpa
-from ..patcher.functions import attention, report
+from ..patcher.execution.strategies import KernelRoute
+from ..patcher.hosts.functions import attention, report
 from ..patcher.masks.block_lists import BlockLists, ExtraKeys
 from ..patcher.masks.layout import NONE
-from ..patcher.routing.kinds import spec_of
 from ..patcher.settings import DEFAULT_SPARSE_BUDGET
-from ..patcher.sparse import race, regrouping, run
+from ..patcher.sparse import run
 from ..pipelines.loading import load_pipeline
 from . import generation, trained
 from .calls import Result
@@ -47,7 +47,7 @@ def head_errors(outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
     return torch.cat([(norm(out - right) / norm(right)).flatten() for out, right in zip(outputs, exact, strict=True)])
 
 
-def _block_route(call: Call) -> Route:
+def _block_route(call: Call) -> KernelRoute:
     """The sparse route on block lists that this device is likeliest to pick."""
     backends = sorted((b for b in BACKENDS.values() if b.automatic and not b.sparse), key=lambda b: not b.blocks)
     for backend in backends:
@@ -155,40 +155,10 @@ def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:
     )
 
 
-def _video(tokens: int, name: str, device: torch.device, seconds: float) -> Outcome:
-    """A video model's shape at a fixed density, so random tensors will do. A CPU gets an eighth of the tokens."""
-    call = Workload("", (1, 12, tokens, tokens, 128), (1, 1, tokens // 8, tokens // 8, 128)).case(name, device).call
-    route, block = _block_route(call), run.long_blocks(call, NONE)[0]
-    part = run.piece(call, block, slice(0, run.heads_at_once(route, call, block)))
-    heads = run.as_heads(route, part, new_output(part.q, 128)[0], run.splits_of(call, block))
-    fixed, listed = race.works(route, heads, _VIDEO_DENSITY)
-    repeats = range(-(-call.q.shape[1] // part.q.shape[1]))
-
-    works: dict[str, Callable[[], object]] = {
-        "stock": partial(run_sdpa, call),
-        "auto": partial(attention, call.q, call.k, call.v),
-        "sparse": lambda: [run.splits_of(call, block), *((fixed(), listed()) for _ in repeats)],
-        "regrouping alone": lambda: [
-            regrouping.regroup(heads.q, heads.k, heads.of_q.usual, heads.of_k.usual) for _ in repeats
-        ],
-    }
-    for work in works.values():
-        work()
-    times = _timed(works, device, seconds)
-    targets = [
-        Target(name, "sparse/auto", 4.0, times["sparse"].speedup_over(times["auto"])),
-        Target(name, "regrouping/sparse", 10.0, times["regrouping alone"].speedup_over(times["sparse"])),
-    ]
-    results = [_result(name, label, times, route.name * (label == "sparse")) for label in works]
-    return Outcome(results, [] if device.type == "cpu" else targets)
-
-
 # They need a download or take minutes, so they run only when named.
 WORKLOADS: dict[str, tuple[str, Callable[[str, torch.device, float], Outcome]]] = {
     "sparse-photo": ("dinov2's 12 calls on a photograph, 8,031 tokens", partial(_dinov2, 1, range(12), 2.2)),
     "sparse-frames": ("Three of dinov2's calls on four frames, 32,124 tokens", partial(_dinov2, 4, (2, 6, 10), 4.0)),
     "sparse-noise": ("Sparse attention on random tensors, which have no structure", _noise),
     "sparse-ddpm": ("ddpm-cifar10-32 at 192x192, 10 steps, the whole run", _whole_run),
-    "sparse-480p": ("Wan's 32,760 tokens at 15% density", partial(_video, 32760)),
-    "sparse-720p": ("Wan's 75,600 tokens at 15% density", partial(_video, 75600)),
 }

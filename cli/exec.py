@@ -18,13 +18,14 @@ from types import CodeType, ModuleType
 from typing import NoReturn
 
 from ..installer import commands
-from ..patcher import files, functions, settings
+from ..patcher import files, settings
 from ..patcher.errors import AttnSwitchError, InputError
+from ..patcher.hosts import functions
 from ..patcher.hosts.script import route_process
 from ..patcher.report import Report
 from ..stand_ins.import_hook import ImportHook
 from . import outputs, spawned
-from .options import unused_option_notes
+from .options import places, unused_option_notes
 
 _EXIT_AT_ONCE = os._exit
 _NOTHING_REACHED = (
@@ -46,9 +47,8 @@ class _Script:
         self.pinned = options.plan and Path(options.plan).absolute()
         inputs = {"the script itself": self.arguments[0], "--plan": self.pinned}
         outputs.prepare({"--report": self.report_file, "--save-plan": self.plan_file}, inputs)
-        steps = None if options.exact_steps is None else (options.exact_steps, None)
-        chosen = options.backend, options.precision, options.plan, options.strict, options.error_budget, steps
-        self.router = route_process(settings.parse(*chosen))
+        chosen = options.backend, options.precision, options.plan, options.strict, options.error_budget
+        self.router = route_process(settings.parse(*chosen, **places(options)))
         for note in unused_option_notes(options):
             self.router.note(note)
         self.hook = ImportHook(self.router, options.without)

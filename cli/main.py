@@ -3,12 +3,14 @@
 import argparse
 import importlib
 import io
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 from ..installer import commands
+from ..patcher.typed import layer_patterns, token_ranges
 
 _EXTRAS = {"gradio": "app", "pandas": "app", "scikit-image": "bench"}
 _EXTRAS |= dict.fromkeys(
@@ -17,6 +19,10 @@ _EXTRAS |= dict.fromkeys(
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that a range such as -256: is no flag
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
@@ -26,6 +32,30 @@ def _budgets(text: str) -> list[float]:
         return [float(word) for word in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers such as 0.05,0.1,0.2") from None
+
+
+def _token_ranges(text: str) -> list[tuple[int | None, int | None]]:
+    try:
+        return token_ranges(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _add_places(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--exact-steps", type=int, metavar="N",
+        help="run the first N steps as exact precision does (default: 0; for sparse, the first fifth is dense)",
+    )  # fmt: skip
+    add("--exact-last-steps", type=int, metavar="N", help="the same for the last N steps; 1 suits turbo LoRAs")
+    add(
+        "--exact-layers", type=layer_patterns, action="extend", metavar="NAMES",
+        help="keep these layers exact: names or patterns, such as 'blocks.0.*,blocks.1.*'",
+    )  # fmt: skip
+    add(
+        "--exact-tokens", type=_token_ranges, action="extend", metavar="RANGES",
+        help="for sparse: keep these tokens dense, such as 0:1560,-256: for a first frame and the last 256",
+    )  # fmt: skip
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,9 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ERROR",
         help="a layer's limit (default: 0.05 for fast, 0.1 for sparse), or several to compare: 0.05,0.1,0.2",
     )
-    run.add_argument(
-        "--exact-steps", type=int, metavar="N", help="keep the first N steps exact (default: 0, or a fifth for sparse)"
-    )
+    _add_places(run)
     run.add_argument("--plan", metavar="FILE", help="pin a saved plan, which also gives the options left out")
     run.add_argument("--save-plan", metavar="FILE", help="save the options and the choices made")
     run.add_argument("--capture", metavar="FILE", help="save the model's attention calls, for `bench FILE`")
@@ -84,9 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     script.add_argument("--strict", action="store_true", help="fail if the named backends refuse a call")
     script.add_argument("--precision", choices=("exact", "fast", "sparse"), help="default: the plan's, or exact")
     script.add_argument("--error-budget", type=float, metavar="ERROR", help="for fast and sparse: a layer's limit")
-    script.add_argument(
-        "--exact-steps", type=int, metavar="N", help="for fast and sparse: keep the first N steps exact"
-    )
+    _add_places(script)
     script.add_argument("--plan", metavar="FILE", help="pin a saved plan")
     script.add_argument("--save-plan", metavar="FILE", help="save the choices made")
     script.add_argument("--report", metavar="FILE", help="write the report as JSON too")

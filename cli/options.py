@@ -1,12 +1,29 @@
 """Checks of the options that `run` and `exec` share."""
 
 import argparse
+from typing import Any
 
+from ..patcher.errors import InputError
 from ..patcher.settings import parse
+
+
+def places(options: argparse.Namespace) -> dict[str, Any]:
+    """`patch`'s arguments for the steps, layers and tokens that the flags hold back."""
+    first, last = options.exact_steps, options.exact_last_steps
+    for flag, steps in (("--exact-steps", first), ("--exact-last-steps", last)):
+        if steps is not None and steps < 0:
+            raise InputError(f"{flag} is {steps}. Give a number of steps from 0 up.")
+    steps = None if first is None and last is None else (first, -last if last else None)
+    return {"fast_steps": steps, "exact_layers": options.exact_layers, "exact_tokens": options.exact_tokens}
 
 
 def unused_option_notes(options: argparse.Namespace) -> list[str]:
     """What to tell the user about options that were given and have no effect."""
-    if (options.error_budget or options.exact_steps) and not parse(precision=options.precision, plan=options.plan).fast:
-        return ["--error-budget and --exact-steps do nothing without --precision fast or sparse."]
-    return []
+    chosen = parse(precision=options.precision, plan=options.plan)
+    needs = dict.fromkeys(("error_budget", "exact_steps", "exact_last_steps"), (chosen.fast, "fast or sparse"))
+    needs["exact_tokens"] = chosen.sparse, "sparse"
+    return [
+        f"--{name.replace('_', '-')} does nothing without --precision {precision}."
+        for name, (applies, precision) in needs.items()
+        if getattr(options, name) and not applies
+    ]

@@ -15,7 +15,7 @@ from ..patcher.errors import InputError
 from ..patcher.report import table
 from ..pipelines.loading import load_pipeline
 from . import outputs
-from .options import unused_option_notes
+from .options import places, unused_option_notes
 
 _PSNR_GUIDE = "A higher PSNR is closer to stock. Above about 40 dB, the difference is hard to see."
 
@@ -104,10 +104,7 @@ def main(options: argparse.Namespace) -> int:
     device = choose_device(options.device)
     routing = {name: getattr(options, name) for name in ("precision", "plan", "strict")}
     routing["budgets"] = options.error_budget or ()
-    if options.exact_steps is not None:
-        if options.exact_steps < 0:
-            raise InputError(f"--exact-steps is {options.exact_steps}. Give a number of steps from 0 up.")
-        routing["fast_steps"] = (options.exact_steps, None)
+    routing |= places(options)
     several = len(variants([options.backend], **routing)) > 1
     if several and options.save_plan:
         raise InputError("A plan holds the choices of one run. Give one error budget with --save-plan.")

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
+from ..patcher.reasons import Wording
 from ..patcher.settings import Settings
-from ..patcher.verdict import Wording
-from .definitions import SPARSE, WAN_WRAPPER
+from .definitions import MODEL, SPARSE, WAN_WRAPPER
 
 
 def wording(nodes: Collection[str]) -> Wording:
@@ -14,7 +14,12 @@ def wording(nodes: Collection[str]) -> Wording:
     else:
         sparse, measure = f"add {SPARSE}", "AttnSwitch Benchmark measures it"
     node = SPARSE if SPARSE in nodes else next(iter(nodes))
-    return Wording(sparse, f"set precision to fast on {node}", f"raise error_budget on {node}", measure)
+    owner = MODEL if MODEL in nodes else node
+    return Wording(
+        sparse, f"set precision to fast on {node}", f"raise error_budget on {node}", measure,
+        auto=f"set backend to auto on {owner}", no_plan=f"clear the plan box on {owner}",
+        steps=f"lower start_percent on {node}", layers=f"name fewer exact_layers on {node}", tell_step="",
+    )  # fmt: skip
 
 
 def to_repeat_plan(settings: Settings, nodes: Collection[str]) -> str:

@@ -138,7 +138,7 @@ def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...]
         out = stock.run(args, kwargs)
     elif out is _STOCK_ROUTED:
         out = stock.run(args, kwargs)
-        router.stopwatch.extend_call()
+        router.extend_timing()
     else:
         for container in args[:3]:
             container.take()
@@ -156,7 +156,7 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
         None if mask is None else (mask.shape, mask.dtype),
         torch.is_grad_enabled(), torch_private.is_any_autocast_enabled(),
     )  # fmt: skip
-    if (settled := router.shortcuts.take(key, as_called)) is not None:
+    if (settled := router.shortcut(key, context, as_called)) is not None:
         return settled
     try:
         call = given.call()
@@ -167,6 +167,7 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
         # Races are run on slices, on which such a kernel would turn dense and seem slow.
         router.count_stock(call, context, "the model's own sparse attention is kept")
         return as_called()
+    seen: list[Any] = []
     dtype = call.q.dtype
     upcast = given.wants_float32 and dtype.itemsize < 4
 
@@ -181,6 +182,7 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
         return out if (out := as_called()) is _STOCK_WON else given.heads_first(out)
 
     host = _host(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)._replace(original=original)
-    with router.shortcuts.learn(key), outside_recording():
-        out = router.attend(_cast(call, torch.float32) if upcast else call, host, context)
+    with outside_recording():
+        out = router.attend(_cast(call, torch.float32) if upcast else call, host, context._replace(signatures=seen))
+    router.link(key, seen)
     return _STOCK_ROUTED if out is _STOCK_WON else given.laid_out(out.to(dtype) if upcast else out)

@@ -18,8 +18,8 @@ from ..patcher import device as devices
 from ..patcher import settings, timing
 from ..patcher.backends import BACKENDS
 from ..patcher.errors import is_out_of_memory
-from ..patcher.execution.offers import DOWNCAST, STOCK
 from ..patcher.report import Report, table, wrapped
+from ..patcher.route import DOWNCAST, STOCK
 from . import runs
 from .model import ModelPatch, with_wrappers
 

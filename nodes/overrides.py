@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patcher.checks import guard
+from ..patcher.checks import sampled
 from ..patcher.errors import InputError
 from .attention import Arguments, Attention, Stock, peeked
 from .interception import is_wrapper, unhandled
@@ -77,4 +77,4 @@ class Override:
 
         out: Tensor = given.heads_first(function(*args, **kwargs))
         rounding = max(1e-4, 4 * torch.finfo(call.q.dtype).eps)
-        return guard.worst_head_error(call, out, 0) <= (self._tolerance or rounding)
+        return sampled.measure(call, out, 0)[1] <= (self._tolerance or rounding)

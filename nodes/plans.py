@@ -8,7 +8,7 @@ import folder_paths
 from comfy_execution.utils import get_executing_context
 
 from ..patcher.errors import InputError
-from ..patcher.routing.plan import Plan
+from ..patcher.plan import Plan
 from ..patcher.routing.router import Router
 
 vae_routers: "weakref.WeakSet[Router]" = weakref.WeakSet()  # of the AttnSwitch VAE nodes in ComfyUI's cache

@@ -6,8 +6,9 @@ import logging
 from collections.abc import Collection, Iterator
 
 from ..patcher.errors import BackendUnavailable
-from ..patcher.execution.offers import STOCK
+from ..patcher.reasons import code_of, worded
 from ..patcher.report import Report
+from ..patcher.route import STOCK
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from ..patcher.verdict import with_verdict
@@ -27,7 +28,7 @@ def refusal(report: Report, backend: str) -> str:
 def _fallbacks(settings: Settings, report: Report) -> list[str]:
     asked = (name for name in settings.backends[:1] if name != STOCK)
     lines = [f"{name} was not used: {why}" for name in asked if (why := refusal(report, name))]
-    if unplanned := sum(row.count for row in report.calls if "not in the pinned plan" in row.reason):
+    if unplanned := sum(row.count for row in report.calls if row.code == "not_in_plan"):
         lines.append(
             f"The plan lacks {unplanned} of the calls, which ran on stock. A plan holds only the models and sizes "
             "that it was saved with: clear the plan box, or save a new one"
@@ -62,7 +63,7 @@ class Run:
         settings, wording = self.router.settings, advice.wording(self._nodes or [self.node])
         report = self.router.report(wording)
         report.not_reached.update(self._missed)
-        notes = [note for note in report.notes if note != settings.conflicts()]  # that one is in Python's words
+        notes = [note for note in report.notes if code_of(note) != "plan_differs"]  # that one is in Python's words
         report.notes = [*(f"{line}." for line in self._warnings(report)), *notes]
         if report.verdict and self._missed and report.attention_share is not None:
             report.verdict[0] += " That leaves out what was not reached."
@@ -102,5 +103,5 @@ class Run:
         except BackendUnavailable as error:
             if str(error).startswith(self.node):
                 raise
-            text = str(error).replace("Choose backend='auto'", "Set backend to auto")
+            text = worded(error.args[0], advice.wording(self._nodes or [self.node]))
             raise BackendUnavailable(f"{self.node}, backend: {text}") from None

@@ -1,5 +1,6 @@
 """What a host hands the router with each call: its own attention, and where in the job the call is."""
 
+import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,7 @@ from torch import Tensor
 from .call import Call
 
 T = TypeVar("T")
-COMPILED = "a compiled layer"  # compiled graphs do not say which module a call is from
+TokenRanges = tuple[tuple[int | None, int | None], ...]  # each is read as a Python slice
 
 
 class Host(NamedTuple):
@@ -21,6 +22,7 @@ class Host(NamedTuple):
     name: str = ""  # set where `run` is not torch's, since timings against it then hold for it alone
     # The call on the arguments as they came, where reshaping them into a Call could change stock's bits.
     original: Callable[[], Tensor] | None = None
+    exact: bool = True  # False where it is quantised, such as Sage. Its results are then checked.
 
     def stock(self, call: Call) -> Tensor:
         return self.run(call) if self.original is None else self.original()
@@ -33,6 +35,8 @@ class Run:
     step: int | None = None  # from 0
     steps: int | None = None
     _states: dict[Hashable, Any] = field(default_factory=dict)
+    in_step: dict[Hashable, Any] = field(default_factory=dict)  # emptied at each step
+    has_bar: bool = False  # a pipeline's progress bar tells its steps and its end
 
     def state(self, kind: Callable[[], T], *key: Hashable) -> T:
         """This run's `kind()` for the key, made at first use."""
@@ -40,16 +44,24 @@ class Run:
             state = self._states.setdefault((kind, key), kind())
         return state
 
+    def move_to(self, step: int, steps: int | None = None) -> None:
+        self.step, self.steps, self.in_step = step, steps or self.steps, {}
+
 
 class Context(NamedTuple):
     """Where a call is. Whatever the host cannot tell is empty or None."""
 
-    run: Run
+    run: Run  # a new one for each call where the step is unknown
     component: str = ""  # such as "transformer" or "vae"
     layer: str = ""
     step: int | None = None
     steps: int | None = None
-    branch: Hashable = None  # tells the prompt's pass from the negative prompt's
-    # Ranges of tokens that sparse attention leaves dense, as queries and as keys. Each is read as a Python slice.
-    exact_tokens: tuple[tuple[int | None, int | None], ...] = ()
+    branch: Hashable = None  # tells apart a layer's calls in one step, such as the prompt's and the negative prompt's
+    exact_tokens: TokenRanges = ()  # sparse attention leaves them dense, as queries and as keys
     tuning: bool = False  # the call is a slice that is being timed, and its result is dropped
+    compiled: bool = False
+    signatures: list[Any] | None = None  # the router adds each call's, for `Router.link`
+
+
+def is_autoencoder(component: str) -> bool:
+    return bool(re.search(r"(^|_)(vae|vq|movq)", component))

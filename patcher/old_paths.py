@@ -8,7 +8,7 @@ from typing import Any
 _PREFIX = f"{__package__}."
 _MOVED = {
     "router": "routing.router",
-    "plan": "routing.plan",
+    "functions": "hosts.functions",
     "routes": "execution.offers",
     "layout": "masks.layout",
     "offsets": "masks.offsets",
@@ -17,6 +17,9 @@ _MOVED = {
     "routing.cache": "cache",
     "routing.context": "context",
     "routing.offers": "execution.offers",
+    "routing.plan": "plan",
+    "routing.kinds": "execution.kinds",
+    "hosts.loop_timer": "hosts.progress_bar",
     "hosts.stock": "execution.stock",
 }
 
@@ -27,7 +30,8 @@ class _Alias(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return getattr(importlib.import_module(f".{_MOVED[self.__name__.removeprefix(_PREFIX)]}", __package__), name)
+        target = importlib.import_module(f".{_MOVED[self.__name__.removeprefix(_PREFIX)]}", __package__)
+        return getattr(target, "KernelRoute" if name == "Route" else name)
 
 
 def register() -> None:

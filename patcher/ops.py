@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import settings, torch_private
 from .call import Options, from_sdpa
-from .context import COMPILED
+from .context import Context
 from .execution.launch import new_output, token_major
 from .execution.stock import PACKED, TORCH
 from .masks.offsets import masked_attention, packed_call
@@ -55,6 +55,24 @@ def _router(token: str) -> Router:
     return (_thread.router if token == CURRENT else ROUTERS.get(token)) or _SPARE
 
 
+_layers = {("", ""): 0}  # the number of each component and layer name
+_layer_names = [("", "")]
+
+
+def layer_number(component: str, name: str) -> Tensor:
+    """Names a layer to an op. As a tensor it is an input of the graph, so one graph serves every block."""
+    if (component, name) not in _layers:
+        _layer_names.append((component, name))
+        _layers[component, name] = _layer_names.index((component, name))
+    with torch.inference_mode(False):
+        return torch.tensor(_layers[component, name], device="cpu")
+
+
+def _context(router: Router, layer: Tensor | None) -> Context:
+    number = 0 if layer is None else int(layer)
+    return router.context(*_layer_names[number if number < len(_layer_names) else 0], compiled=True)
+
+
 @torch_private.at_trace_time
 def stays_in_graph(token: str, training: bool, unusual: bool) -> bool:
     router = _router(token)
@@ -71,49 +89,47 @@ def stays_in_graph(token: str, training: bool, unusual: bool) -> bool:
 
 
 def _dense(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    gqa: bool,
-    token: str,
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, gqa: bool,
+    token: str, by_token: bool, layer: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
     router = _router(token)
     call, _ = from_sdpa(q, k, v, mask, options, gqa)
-    call.by_token = token_major(q)  # as the compiler was told
-    return router.attend(call, TORCH, router.context(layer=COMPILED))
+    call.by_token = by_token  # as the compiler was told
+    return router.attend(call, TORCH, _context(router, layer))
 
 
 def _varlen(
     q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, longest: list[int],
-    scale: float | None, window: list[int], softcap: float, deterministic: bool, token: str,
+    scale: float | None, window: list[int], softcap: float, deterministic: bool,
+    token: str, by_token: bool, layer: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         return masked_attention(q, k, v, cu_q, cu_k, scale, window, softcap, 0.0)
     # Read each time: a compiler reuses a buffer without torch noting the change.
     call = packed_call(q, k, v, cu_q.tolist(), cu_k.tolist(), longest, scale, window, softcap, 0.0, deterministic)
     router = _router(token)
-    return router.attend(call, PACKED, router.context(layer=COMPILED))[0].transpose(0, 1)
+    return router.attend(call, PACKED, _context(router, layer))[0].transpose(0, 1)
 
 
 def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Any:
-    """An op on (q, k, v, *rest, by_token), and its backward op, which runs the forward pass again."""
-    signature = f"Tensor q, Tensor k, Tensor v, {arguments}, bool by_token"
+    """An op on (q, k, v, *rest, by_token, layer), and its backward op, which runs the forward pass again."""
+    signature = (
+        f"Tensor q, Tensor k, Tensor v, {arguments}, bool by_token, Tensor? layer=None"  # saved graphs lack the last
+    )
+    by_token = signature.count(",") - 1
 
     def forward(*inputs: Any) -> Tensor:
         # The compiler counts on new storage, laid out as `allocate` told it.
-        out = run(*inputs[:-1])
-        dense = (out.transpose(1, 2) if inputs[-1] else out).is_contiguous() and not out.storage_offset()
+        out = run(*inputs)
+        dense = (out.transpose(1, 2) if inputs[by_token] else out).is_contiguous() and not out.storage_offset()
         fresh = out.untyped_storage().data_ptr() != inputs[2].untyped_storage().data_ptr()
         return out if dense and fresh else allocate(*inputs).copy_(out)
 
     def backward(grad: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
         with torch_private.with_autograd(), torch.enable_grad():
             leaves = [tensor.detach().requires_grad_() for tensor in inputs[:3]]
-            found = torch.autograd.grad(run(*leaves, *inputs[3:-1]), leaves, grad)
+            found = torch.autograd.grad(run(*leaves, *inputs[3:]), leaves, grad)
         return tuple(gradient.clone(memory_format=torch.contiguous_format) for gradient in found)
 
     op = torch.library.custom_op(
@@ -132,14 +148,14 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Cal
 
     def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        return (*back(grad, *inputs), *[None] * (len(inputs) - 3))
+        return (*back(grad, *inputs), *[None] * (len(ctx.needs_input_grad) - 3))
 
     op.register_autograd(gradients, setup_context=save)
     return getattr(getattr(torch.ops, _SPACE), name).default
 
 
 def _dense_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return new_output(q, v.shape[3], rest[-1])
+    return new_output(q, v.shape[3], rest[5])
 
 
 def _varlen_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
@@ -156,5 +172,5 @@ VARLEN = _define(
 )
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    return DENSE(q, k, v, *rest, bool(token_major(q)))
+def dense(q: Tensor, k: Tensor, v: Tensor, *rest: Any, layer: Tensor | None = None) -> Tensor:
+    return DENSE(q, k, v, *rest, bool(token_major(q)), layer)

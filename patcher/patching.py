@@ -1,7 +1,7 @@
 """`patch` and `unpatch`."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,15 @@ from torch import nn
 
 from . import settings
 from .checks import proof
-from .execution.offers import STOCK
-from .hosts import discovery, loop_timer, sdpa, steps
+from .context import is_autoencoder
+from .errors import InputError
+from .hosts import discovery, progress_bar, sdpa, steps
 from .hosts.layer import Layer, layer_of
+from .plan import Plan
 from .report import Report
-from .routing.plan import Plan
+from .route import STOCK
 from .routing.router import Router
+from .routing.schedule import unknown_layers
 from .settings import BackendArg, PlanArg
 
 
@@ -24,16 +27,12 @@ class Handle:
     def __init__(self, router: Router, models: dict[str, nn.Module], pipeline: Any = None) -> None:
         self.router = router
         self._models, self._pipeline = models, pipeline
-        loop_timer.attach(pipeline, router)
+        progress_bar.attach(pipeline, router)
         self._steps = steps.follow(router)
         self._layers: list[tuple[Layer, nn.Module]] = []
-        for name, model in models.items():
-            found = list(discovery.attention_modules(model, name))
-            if not found and not name:  # nothing in its code says attention, so all of it is watched
-                found = [("", model)]
-            for path, module in found:
-                if layer_of(module) is None:  # a shared module is found once for each owner
-                    self._layers.append((Layer(path or type(module).__name__, module, router, name), module))
+        for component, path, module in _attention_layers(models):
+            if layer_of(module) is None:  # a shared module is found once for each owner
+                self._layers.append((Layer(path, module, router, component), module))
 
     def report(self) -> Report:
         """What ran, on which backend and why, and what was not reached."""
@@ -86,13 +85,24 @@ class Handle:
         for layer, module in self._layers:
             layer.remove(module)
         if self._pipeline is not None:
-            loop_timer.detach(self._pipeline, self.router)
+            progress_bar.detach(self._pipeline, self.router)
 
     def __enter__(self) -> "Handle":
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def _attention_layers(models: dict[str, nn.Module]) -> Iterator[tuple[str, str, nn.Module]]:
+    """Yields the modules to patch, each after its component and its name."""
+    for name, model in models.items():
+        found = list(discovery.attention_modules(model, name))
+        if not found and not name:  # nothing in its code says attention, so all of it is watched
+            found = [("", model)]
+        in_vae = set() if is_autoencoder(name) else discovery.autoencoder_parts(model)
+        for path, module in found:
+            yield "vae" if module in in_vae else name, path or type(module).__name__, module
 
 
 def _why_not_reached(module: nn.Module) -> str:
@@ -113,18 +123,26 @@ def patch(
     strict: bool = False,
     *,
     error_budget: float | None = None,
-    fast_steps: tuple[int, int | None] | None = None,
+    fast_steps: tuple[int | None, int | None] | None = None,
+    exact_layers: str | Sequence[str] | None = None,
+    exact_tokens: Sequence[tuple[int | None, int | None]] | None = None,
 ) -> Handle:
     """Route the attention of a diffusers pipeline or any torch.nn.Module. An earlier patch is replaced.
 
     `backend` is "auto", a name, or names in order of preference; one that refuses a call falls down the
     chain unless `strict`. `plan` is a saved plan to pin, which also gives each argument that is left out.
     `precision` is "exact" by default. `"fast"` allows approximate kernels, in layers whose relative error is
-    within `error_budget` and in the steps `range(*fast_steps)`.
+    within `error_budget`, and in the steps from `fast_steps[0]` up to `fast_steps[1]`, which may count from the end.
     `precision="sparse"` also skips the scores that matter least, by default after the first 20% of the steps.
+    Layers that match the names or glob patterns in `exact_layers` stay exact. The (start, stop) ranges in
+    `exact_tokens` stay dense, as queries and as keys.
     """
-    router = Router(settings.parse(backend, precision, plan, strict, error_budget, fast_steps))
-    models = discovery.models(target)
+    chosen = settings.parse(
+        backend, precision, plan, strict, error_budget, fast_steps, None, exact_layers, exact_tokens
+    )
+    router, models = Router(chosen), discovery.models(target)
+    if chosen.exact_layers and (reason := unknown_layers(chosen, [name for _, name, _ in _attention_layers(models)])):
+        raise InputError(reason)
     if torch.cuda.device_count() and router.settings.backends[:1] != (STOCK,):
         proof.prepare(_likely_gpu(models.values()), approximate=router.settings.fast)
     for layer, _ in _layers_of(target):
@@ -148,4 +166,4 @@ def unpatch(target: Any) -> None:
     """Take any patch off a pipeline or module. Safe to call on one that has none."""
     for layer, module in _layers_of(target):
         layer.remove(module)
-    loop_timer.detach(target)
+    progress_bar.detach(target)

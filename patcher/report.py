@@ -1,5 +1,6 @@
 """What ran, how fast, and why the others did not."""
 
+import json
 import re
 import textwrap
 from collections import Counter
@@ -7,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .execution.offers import SPARSE
+from .reasons import Wording, code_of, worded
+from .route import SPARSE, is_sparse
 
 _WIDTH = 120
 _OPTIONAL = ("part", "density", "error")  # columns that show only where a row has them
@@ -37,17 +39,28 @@ class Row:
 
     @property
     def sparse(self) -> bool:
-        return SPARSE in self.route.split("/")
+        return is_sparse(self.route)
 
     @property
     def size(self) -> str:
         return "x".join(map(str, self.shape))
 
-    def add_measurement(self, error: float, density: float | None) -> None:
-        """Takes in the error and density of the call that was just counted."""
-        self.error = max(error, self.error or 0.0)
-        if density is not None:
-            self.density = density if self.density is None else self.density + (density - self.density) / self.count
+    @property
+    def code(self) -> str:
+        """Of its reason: see reasons.py."""
+        return code_of(self.reason)
+
+
+@dataclass
+class LayerRow:
+    """One layer's calls on one route in one step."""
+
+    layer: str
+    step: int | None  # from 0
+    route: str
+    density: float | None  # the mean, on a sparse route
+    error: float | None  # the largest, on an approximate route
+    count: int
 
 
 def wrapped(text: str, indent: str = "") -> str:
@@ -78,9 +91,20 @@ class Report:
     attention_share: float | None = None  # of that time
     saved_seconds: float | None = None  # against stock
     verdict: list[str] = field(default_factory=list)  # the same in words, and what would help next
+    layers: list[LayerRow] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        data = asdict(self)
+        for entry, row in zip(data["calls"], self.calls, strict=True):
+            entry["reason_code"] = row.code
+        return json.loads(json.dumps(data))  # reasons become plain text
+
+    def reword(self, wording: Wording) -> None:
+        """Puts every reason in a front end's words."""
+        self.notes = [worded(note, wording) for note in self.notes]
+        for row in self.calls:
+            row.reason = worded(row.reason, wording)
+            row.refused = {name: worded(why, wording) for name, why in row.refused.items()}
 
     def summary(self) -> str:
         """Counts the calls on each backend, in one line."""

@@ -44,3 +44,7 @@ class Route(Protocol):
 
     def __call__(self, call: Call, layout: "Layout", context: "Context") -> Result:
         """Its output is in q's dtype, and laid out as `call.by_token` says or else as q is."""
+
+
+def is_sparse(name: str) -> bool:
+    return SPARSE in name.split("/")

@@ -9,9 +9,12 @@ from typing import Any, cast
 
 from . import device
 from .backends import BACKENDS
+from .context import TokenRanges
 from .errors import InputError
-from .execution.offers import DOWNCAST, NAMES
-from .routing.plan import Plan
+from .execution.offers import NAMES
+from .plan import Plan
+from .reasons import Reason
+from .route import DOWNCAST
 
 PRECISIONS = ("exact", "fast", "sparse")
 DEFAULT_ERROR_BUDGET = 0.05  # int8 kernels give 1 to 4% on healthy layers, and far more on the others
@@ -29,9 +32,11 @@ class Settings:
     plan: Plan | None = None
     strict: bool = False
     error_budget: float = DEFAULT_ERROR_BUDGET
-    fast_steps: tuple[int, int | None] = (0, None)
+    fast_steps: tuple[int, int | None] = (0, None)  # a negative stop counts from the end
     sparse: bool = False  # implies `fast`
     sparse_share: tuple[float, float] = DEFAULT_SPARSE_SHARE  # where sparse steps start and end, as shares of the run
+    exact_layers: tuple[str, ...] = ()  # names or glob patterns
+    exact_tokens: TokenRanges = ()
 
     @property
     def precision(self) -> str:
@@ -45,17 +50,18 @@ class Settings:
             found |= {"error_budget": self.error_budget, "fast_steps": list(self.fast_steps)}
         if self.sparse:
             found["sparse_share"] = list(self.sparse_share)
-        return found
+        lists = {"exact_layers": list(self.exact_layers), "exact_tokens": list(map(list, self.exact_tokens))}
+        return found | {name: value for name, value in lists.items() if value}
 
     def conflicts(self) -> str:
         """How these settings differ from those that their plan was saved with, if they do."""
-        saved, own = self.plan and self.plan.settings or {}, self.arguments
+        if not (saved := self.plan and self.plan.settings):
+            return ""
+        unset: dict[str, Any] = {"exact_layers": [], "exact_tokens": []}
+        saved, own = unset | saved, unset | self.arguments
         names = [name for name in own if name in saved and saved[name] != own[name]]
         then, now = (", ".join(f"{name}={values[name]!r}" for name in names) for values in (saved, own))
-        return then and (
-            f"The plan was saved with {then}, and this run asks for {now}. What you ask for wins, so the result "
-            "may differ from the saved run's. Ask for the plan's values to repeat that run."
-        )
+        return then and Reason("plan_differs", then=then, now=now)
 
 
 def backend_names(backend: BackendArg) -> tuple[str, ...]:
@@ -99,13 +105,16 @@ def parse(
     plan: PlanArg = None,
     strict: bool = False,
     error_budget: float | None = None,
-    fast_steps: tuple[int, int | None] | None = None,
+    fast_steps: tuple[int | None, int | None] | None = None,
     sparse_share: tuple[float, float] | None = None,
+    exact_layers: str | Sequence[str] | None = None,
+    exact_tokens: Sequence[tuple[int | None, int | None]] | None = None,
 ) -> Settings:
     """Checks `patch`'s arguments. None, and the backend "auto", stand for the plan's value or else the default."""
     pinned = _pinned(plan)
-    values = {"precision": precision, "error_budget": error_budget, "fast_steps": fast_steps}
-    given = {name: value for name, value in {**values, "sparse_share": sparse_share}.items() if value is not None}
+    values: dict[str, Any] = {"precision": precision, "error_budget": error_budget, "fast_steps": fast_steps}
+    values |= {"sparse_share": sparse_share, "exact_layers": exact_layers, "exact_tokens": exact_tokens}
+    given = {name: value for name, value in values.items() if value is not None}
     if pinned is None or not pinned.settings:
         return replace(_checked(backend_names(backend), **given), plan=pinned, strict=strict)
     try:
@@ -124,30 +133,56 @@ def parse(
 
 def _checked(
     backends: tuple[str, ...], precision: Any = "exact", error_budget: Any = None,
-    fast_steps: Any = None, sparse_share: Any = None,
+    fast_steps: Any = None, sparse_share: Any = None, exact_layers: Any = (), exact_tokens: Any = (),
 ) -> Settings:  # fmt: skip
     if precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. Choose 'exact', 'fast' or 'sparse'.")
     fast, sparse = precision != "exact", precision == "sparse"
+    first, stop = _steps((None, None) if fast_steps is None else fast_steps)
     if sparse_share is None:
-        sparse_share = DEFAULT_SPARSE_SHARE if fast_steps is None else (0.0, 1.0)
+        sparse_share = DEFAULT_SPARSE_SHARE if first is None else (0.0, 1.0)
     if error_budget is None:
         error_budget = DEFAULT_SPARSE_BUDGET if sparse else DEFAULT_ERROR_BUDGET
-    fast_steps = (0, None) if fast_steps is None else fast_steps
     if isinstance(error_budget, bool) or not (isinstance(error_budget, Real) and 0 < cast(float, error_budget) <= 1):
         raise InputError(f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05.")
-    match fast_steps:
-        case (int(first), None) if first >= 0:
-            pass
-        case (int(first), int(stop)) if 0 <= first <= stop:
-            pass
-        case _:
-            raise InputError(
-                f"fast_steps is {fast_steps!r}. Pass (first step, step to stop at or None), like (2, None)."
-            )
     match sparse_share:
         case (int() | float() as start, int() | float() as end) if 0 <= start <= end <= 1:
             pass
         case _:
             raise InputError(f"sparse_share is {sparse_share!r}. Pass two rising shares from 0 to 1, like (0.2, 1).")
-    return Settings(backends, fast, None, False, float(error_budget), tuple(fast_steps), sparse, (start, end))
+    places = (first or 0, stop), sparse, (start, end), _layers(exact_layers), _tokens(exact_tokens)
+    return Settings(backends, fast, None, False, float(error_budget), *places)
+
+
+def _steps(value: Any) -> tuple[int | None, int | None]:
+    match value:
+        case (int() | None as first, int() | None as stop) if (first or 0) >= 0 and (
+            stop is None or stop not in range(first or 0)
+        ):
+            return first, stop
+    raise InputError(
+        f"fast_steps is {value!r}. Pass (first step, step to stop at or None), like (2, None). "
+        "A negative stop counts from the end, so (1, -1) leaves out the first step and the last."
+    )
+
+
+def _layers(value: Any) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) and name.strip() for name in names):
+        raise InputError(f"exact_layers is {value!r:.200}. Pass layers' names or patterns, like ['blocks.0.*'].")
+    return tuple(name.strip() for name in names)
+
+
+def _tokens(value: Any) -> TokenRanges:
+    def is_range(pair: Any) -> bool:
+        match pair:
+            case (int() | None as start, int() | None as stop):
+                return stop is None or (stop != 0 and ((start or 0) < stop or stop < 0 <= (start or 0)))
+        return False
+
+    if not isinstance(value, (list, tuple)) or not all(map(is_range, value)):
+        raise InputError(
+            f"exact_tokens is {value!r:.200}. Pass a list of (start, stop) that each hold a token, read as Python "
+            "slices, like [(0, 1560), (-256, None)]."
+        )
+    return tuple(map(tuple, value))

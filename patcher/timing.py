@@ -1,8 +1,9 @@
-"""The one timing loop, shared by the tuner, the proofs and the benchmark."""
+"""Timing, shared by the autotuner, the self-tests, the report and the benchmark."""
 
 import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -40,3 +41,27 @@ def in_turns(
         yield samples
         if finished >= most or (finished >= fewest and time.perf_counter() > deadline):
             return
+
+
+class Interval:
+    """Time on a CPU or a CUDA device, taken with no wait: a GPU notes both ends itself, in the order of its queue."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = self._end = self._now()
+
+    def _now(self) -> Any:
+        if self._device.type == "cpu":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def stop(self) -> None:
+        self._end = self._now()
+
+    def seconds(self) -> float:
+        if self._device.type == "cpu":
+            return self._end - self._start
+        self._end.synchronize()
+        return self._start.elapsed_time(self._end) / 1e3

@@ -7,34 +7,23 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from . import device as devices
-from .errors import command
-from .execution.offers import FEWEST_SPARSE_TOKENS, SPARSE, STOCK
+from .context import is_autoencoder
+from .execution.offers import FEWEST_SPARSE_TOKENS
+from .reasons import COMMAND_LINE as COMMAND_LINE
+from .reasons import Wording, code_of
 from .report import Report, Row
+from .route import SPARSE, STOCK
 from .settings import DEFAULT_SPARSE_BUDGET, Settings
-from .sparse.schedule import NO_STRUCTURE, is_autoencoder
 
 _UNTIMED_WORK = 0.05  # the share of the work that may lack a timing
 _WORTH_MORE = 0.15  # below this share of the run, no kernel would make a difference that shows
 _SPARSE_TOKENS = 4096  # from here on, sparse attention is worth recommending
 _DENSE_OPTIONS = {"grad", "exact_only", "causal", "window", "softcap", "dropout"}
 _size_and_place = operator.attrgetter("component", "shape", "dtype", "mask")
-
-
-class Wording(NamedTuple):
-    """How a front end's user asks for each thing."""
-
-    sparse: str = 'pass precision="sparse"'
-    fast: str = 'pass precision="fast"'
-    budget: str = "raise error_budget"
-    measure: str = ""  # how to measure the time saved; by default with `run`, whose spelling depends on the install
-
-
-COMMAND_LINE = Wording("add `--precision sparse`", "add `--precision fast`", "raise `--error-budget`")
 
 
 def _work(row: Row) -> float:
@@ -91,8 +80,7 @@ def _saving_line(report: Report, wording: Wording) -> str:
     if all(row.backend == STOCK for row in report.calls):
         return "No time was saved: every call ran on stock, the attention that you had already."
     if report.saved_seconds is None:
-        measure = wording.measure or f"To measure it for a diffusers model, run {command('run', 'MODEL')}"
-        return f"The time saved is not known, as stock was not timed on these calls. {measure}."
+        return f"The time saved is not known, as stock was not timed on these calls. {wording.measure}."
     if report.saved_seconds < 0:
         return f"That is about {_duration(-report.saved_seconds)} more than stock would have taken."
     return f"attnswitch saved about {_duration(report.saved_seconds)}, going by its timings of stock."
@@ -115,14 +103,26 @@ def _suits_sparse(row: Row) -> bool:
     return min(row.shape[2:4]) >= _SPARSE_TOKENS and not dense
 
 
+def _remedy(code: str, wording: Wording) -> str:
+    """What lifts a reason, if a setting does."""
+    remedies = {"asked": wording.auto, "not_in_plan": wording.no_plan, "exact_layer": wording.layers}
+    return (remedies | dict.fromkeys(("exact_step", "dense_step"), wording.steps)).get(code, "")
+
+
 def _why_not_sparse(rows: Sequence[Row], wording: Wording) -> str:
-    if any(row.reason == NO_STRUCTURE for row in rows):
+    if any(row.code == "no_structure" for row in rows):
         return f"No call ran sparse, as none would gain within the error budget. To allow more error, {wording.budget}."
     rows = [row for row in rows if not is_autoencoder(row.component)] or rows
     if not (long := [row for row in rows if min(row.shape[2:4]) >= FEWEST_SPARSE_TOKENS]):
         return f"No call ran sparse: that takes {FEWEST_SPARSE_TOKENS:,} tokens or more, as in a large picture."
-    heaviest = max(long, key=_work)
-    return f"No call ran sparse. For {heaviest.size}: {heaviest.refused.get(SPARSE, heaviest.reason)}."
+    # Steps and layers that were kept dense are the cause only if no other call had its chance.
+    row = max(
+        long, key=lambda row: (row.code not in ("dense_step", "first_step", "exact_step", "exact_layer"), _work(row))
+    )
+    reason = row.refused.get(SPARSE, row.reason)
+    why = "the backend is stock" if code_of(reason) == "asked" else reason
+    remedy = _remedy(code_of(reason), wording)
+    return f"No call ran sparse. For {row.size}: {why}." + (remedy and f" To allow it, {remedy}.")
 
 
 def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
@@ -134,13 +134,17 @@ def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
         return "Attention is too small a part of this run for a faster kernel to show. It grows with size and length."
     heaviest = max(report.calls, key=_work)
     device = devices.describe(torch.device(heaviest.device))
+    if settings.backends and heaviest.code == "asked":
+        return f"Next: the backend was chosen by name, so nothing else was timed. To take the fastest, {wording.auto}."
+    if heaviest.code == "not_in_plan":
+        return f"Next: the plan lacks these calls, so they stayed on stock. To have them timed, {wording.no_plan}."
     if _suits_sparse(heaviest) and not settings.sparse:
         return f"Next: try sparse attention, which suits calls this long and changes details: {wording.sparse}."
     if package := _package(device, settings.fast):
         return f"Next: {package}"
-    if not settings.fast and any("it is approximate" in why for why in heaviest.refused.values()):
+    if not settings.fast and "needs_fast" in map(code_of, heaviest.refused.values()):
         return f"Next: try the quantised kernel that is installed, which changes details: {wording.fast}."
-    if any(row.reason == NO_STRUCTURE for row in report.calls):
+    if any(row.code == "no_structure" for row in report.calls):
         return f"Next: some calls stayed dense to keep within the error budget. To allow more error, {wording.budget}."
     if settings.sparse and settings.error_budget < DEFAULT_SPARSE_BUDGET:
         return f"Next: this error budget is strict. For more speed and more change in details, {wording.budget}."
@@ -149,8 +153,9 @@ def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
 
 def with_verdict(report: Report, settings: Settings, wording: Wording | None = None) -> Report:
     """The same report, with its totals and its opening lines filled in."""
+    wording = wording or Wording()
+    report.reword(wording)
     if report.calls:
-        wording = wording or Wording()
         _add_totals(report)
         lines = (_share_line(report), _saving_line(report, wording), _next_step(report, settings, wording))
         report.verdict = list(filter(None, lines))

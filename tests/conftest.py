@@ -25,7 +25,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def slow_stock():
-    """Takes the machine's noise out of a choice: stock loses every race, and `chunked` loses to all others."""
+    """Takes the machine's noise out of a choice: stock is the slowest, and `chunked` loses to all others."""
     from fakes import racing
 
     with racing({"stock": 1.0, "chunked": 0.2}, others=0.001):

@@ -47,3 +47,18 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 3e-3, tor
 
 def assert_exact(actual, expected):
     torch.testing.assert_close(actual.double(), expected.double(), atol=TOLERANCE[actual.dtype], rtol=0)
+
+
+def scene(batch, heads, tokens, size, dtype=torch.float32, key_heads=None, seed=0):
+    """Tokens scattered over a plane, in no order, that attend to their neighbours, as in a trained model."""
+    generator = torch.Generator().manual_seed(seed)
+    key_heads = key_heads or heads
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    angles = torch.rand(batch, 1, tokens, 2, generator=generator) @ (5 * normal(key_heads, 2, size // 2))
+    waves = torch.cat([angles.sin(), angles.cos()], 3)
+    k, v = (waves * 4.5 / size**0.25 + 0.1 * normal(*waves.shape), waves.flip(3) + 0.7 * normal(*waves.shape))
+    q = waves.repeat_interleave(heads // key_heads, 1) * 4.5 / size**0.25 + 0.1 * normal(batch, heads, tokens, size)
+    return [x.transpose(1, 2).contiguous().to(dtype).transpose(1, 2) for x in (q, k, v)]

@@ -21,18 +21,18 @@ def backend_as(name, dense, **changes):
 
 @contextmanager
 def racing(seconds, others=None, first=(), busy=False):
-    """Races check and run their entrants as ever, with given times: by backend, or `seconds(name, probe)`."""
-    run = tuner._Race.run
+    """The autotuner checks and runs its routes as ever, with given times: by backend, or `seconds(name, probe)`."""
+    run = tuner._Timing.run
 
-    def with_given_times(race):
-        run(race)
-        for name in race.best:
+    def with_given_times(timing, device):
+        run(timing, device)
+        for name, trial in timing.trials.items():
             backend = name.partition("/")[0]
-            race.best[name] = seconds(name, race.probe) if callable(seconds) else seconds.get(backend, others)
-            race.first[name] = race.best[name] + dict(first).get(backend, 0)
-        race.busy = race.unsteady = busy
+            trial.best = seconds(name, trial.probe) if callable(seconds) else seconds.get(backend, others)
+            trial.first = trial.best + dict(first).get(backend, 0)
+        timing.busy = timing.unsteady = busy
 
-    with mock.patch.object(tuner._Race, "run", with_given_times), mock.patch.object(tuner, "_SECONDS", 0):
+    with mock.patch.object(tuner._Timing, "run", with_given_times), mock.patch.object(tuner, "_SECONDS", 0):
         yield
 
 

@@ -52,7 +52,7 @@ def posing_as(device):
             mock.patch.multiple(CARD, device=device, launches=[], cudnn_plans={}, stream=default_stream),
             mock.patch("attnswitch.patcher.device.describe", lambda _: device),
             mock.patch.multiple("attnswitch.patcher.checks.proof", prove=_prove, prepare=mock.DEFAULT),
-            mock.patch.dict("attnswitch.patcher.functions._routers", clear=True),  # they remember the device
+            mock.patch.dict("attnswitch.patcher.hosts.functions._routers", clear=True),  # they remember the device
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: divmod(device.sm, 10)),
             mock.patch.multiple(
                 torch.cuda,

@@ -15,7 +15,8 @@ from ..bench.generation import MOST_STEPS
 from ..bench.workloads import WORKLOADS, Case
 from ..patcher.backends.base import dtype_name
 from ..patcher.errors import InputError
-from ..patcher.execution.offers import NAMES, STOCK
+from ..patcher.execution.offers import NAMES
+from ..patcher.route import STOCK
 from ..patcher.settings import DEFAULT_ERROR_BUDGET, DEFAULT_SPARSE_SHARE
 from . import fields, pictures
 from .charts import sweep_chart

@@ -11,7 +11,7 @@ from ..bench.generation import MOST_STEPS
 from ..patcher.backends import BACKENDS
 from ..patcher.device import describe
 from ..patcher.errors import InputError
-from ..patcher.execution.offers import DOWNCAST, STOCK
+from ..patcher.route import DOWNCAST, STOCK
 from ..patcher.settings import PRECISIONS, parse
 from .jobs import QUIET
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..patcher import settings
 from ..patcher.errors import InputError
-from ..patcher.execution.offers import STOCK
 from ..patcher.hosts import discovery
 from ..patcher.patching import Handle, patch, unpatch
+from ..patcher.route import STOCK
 from ..patcher.timing import synchronize
 
 _RECENT_PASSES = 50

@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from ..patcher.device import choose_device
-from ..patcher.execution.offers import STOCK
+from ..patcher.route import STOCK
 from ..patcher.settings import is_approximate
 from .fields import usable_backends
 from .jobs import QUIET

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from ..bench.calls import Result
-from ..patcher.execution.offers import NAMES, STOCK
+from ..patcher.execution.offers import NAMES
+from ..patcher.route import STOCK
 from ..patcher.settings import is_approximate
 from .pictures import MaskPicture
 

@@ -63,17 +63,17 @@ def _run_once(names: Sequence[str], device: str | None, python: str, seconds_eac
             env={**os.environ, "PYTHONIOENCODING": "utf-8"},
         )
     except OSError as error:
-        return [_verdict(name, "unknown", f"its proof could not start ({error})") for name in names]
+        return [_verdict(name, "unknown", f"its self-test could not start ({error})") for name in names]
     except subprocess.TimeoutExpired as error:
         found = list(_read_verdicts(names, _lines(error.stdout)))
-        late = f"its proof did not finish within {error.timeout:.0f} s"
+        late = f"its self-test did not finish within {error.timeout:.0f} s"
         return found or [_verdict(names[0], "unknown", late)]
 
     lines = _lines(done.stdout)
     found = list(_read_verdicts(names, lines))
     ending = describe_exit(done.returncode, "\n".join(_lines(done.stderr)))
     if not found and STARTED not in lines:
-        return [_verdict(name, "unknown", f"its proof could not start ({ending})") for name in names]
+        return [_verdict(name, "unknown", f"its self-test could not start ({ending})") for name in names]
     if found and (done.returncode == 0 or any(verdict["status"] == "broken" for verdict in found)):
         return found
     if len(found) == len(names) > 1:  # it crashed on the way out, and any of them may be the cause

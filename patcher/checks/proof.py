@@ -1,25 +1,24 @@
-"""Proofs of third-party kernels. Each runs in a child process, since it may crash, and its verdict is cached."""
+"""Self-tests of third-party kernels. Each runs in a child process, since it may crash. Its verdict is cached."""
 
 import json
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import cache
 from .. import device as devices
 from ..backends import BACKENDS
-from ..routing import plan
 from . import child
 from .samples import Proof, is_the_machines_fault, run_here, try_device
 
 __all__ = ["Proof", "main", "prepare", "prove", "run_here"]
 
 _log = logging.getLogger("attnswitch")
-_proofs: dict[tuple[Path, str], Proof] = {}  # this process's, by cache file and backend
-_early: dict[tuple[str, str], Proof] = {}  # by device and backend: made before the card could be described
+_proofs: dict[tuple[Path, str], Proof] = {}  # by cache file and backend, the verdicts that are not in that file
 
 
 def prove(name: str, device: torch.device, fresh: bool = False) -> Proof:
@@ -33,78 +32,69 @@ def prepare(device: torch.device, approximate: bool = True) -> None:
 
     It starts no CUDA context in this process. `approximate=False` leaves out those that an exact job never runs.
     """
-    unopened = device.type == "cuda" and not torch.cuda.is_initialized()
-    described = devices.describe_unopened(device) if unopened else devices.describe(device)
-    installed = [
+    unopened, described = _is_unopened(device), _described(device)
+    names = [
         name
         for name, backend in BACKENDS.items()
         if backend.load
         and any(map(described.version_of, backend.distributions))
         and (backend.exact or approximate)
         and not (backend.too_old(described) if unopened else any(backend.device_refusals(described)))
+        and _recall(name, device) is None
     ]
-    if unopened:
-        tried = _entries(_tried_path(device))
-        names = [name for name in installed if name not in tried and (str(device), name) not in _early]
-    else:
-        names = [name for name in installed if _recall(name, device) is None]
     for result in _run_in_child(names, device) if names else ():
-        if not unopened:
-            _keep(result, device)
-            continue
-        _early[str(device), result.backend] = result
-        if result.status != "unknown":
-            _note_tried(result, device)
+        _keep(result, device)
+
+
+def _is_unopened(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.is_initialized()
+
+
+def _described(device: torch.device) -> devices.Device:
+    return devices.describe_unopened(device) if _is_unopened(device) else devices.describe(device)
 
 
 def _run_in_child(names: Sequence[str], device: torch.device, announce: bool = True) -> list[Proof]:
-    """A verdict's status is "unknown" where the machine got in the way."""
     if announce:
         _log.warning("attnswitch: testing %s. This happens once, and can take a minute.", ", ".join(names))
-    results = [Proof(**verdict) for verdict in child.run_proofs(names, str(device))]
-    return [each._replace(status="unknown") if is_the_machines_fault(each.detail) else each for each in results]
+    return [Proof(**verdict) for verdict in child.run_proofs(names, str(device))]
+
+
+def _path(device: torch.device) -> Path:
+    """By the card's index, since learning its name would start CUDA. Each entry says which card it is for."""
+    return cache.path_for("proofs", (devices.describe_unopened if device.type == "cuda" else devices.describe)(device))
+
+
+def _entries(known: object) -> dict[str, Any]:
+    return {name: entry for name, entry in known.items() if isinstance(entry, dict)} if isinstance(known, dict) else {}
 
 
 def _recall(name: str, device: torch.device) -> Proof | None:
-    path = cache.path_for("proofs", devices.describe(device))
-    if early := _early.pop((str(device), name), None):
-        return _keep(early, device)
-    if (path, name) not in _proofs and isinstance(entry := _entries(path).get(name), str):
-        broken = Proof(name, "broken", f"{entry} (attnswitch's doctor tries it again)")
-        _proofs[path, name] = Proof(name, "working") if entry == "working" else broken
-    return _proofs.get((path, name))
+    path = _path(device)
+    if (path, name) in _proofs:
+        return _proofs[path, name]
+    entry = _entries(cache.read(path)).get(name)
+    if entry is None or not (_is_unopened(device) or entry.get("card") in ("", devices.describe(device).name)):
+        return None
+    hint = " (attnswitch's doctor tries it again)" * (entry.get("status") == "broken")
+    return Proof(name, str(entry.get("status")), f"{entry.get('detail')}{hint}")
 
 
 def _keep(result: Proof, device: torch.device) -> Proof:
-    """Keeps a verdict for this process, and for later ones if it is the kernel's own."""
-    described, name = devices.describe(device), result.backend
-    path = cache.path_for("proofs", described)
-    result = _proofs[path, name] = result._replace(status="refused") if result.status == "unknown" else result
-    if result.status != "refused":  # a full card or a timeout says nothing about the kernel
-        if result.status == "working" and _entries(path).get(name, "working") != "working":
-            plan.forget(described)  # its choices were made without this kernel
-        _add_entry(path, name, result.detail or result.status)
-        _note_tried(result, device)
+    """Keeps a verdict for later processes if it is the kernel's own, and else for this one."""
+    path, name, unopened = _path(device), result.backend, _is_unopened(device)
+    if result.status == "unknown" or is_the_machines_fault(result.detail):  # such as a timeout or a full card
+        result = _proofs[path, name] = result._replace(status="refused")
+        return result
+    earlier = _entries(cache.read(path)).get(name, {})
+    if not unopened and result.status == "working" and earlier.get("status", "working") != "working":
+        cache.update(cache.path_for("plan2", devices.describe(device)), lambda _: {})  # tuned without this kernel
+    card = earlier.get("card", "") if unopened else devices.describe(device).name
+    entry = {"card": card, "status": result.status, "detail": result.detail}
+    _proofs.pop((path, name), None)
+    if cache.update(path, lambda known: {**_entries(known), name: entry}):
+        _proofs[path, name] = result
     return result
-
-
-def _tried_path(device: torch.device) -> Path:
-    """Verdicts are filed by the card's name. This file tells a process that has not opened the card what is there."""
-    return cache.path_for("tried", devices.describe_unopened(device))
-
-
-def _note_tried(result: Proof, device: torch.device) -> None:
-    if device.type == "cuda":
-        _add_entry(_tried_path(device), result.backend, result.status)
-
-
-def _entries(path: Path) -> dict[str, object]:
-    known = cache.read(path)
-    return known if isinstance(known, dict) else {}
-
-
-def _add_entry(path: Path, name: str, text: str) -> None:
-    cache.update(path, lambda known: {**(known if isinstance(known, dict) else {}), name: text})
 
 
 def main() -> None:
@@ -117,7 +107,7 @@ def main() -> None:
         try:
             try_device(device)
         except RuntimeError:
-            result = Proof(name, "refused", "an earlier kernel's fault left the GPU unusable in that process")
+            result = Proof(name, "unknown", "an earlier kernel's fault left the GPU unusable in that process")
         else:
             result = _keep(run_here(name, device), device)
         print("\n" + json.dumps(result._asdict()), flush=True)

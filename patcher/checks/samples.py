@@ -13,12 +13,11 @@ from ..backends import BACKENDS
 from ..backends.base import Backend, CallSpec
 from ..call import Call, Options
 from ..errors import first_line, is_out_of_memory
-from ..execution import strategies
+from ..execution import kinds, strategies
 from ..execution.offers import offers
 from ..execution.stock import run_sdpa
 from ..masks.block_lists import BlockLists, ExtraKeys
 from ..masks.lowering import lower
-from ..routing import kinds
 from . import reference
 
 _APPROXIMATE_ERROR = 0.1

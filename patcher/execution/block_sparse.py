@@ -1,5 +1,7 @@
 """Runs a block-sparse mask as block lists: gathered for a dense kernel, or by a kernel that reads lists."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,14 @@ from ..call import Call
 from ..masks.block_lists import BlockLists, ExtraKeys
 from ..masks.layout import BlockPattern
 from . import gather, launch
-from .offers import Route
+
+if TYPE_CHECKING:
+    from .strategies import KernelRoute
 
 _COPY_BYTES = 2**27  # of the heads in work at one time: half the workspace, as gathering needs room too
 
 
-def run(route: Route, call: Call, pattern: BlockPattern) -> Tensor:
+def run(route: "KernelRoute", call: Call, pattern: BlockPattern) -> Tensor:
     """The call may have fewer heads than the mask that was lowered. They are then its first ones."""
     (batch, heads, queries, size), keys = call.q.shape, call.k.shape[2]
     dtype, lists_per_head = route.cast or call.q.dtype, pattern.counts.shape[2]
@@ -29,7 +33,9 @@ def run(route: Route, call: Call, pattern: BlockPattern) -> Tensor:
     return out
 
 
-def _attend(route: Route, part: Call, pattern: BlockPattern, where: tuple[slice, slice], dtype: torch.dtype) -> Tensor:
+def _attend(
+    route: "KernelRoute", part: Call, pattern: BlockPattern, where: tuple[slice, slice], dtype: torch.dtype
+) -> Tensor:
     items, heads = part.q.shape[:2]
 
     def of_part(table: Tensor) -> Tensor:

@@ -2,42 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from ..backends import BACKENDS
-from ..backends.base import CUDA_GRID, Backend, CallSpec, dtype_name
+from ..backends.base import CUDA_GRID, Backend, CallSpec
 from ..device import Device
+from ..masks.layout import Layout, count
+from ..reasons import Reason
+from ..route import DOWNCAST, SPARSE, STOCK, Route
+from .strategies import KernelRoute
 
-STOCK = "stock"
-DOWNCAST = "downcast"  # any exact backend, given a float32 call in half precision
 LAST_RESORT = "chunked"
-SPARSE = "sparse"  # the strategy of patcher/sparse/
 FEWEST_SPARSE_TOKENS = 2048  # below that, finding the blocks costs more than it saves
 NAMES = (STOCK, *BACKENDS, DOWNCAST)
 
 _MPS_SCORE_LIMIT = 2**30
 _TOLERATED_SCORES = 2**24  # 64 MB in float32
-
-
-class Route(NamedTuple):
-    backend: Backend
-    strategy: str
-    cast: torch.dtype | None = None
-
-    @property
-    def name(self) -> str:
-        return "/".join([self.backend.name, self.strategy, *([dtype_name(self.cast)] if self.cast else [])])
-
-    @property
-    def family(self) -> str:
-        """The name by which a user asks for it."""
-        return DOWNCAST if self.cast not in (None, torch.float32) else self.backend.name
-
-    @property
-    def exact(self) -> bool:
-        return self.backend.exact and self.cast in (None, torch.float32) and self.strategy != SPARSE
 
 
 def _strategies(backend: Backend, device: Device, spec: CallSpec, whole: bool) -> Iterator[CallSpec]:
@@ -70,12 +52,12 @@ def _casts(backend: Backend, device: Device, dtype: torch.dtype, fast: bool) -> 
 
 def offers(
     backend: Backend, device: Device, spec: CallSpec, whole: bool, fast: bool = False
-) -> tuple[list[Route], str]:
+) -> tuple[list[KernelRoute], str]:
     """The backend's routes for such a call, and if it has no route in the call's own precision, why."""
     if backend.sparse and not backend.dense:
-        return [], next(backend.device_refusals(device), 'it is sparse, so it needs precision="sparse"')
+        return [], next(backend.device_refusals(device), Reason("needs_sparse"))
     if not backend.exact and not fast:
-        return [], next(backend.device_refusals(device), 'it is approximate, so it needs precision="fast"')
+        return [], next(backend.device_refusals(device), Reason("needs_fast"))
     fast = fast and not (spec.grad or spec.exact_only or spec.dropout or spec.softcap)
     routes, objections = [], []
     for cast in _casts(backend, device, spec.dtype, fast):
@@ -83,7 +65,7 @@ def offers(
             if reasons := backend.refusals(device, variant):
                 objections.append(reasons)
             else:
-                routes.append(Route(backend, variant.strategy, cast))
+                routes.append(KernelRoute(backend, variant.strategy, cast))
     if any(route.family == backend.name for route in routes):
         return routes, ""
     return routes, "; ".join(objections[0] if objections else ["it has no kernel for this form of mask"])
@@ -92,15 +74,21 @@ def offers(
 def sparse_obstacle(spec: CallSpec) -> str:
     """Why no backend can make such a call sparse, if none can."""
     if min(spec.queries, spec.keys) < FEWEST_SPARSE_TOKENS:
-        return f"it gains nothing under {FEWEST_SPARSE_TOKENS:,} queries and keys"
+        return Reason("too_short", tokens=FEWEST_SPARSE_TOKENS)
     if spec.grad or spec.exact_only or spec.dtype == torch.float64:
-        return "the call needs gradients or full precision"
+        return Reason("needs_exact")
     if spec.bias or spec.causal or spec.window or spec.softcap or spec.dropout:
-        return "the call has a bias, a causal mask, a window, a softcap or dropout"
+        return Reason("positional")
     return ""
 
 
-def sparse_offers(backend: Backend, device: Device, spec: CallSpec) -> tuple[list[Route], str]:
+def has_long_block(layout: Layout) -> bool:
+    """Whether the mask of a call that is long enough for sparse attention leaves a block that is."""
+    sizes = (min(count(block.queries), count(block.keys)) for block in layout.blocks)
+    return layout.whole or layout.derived("long", lambda: max(sizes, default=0) >= FEWEST_SPARSE_TOKENS)
+
+
+def sparse_offers(backend: Backend, device: Device, spec: CallSpec) -> tuple[list[KernelRoute], str]:
     """The backend's sparse route for such a call, or why it has none."""
     if obstacle := sparse_obstacle(spec):
         return [], obstacle
@@ -111,7 +99,7 @@ def sparse_offers(backend: Backend, device: Device, spec: CallSpec) -> tuple[lis
     for cast in _casts(backend, device, spec.dtype, fast=False):
         variant = spec._replace(dtype=cast or spec.dtype, strategy=SPARSE, bias=gathers)
         if not (reasons := backend.refusals(device, variant)):
-            return [Route(backend, SPARSE, cast)], ""
+            return [KernelRoute(backend, SPARSE, cast)], ""
     return [], "; ".join(reasons)
 
 
@@ -123,9 +111,9 @@ def chain(device: Device, spec: CallSpec, fast: bool = False) -> list[str]:
     return list(dict.fromkeys(route.family for route in routes))
 
 
-def in_pieces(route: Route) -> Route:
+def in_pieces(route: Any) -> Route:
     """The route with each launch kept small, for a kernel that builds all the scores that it is given."""
-    return route._replace(backend=replace(route.backend, max_scores=_TOLERATED_SCORES))
+    return replace(route, backend=replace(route.backend, max_scores=_TOLERATED_SCORES))
 
 
 def stock_hazard(device: Device, sizes: tuple[int, int, int, int], masked: bool, kernel: str | None) -> str:

@@ -1,14 +1,35 @@
-"""torch's own attention as a Host."""
+"""Stock as a route, and torch's own attention as a Host."""
+
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from .. import torch_private
 from ..backends import BACKENDS
 from ..call import Call
-from ..context import Host
+from ..context import Context, Host
+from ..device import Device
+from ..masks.layout import Layout
 from ..masks.lowering import lower
+from ..route import STOCK, Result
 from . import strategies
-from .offers import Route
+from .strategies import KernelRoute
+
+
+@dataclass
+class Stock:
+    host: Host
+    name = family = STOCK
+
+    @property
+    def exact(self) -> bool:
+        return self.host.exact
+
+    def takes(self, call: Call, layout: Layout, device: Device) -> bool:
+        return True
+
+    def __call__(self, call: Call, layout: Layout, context: Context) -> Result:
+        return Result(self.host.stock(call))
 
 
 def run_sdpa(call: Call) -> Tensor:
@@ -36,7 +57,7 @@ def sdpa_kernel(call: Call) -> str | None:
 def _each_sequence(call: Call) -> Tensor:
     if not call.flops:
         return run_sdpa(call)
-    return strategies.run(Route(BACKENDS["mps" if call.q.is_mps else "sdpa"], "split"), call, lower(call))
+    return strategies.run(KernelRoute(BACKENDS["mps" if call.q.is_mps else "sdpa"], "split"), call, lower(call))
 
 
 TORCH = Host(run_sdpa, sdpa_kernel)

@@ -1,20 +1,21 @@
 """The strategies that run a Layout on a backend: dense, split, trim, varlen and fused."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
 
 from ..backends import chunked
-from ..backends.base import Backend
+from ..backends.base import Backend, dtype_name
 from ..call import Call, stored
+from ..context import Context
 from ..device import Device
 from ..masks.layout import Block, Layout, count, positions
+from ..route import DOWNCAST, Result
 from . import block_sparse, gradients, launch
-from .offers import SPARSE, Route
 from .packing import packs
 from .pieces import Place, fill, join, new_output, take, token_major
 
@@ -22,12 +23,47 @@ WORKSPACE_BYTES = 2**28  # gathers, casts and padding are made for as many heads
 _TILE_QUERIES = 1024
 
 
-def run(route: Route, call: Call, layout: Layout) -> Tensor:
+@dataclass(frozen=True)
+class KernelRoute:
+    """A backend, a strategy and perhaps a cast."""
+
+    backend: Backend
+    strategy: str
+    cast: torch.dtype | None = None
+
+    @cached_property
+    def name(self) -> str:
+        return "/".join([self.backend.name, self.strategy, *([dtype_name(self.cast)] if self.cast else [])])
+
+    @property
+    def family(self) -> str:
+        return DOWNCAST if self.cast not in (None, torch.float32) else self.backend.name
+
+    @property
+    def exact(self) -> bool:
+        return self.backend.exact and self.cast in (None, torch.float32)
+
+    def takes(self, call: Call, layout: Layout, device: Device) -> bool:
+        suits, queries = self.backend.suits, call.q.shape[2]
+        if suits is None:
+            return True
+        if layout.whole:
+            return suits(device, queries, call.k.shape[2], call.options)
+        if self.strategy == "trim":
+            return suits(device, queries, count(_kept_range(call, layout)), call.options)
+        sizes = layout.derived("sizes", lambda: {(count(block.queries), count(block.keys)) for block in layout.blocks})
+        return any(suits(device, *size, call.options) for size in sizes)
+
+    def __call__(self, call: Call, layout: Layout, context: Context) -> Result:
+        return Result(run(self, call, layout))
+
+
+def run(route: KernelRoute, call: Call, layout: Layout) -> Tensor:
     """The call's output by this route, in q's dtype, and laid out as stock's is or else as q is."""
     if route.strategy in ("gather", "blocks"):
         if layout.pattern is not None:
             return block_sparse.run(route, call, layout.pattern)
-        route = route._replace(strategy="fused" if route.backend.fused else "dense")  # a slice that hides nothing
+        route = replace(route, strategy="fused" if route.backend.fused else "dense")  # a slice that hides nothing
     if layout.form == "none" and call.mask is not None:
         call = replace(call, mask=None)
     if not call.math_gradients:
@@ -37,24 +73,11 @@ def run(route: Route, call: Call, layout: Layout) -> Tensor:
     own = partial(_run_heads, route, layout=layout)
     if route.backend is chunked.BACKEND or call.options.dropout:  # no other kernel could draw the same dropout
         return own(call)
-    plain = Route(chunked.BACKEND, "dense" if layout.whole else "split")
+    plain = KernelRoute(chunked.BACKEND, "dense" if layout.whole else "split")
     return gradients.like_math(call, layout, own, partial(_run_heads, plain, layout=layout))
 
 
-def launches_kernel(route: Route, call: Call, layout: Layout, device: Device) -> bool:
-    """Whether `run` would launch the backend's own kernel at all, and not hand every block to torch."""
-    suits, queries = route.backend.suits, call.q.shape[2]
-    if suits is None or route.strategy == SPARSE:
-        return True
-    if layout.whole:
-        return suits(device, queries, call.k.shape[2], call.options)
-    if route.strategy == "trim":
-        return suits(device, queries, count(_kept_range(call, layout)), call.options)
-    sizes = layout.derived("sizes", lambda: {(count(block.queries), count(block.keys)) for block in layout.blocks})
-    return any(suits(device, *size, call.options) for size in sizes)
-
-
-def _run_heads(route: Route, call: Call, layout: Layout) -> Tensor:
+def _run_heads(route: KernelRoute, call: Call, layout: Layout) -> Tensor:
     q, size = call.q, call.v.shape[3]
     heads = q.shape[1]
     step = _heads_at_once(route, call, layout)
@@ -77,7 +100,7 @@ def _by_heads(call: Call, places: Sequence[Place]) -> Iterator[Call]:
         yield replace(call, q=q, k=k, v=v, mask=part)
 
 
-def _heads_at_once(route: Route, call: Call, layout: Layout) -> int:
+def _heads_at_once(route: KernelRoute, call: Call, layout: Layout) -> int:
     backend, (batch, heads, queries, size), keys = route.backend, call.q.shape, call.k.shape[2]
     if route.strategy == "fused" and route.cast is None:
         return heads
@@ -97,7 +120,7 @@ def _heads_at_once(route: Route, call: Call, layout: Layout) -> int:
     return heads if limit >= heads else call.head_step(limit)
 
 
-def _copies(route: Route, call: Call, layout: Layout) -> bool:
+def _copies(route: KernelRoute, call: Call, layout: Layout) -> bool:
     if route.cast or any(launch.needs_copy(route.backend, tensor) for tensor in (call.q, call.k, call.v)):
         return True
     if call.k.shape[1] != call.q.shape[1] and "gqa" not in route.backend.features:
@@ -114,7 +137,7 @@ def _split_copies(call: Call, layout: Layout) -> bool:
     return 1 < len(layout.blocks) < 8 and not call.q.is_cpu
 
 
-def _run_part(route: Route, call: Call, layout: Layout) -> Tensor:
+def _run_part(route: KernelRoute, call: Call, layout: Layout) -> Tensor:
     backend, dtype, size = route.backend, route.cast or call.q.dtype, call.v.shape[3]
     if route.strategy == "fused":
         assert backend.fused is not None

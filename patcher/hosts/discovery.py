@@ -13,12 +13,14 @@ from torch import nn
 
 from .. import torch_private
 from ..errors import InputError
+from .timesteps import timestep_parameter
 
 _ENTRY_POINT = re.compile(
     r"scaled_dot_product_attention|dispatch_attention_fn|ALL_ATTENTION_FUNCTIONS"
     r"|flash_attn_\w*func|_flash_attn_\w*forward|memory_efficient_attention|sageattn\w*"
 )
 _NAMED_LIKE_ATTENTION = re.compile(r"(attention|attn)(block)?\w{0,3}$", re.IGNORECASE)
+_NAMED_LIKE_AUTOENCODER = re.compile(r"(VAE|Vae|Auto[Ee]ncoder)\w*$|(^|\.)(\w*autoencoders?\w*|(?!test)\w*vae\w*)\.")
 _DEPTH = 3
 
 
@@ -72,6 +74,19 @@ def attention_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, 
     if (_calls_attention(module) or by_name) and type(module).forward is not nn.Module.forward:
         yield name, module
     yield from inside
+
+
+def is_autoencoder(model: nn.Module) -> bool:
+    """By its class, or because it encodes and decodes and no part of it takes a timestep."""
+    kind = type(model)
+    if _NAMED_LIKE_AUTOENCODER.search(f"{kind.__module__}.{kind.__name__}"):
+        return True
+    codes = all(callable(getattr(kind, name, None)) for name in ("encode", "decode"))
+    return codes and not any(map(timestep_parameter, model.modules()))
+
+
+def autoencoder_parts(model: nn.Module) -> set[nn.Module]:
+    return {part for module in model.modules() if is_autoencoder(module) for part in module.modules()}
 
 
 def models(target: Any) -> dict[str, nn.Module]:

@@ -1,24 +1,26 @@
 """The patch on one module: its forward runs in a torch function mode that hands SDPA calls to the router.
 
-Pickled models name Layer, _forward, _scores and _replicate, so those keep their names and this file its path.
+Pickled models name Layer and the functions that wrap a module's own, so those keep their names and this file its path.
 """
 
+import contextlib
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import functions, ops, torch_private
+from .. import ops, torch_private
 from ..context import Context
 from ..errors import InputError
 from ..routing.router import Router
 from ..torch_private import sdpa as SDPA
-from . import classic, sdpa, steps
+from . import classic, functions, sdpa, steps
 
 _ATTRIBUTE = "_attnswitch_layer"
 _REPLICATE = "_replicate_for_data_parallel"
@@ -31,6 +33,7 @@ class _RoutingMode(TorchFunctionMode):
     def __init__(self, layer: "Layer") -> None:
         self.layer = layer
         self.calls = 0  # in this run of the layer's forward
+        self.signatures: list[Any] | None = []  # of those calls, unless something keeps the layer from a shortcut
         self.hooks = torch_private.saved_tensor_hooks(True)
 
     def claim(self) -> tuple[Router, Context] | None:
@@ -44,31 +47,29 @@ class _RoutingMode(TorchFunctionMode):
             router.note(f"{layer.name} checkpoints its attention call itself, so that stays on stock.")
             return None
         self.calls += 1
-        return router, router.context(layer.component, numbered(layer.name, self.calls))
+        return router, router.context(layer.component, numbered(layer.name, self.calls), signatures=self.signatures)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not SDPA:
             return func(*args, **kwargs) if kwargs else func(*args)
         if claimed := self.claim():
-            try:
+            with contextlib.suppress(InputError):  # the model gets torch's own answer, or torch's own error
                 return sdpa.route(*claimed, *args, **(kwargs or {}))
-            except InputError:
-                claimed[0].shortcuts.saw(None)  # the model gets torch's own answer, or torch's own error
         return func(*args, **(kwargs or {}))
 
 
 class _CompilingMode(TorchFunctionMode):
     """Puts the patch's custom op in the graph, in place of SDPA and of the stand-ins' calls."""
 
-    def __init__(self, token: str) -> None:
-        self.token = token
+    def __init__(self, token: str, layer: Tensor) -> None:
+        self.token, self.layer = token, layer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is SDPA:
-            return sdpa.in_graph(self.token, *args, **(kwargs or {}))
-        if (func is ops.DENSE or func is ops.VARLEN) and args[-2] == functions.stand_in_token():
+            return sdpa.in_graph(self.token, *args, **{**(kwargs or {}), "layer": self.layer})
+        if (func is ops.DENSE or func is ops.VARLEN) and args[-3] == functions.stand_in_token():
             ops.stays_in_graph(self.token, False, False)  # tells the router that it has compiled calls
-            return func(*args[:-2], self.token, args[-1])
+            return func(*args[:-3], self.token, args[-2], self.layer)
         name = getattr(func, "__name__", "")
         if name in _PYTHON_METHODS and getattr(Tensor, name) is func:
             # As a method, the compiler knows it. As a function, it would step into it and stop at super().
@@ -92,7 +93,7 @@ def enclosing_patch() -> tuple[Router, Context] | None:
     """The router and the context for a stand-in's call, if it is made inside a patched module."""
     if (mode := _thread.mode) is None or (claimed := mode.claim()) is None:
         return None
-    claimed[0].shortcuts.saw(None)  # a shortcut runs the module with no mode, and the call would lose its patch
+    mode.signatures = None  # a shortcut runs the module with no mode, and the call would lose its patch
     return claimed
 
 
@@ -114,17 +115,15 @@ class Layer:
     def __init__(self, name: str, module: nn.Module, router: Router, component: str = "") -> None:
         self.name, self.component = name, component
         self.router: Router | None = router
-        self.token = router.token
+        self.token, self.number = router.token, ops.layer_number(component, name)
         self.ran = self.reached = False
         self.class_forward = type(module).forward  # the compiler cannot look it up on diffusers' classes
         holder, slot = next(_forward_slots(module))
         self.inner: Callable[..., Any] | None = vars(holder).get(slot)
         if getattr(self.inner, "__func__", None) is type(module).forward:
             self.inner = None
-        wrapper = functools.partial(_forward, self, module)
-        signature = inspect.signature(self.inner or type(module).forward.__get__(module))
-        wrapper.__signature__ = signature  # type: ignore[attr-defined]
-        setattr(holder, slot, wrapper)
+        setattr(holder, slot, _bound_forward(self, module))
+        vars(module)["__getstate__"] = functools.partial(_state, self, module)
         if hasattr(module, "get_attention_scores") and "get_attention_scores" not in vars(module):
             vars(module)["get_attention_scores"] = functools.partial(_scores, self, module)
         vars(module)[_REPLICATE] = functools.partial(_replicate, self, module)
@@ -135,6 +134,7 @@ class Layer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, token=state["router"].token if state["router"] else "")
+        self.number = ops.layer_number(self.component, self.name)
         if self.router is not None:
             steps.follow(self.router)
 
@@ -147,14 +147,38 @@ class Layer:
                     del module.forward
                 else:
                     setattr(holder, slot, self.inner or type(module).forward.__get__(module))
-        for name in ("get_attention_scores", _REPLICATE):
+        for name in ("get_attention_scores", "__getstate__", _REPLICATE):
             if self._owns(vars(module).get(name)):
                 del vars(module)[name]
         if layer_of(module) is self:
             del vars(module)[_ATTRIBUTE]
 
     def _owns(self, function: Any) -> bool:
+        if isinstance(function, MethodType):
+            return getattr(function.__func__, _ATTRIBUTE, None) is self
         return isinstance(function, functools.partial) and bool(function.args) and function.args[0] is self
+
+
+def _bound_forward(layer: Layer, module: nn.Module) -> MethodType:
+    """A method, since the compiler tells those apart by their code, and any other wrapper by its identity."""
+
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _forward(layer, self, *args, **kwargs)
+
+    vars(forward).update({_ATTRIBUTE: layer, "__signature__": inspect.signature(type(module).forward)})
+    return MethodType(forward, module)
+
+
+class _CopiedForward(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _bound_forward, self.args
+
+
+def _state(layer: Layer, module: nn.Module) -> dict[str, Any]:
+    """For pickle and deepcopy, which would take a method for the class's own, or leave it with this layer."""
+    state = type(module).__getstate__(module)
+    methods = (name for name, value in state.items() if isinstance(value, MethodType) and layer._owns(value))
+    return state | {name: _CopiedForward(_forward, layer, module) for name in methods}
 
 
 def layer_of(module: nn.Module) -> Layer | None:
@@ -175,7 +199,7 @@ def _replicate(layer: Layer, module: nn.Module) -> nn.Module:
     replica = getattr(type(module), _REPLICATE)(module)
     for name, value in vars(module).items():
         if layer._owns(value):
-            vars(replica)[name] = functools.partial(value.func, layer, replica)
+            vars(replica)[name] = functools.partial(getattr(value, "func", _forward), layer, replica)
     return replica
 
 
@@ -187,24 +211,23 @@ def _run_original(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> An
 
 def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Runs a patched module's forward with its attention routed."""
-    if layer.router is None:
+    if (router := layer.router) is None:
         return _run_original(layer, module, args, kwargs)
     if torch.compiler.is_compiling():
-        with _CompilingMode(layer.token):
+        with _CompilingMode(layer.token, layer.number):
             return _run_original(layer, module, args, kwargs)
     layer.ran = True
     if (outer := _thread.mode) is not None:
         around, calls = outer.layer, outer.calls
-        outer.layer, outer.calls = layer, 0
-        if around.router is not None:
-            around.router.shortcuts.saw(None)
+        outer.layer, outer.calls, outer.signatures = layer, 0, None
         try:
             return _run_original(layer, module, args, kwargs)
         finally:
             outer.layer, outer.calls = around, calls
     # The mode slows every torch call under it. diffusers' own processors make the same calls for arguments of
     # the same shapes, so the module can run without it once those have settled on stock.
-    processor, key = vars(module).get("processor"), None
+    processor = vars(module).get("processor")
+    key: Any = None
     if type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
         backend, casts = vars(processor).get("_attention_backend"), torch_private.is_any_autocast_enabled()
         key = (
@@ -216,14 +239,18 @@ def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> A
             *kwargs,
             *map(_describe, kwargs.values()),
         )
-        if (out := layer.router.shortcuts.take(key, _run_original, layer, module, args, kwargs)) is not None:
+        stock = functools.partial(_run_original, layer, module, args, kwargs)
+        if (out := router.shortcut(key, router.context(layer.component, layer.name), stock)) is not None:
             return out
     mode = _thread.mode = _RoutingMode(layer)
     try:
-        with layer.router.shortcuts.learn(key), mode:
-            return _run_original(layer, module, args, kwargs)
+        with mode:
+            out = _run_original(layer, module, args, kwargs)
     finally:
         _thread.mode = None
+    if key is not None and mode.signatures and len(mode.signatures) == mode.calls:
+        router.link(key, mode.signatures)
+    return out
 
 
 def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mask: Tensor | None = None) -> Tensor:

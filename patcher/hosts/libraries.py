@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import functions
 from ..context import Context
+from . import functions
 from .layer import enclosing_patch
 
 

@@ -5,27 +5,26 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Hashable
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import functions, torch_private
+from .. import torch_private
 from ..call import Call
 from ..context import Context, Host
-from ..errors import InputError
+from ..errors import AttnSwitchError, InputError
+from ..reasons import COMMAND_LINE, Reason, Wording
 from ..report import Report
 from ..routing.router import Router
+from ..routing.schedule import unknown_layers
 from ..settings import Settings
-from ..verdict import COMMAND_LINE, Wording
-from . import discovery, libraries, sdpa, stack
+from . import discovery, functions, libraries, sdpa, stack
 from .layer import numbered
 from .steps import TEXT_ENCODER, follow
 
 _NAMED_LIKE_TEXT_ENCODER = re.compile(r"Text_?(Encoder|Model|Transformer)|T5|CLIP|Bert|Roberta|Llama|Conditioner")
-_NAMED_LIKE_VAE = re.compile(r"VAE|Vae|vae|[Aa]utoencod|\.(Video)?(En|De)coder(Causal)?(\d[dD])?$")
-_WORDING = COMMAND_LINE._replace(measure="To compare, run it with `--backend stock`")
+_NAMED_LIKE_VAE_HALF = re.compile(r"(Video)?(En|De)coder(Causal)?(\d[dD])?")  # a VAE's methods call its halves
 
 
 class ScriptRouter(Router):
@@ -36,56 +35,57 @@ class ScriptRouter(Router):
         self._steps = follow(self)
         self._names: weakref.WeakKeyDictionary[nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
         self._models_of_class: Counter[str] = Counter()
+        self._attention_layers: dict[str, None] = {}
+        self._has_checked_layers = not settings.exact_layers
 
-    def context(self, component: str = "", layer: str = "", branch: Hashable = None) -> Context:
-        callers = stack.callers()
-        if callers.modules:
-            component, name = self._name(callers.modules)
-            layer = layer or numbered(name, _count_call(callers.modules[0]))
-            if any(map(_encodes_text, callers.modules)):
+    def context(self, component: str = "", layer: str = "", branch: Hashable = None, **more: Any) -> Context:
+        if calls := [stack.variables(frame) for frame in stack.module_calls()]:
+            component, name = self._name([call["self"] for call in calls])
+            layer = layer or name
+            self._attention_layers[name] = None
+            if any(map(_encodes_text, calls)):
                 component = TEXT_ENCODER
-        return super().context(component, layer, branch)
+        return super().context(component, layer, branch, **more)
 
     def attend(self, call: Call, host: Host, context: Context) -> Tensor:
         call.exact_only |= self.settings.fast and context.component == TEXT_ENCODER
-        return super().attend(call, host, context)
+        out = super().attend(call, host, context)
+        if not self._has_checked_layers and self._steps.step:  # by now, the denoiser's layers have their names
+            self._has_checked_layers = True
+            if unknown := self._unknown_layers():
+                raise AttnSwitchError(unknown)
+        return out
+
+    def _unknown_layers(self) -> Reason | None:
+        return unknown_layers(self.settings, self._attention_layers) if self._attention_layers else None
 
     def report(self, wording: Wording | None = None) -> Report:
-        report = super().report(wording or _WORDING)
-        report.notes += self._steps.notes() + sdpa.replacement_notes()
+        report = super().report(wording or COMMAND_LINE)
+        report.notes += [*self._steps.notes(), *sdpa.replacement_notes(), *filter(None, [self._unknown_layers()])]
+        report.reword(wording or COMMAND_LINE)
         return report
 
-    def _name(self, frames: list[FrameType]) -> tuple[str, str]:
+    def _name(self, running: list[nn.Module]) -> tuple[str, str]:
         """Names the innermost module's component and path, after the outermost running model that holds it."""
-        module = stack.module_of(frames[0])
-        if module not in self._names:
-            model = next(m for m in map(stack.module_of, reversed(frames)) if any(x is module for x in m.modules()))
-            kind = type(model).__name__
-            component = "vae" if _NAMED_LIKE_VAE.search(f"{type(model).__module__}.{kind}") else kind
+        if (module := running[0]) not in self._names:
+            model = next(outer for outer in reversed(running) if any(x is module for x in outer.modules()))
+            kind, in_vae = type(model).__name__, discovery.autoencoder_parts(model)
             if model not in self._names:
                 self._models_of_class[kind] += 1
+                component = "vae" if model in in_vae or _NAMED_LIKE_VAE_HALF.fullmatch(kind) else kind
                 self._names[model] = component, numbered(kind, self._models_of_class[kind])
-            for path, inner in model.named_modules(prefix=self._names[model][1]):
-                self._names.setdefault(inner, (component, path))
+            component, prefix = self._names[model]
+            for path, inner in model.named_modules(prefix=prefix):
+                self._names.setdefault(inner, ("vae" if inner in in_vae else component, path))
         return self._names[module]
 
 
-def _count_call(frame: FrameType) -> int:
-    notes = stack.notes_on(frame)
-    notes["calls"] = notes.get("calls", 0) + 1
-    return notes["calls"]
-
-
-def _encodes_text(frame: FrameType) -> bool:
+def _encodes_text(call: dict[str, Any]) -> bool:
     """Whether a running module is a text encoder: by its class, or because it was given token ids and no features."""
-    notes = stack.notes_on(frame)
-    if "text" not in notes:
-        variables = frame.f_locals
-        tensors = [x for x in (*variables["args"], *variables["kwargs"].values()) if isinstance(x, Tensor)]
-        first_is_ids = bool(tensors) and tensors[0].ndim == 2 and tensors[0].dtype in (torch.int32, torch.int64)
-        takes_ids = first_is_ids and not any(x.is_floating_point() and x.ndim > 2 for x in tensors)
-        notes["text"] = takes_ids or _is_text_class(type(variables["self"]))  # type: ignore[arg-type]
-    return notes["text"]
+    tensors = [x for x in (*call["args"], *call["kwargs"].values()) if isinstance(x, Tensor)]
+    first_is_ids = bool(tensors) and tensors[0].ndim == 2 and tensors[0].dtype in (torch.int32, torch.int64)
+    takes_ids = first_is_ids and not any(x.is_floating_point() and x.ndim > 2 for x in tensors)
+    return takes_ids or _is_text_class(type(call["self"]))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -67,6 +67,7 @@ def in_graph(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    layer: Tensor | None = None,
 ) -> Tensor:
     """Puts an SDPA call into a compiled graph, as one opaque op that routes each time it runs."""
     tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
@@ -78,7 +79,7 @@ def in_graph(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
-    return ops.dense(query, key, value, attn_mask, is_causal, scale, enable_gqa, token)
+    return ops.dense(query, key, value, attn_mask, is_causal, scale, enable_gqa, token, layer=layer)
 
 
 def route(

@@ -1,41 +1,35 @@
-"""Finds the modules and the sampling loop that an attention call comes from, on Python's call stack."""
+"""Reads Python's call stack: the modules that are running, and the variables of the code that drives them."""
 
+import inspect
 import sys
+from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
-
-from .loops import Loop, sampling_loops
 
 _MODULE_CALL = nn.Module.__call__.__code__
 
 
-class Callers(NamedTuple):
-    modules: list[FrameType]  # the module calls inside the sampling loop, innermost first
-    sampler: FrameType | None  # the innermost function that is in a sampling loop, or else that has one
-    loops: list[Loop]  # the ones that it is in
-
-
-def callers() -> Callers:
-    modules, sampler = [], None
-    frame: FrameType | None = sys._getframe(1)
+def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """From this frame or the caller's, outwards."""
+    frame = frame or sys._getframe(1)
     while frame is not None:
-        code = frame.f_code
-        if code is _MODULE_CALL:
-            modules.append(frame)
-        elif loops := sampling_loops(code):
-            if running := [loop for loop in loops if frame.f_lineno in loop.lines]:
-                return Callers(modules, frame, running)
-            sampler = sampler or frame
+        yield frame
         frame = frame.f_back
-    return Callers(modules, sampler, [])
 
 
-def module_of(frame: FrameType) -> nn.Module:
-    return frame.f_locals["self"]
+def module_calls() -> list[FrameType]:
+    """Innermost first. Each has the variables `self`, `args` and `kwargs`."""
+    return [frame for frame in frames() if frame.f_code is _MODULE_CALL]
 
 
-def notes_on(frame: FrameType) -> dict[Any, Any]:
-    """A dict that lasts as long as this one module call. Holding the frame instead would hold its tensors."""
-    return frame.f_locals.setdefault("_attnswitch", {})
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A copy of a frame's variables, which leaves the frame as it was."""
+    code, snapshot = frame.f_code, frame.f_locals
+    found = dict(snapshot)
+    # Before Python 3.13 reading them leaves a snapshot in the frame, which would keep a deleted model alive.
+    if sys.version_info < (3, 13) and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):  # nobody else holds it
+            snapshot.pop(name, None)
+    return found

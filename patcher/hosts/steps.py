@@ -1,102 +1,101 @@
-"""Adds the denoising step and the guidance branch to a call's context, whichever pipeline or script drives it."""
+"""Finds the denoising step where no pipeline or caller tells it: a new timestep is a new step."""
 
 import threading
-from collections import Counter
-from typing import Any
 
-from ..context import Context, Run
+from ..context import Context, Run, is_autoencoder
+from ..reasons import Reason
 from ..routing.router import Router
 from ..settings import Settings
-from . import loops, stack
-from .loop_timer import LoopTimer
+from . import timesteps
+from .progress_bar import ProgressHook
 
 TEXT_ENCODER = "text encoder"  # a component that stays exact, and has no steps
-_MOST_BRANCHES = 8
 
 
 class _Progress(threading.local):
-    """One thread's way through its sampling loop."""
+    """One thread's way through its generation."""
 
     def __init__(self) -> None:
-        self.run = Run()
-        self.schedule: object = None
-        self.loop_end: tuple[object, int] = (None, 0)  # the code and the last line of the run's loop
-        self.passes: Counter[int] = Counter()  # of each model, in this step
-        self.told = False  # whether `set_step` has been called for this run
+        self.layers: set[tuple[str, str]] = set()  # that have run in this pass of the model
+        self.component = ""
+        self.current = Run()  # what this pass's calls get
+        self.found = Run()
+        self.timestep = self.direction = 0.0
+        self.code: object = None  # that the timestep was read in
+        self.schedule: timesteps.Schedule | None = None
+        self.told: tuple[Run, int | None] | None = None  # what `set_step` said last
+        self.obeys = False
 
 
 class StepFinder:
-    """A router's `locate`. A step that is given with `set_step` wins, until another sampling loop begins."""
+    """A step that is given with `set_step` wins, until another generation begins without one."""
 
     def __init__(self, settings: Settings) -> None:
         self._needs_step = settings.sparse or settings.fast_steps != (0, None)
         self._progress = _Progress()
-        self._given: tuple[int | None, int | None] = None, None
         self.unknown: dict[str, None] = {}  # the components that ran at no known step
 
+    @property
+    def step(self) -> int | None:
+        """The one that it found last in this thread."""
+        return self._progress.found.step
+
     def notes(self) -> list[str]:
-        if not (self._needs_step and self.unknown):
-            return []
-        return [
-            f"The denoising step is unknown for calls in {', '.join(list(self.unknown))}: no `for` loop over "
-            "`timesteps` or `sigmas` was around them. The choice of steps could not be followed there."
-        ]
+        return [Reason("unknown_step", components=", ".join(self.unknown))] if self._needs_step and self.unknown else []
 
-    def __call__(self, context: Context) -> Context:
-        callers, progress = stack.callers(), self._progress
-        just_told, self._given = (context.step, context.steps) != self._given, (context.step, context.steps)
-        model_call: dict[Any, Any] = stack.notes_on(callers.modules[-1]) if callers.modules else {}
-        if self not in model_call:  # once for each pass of the model
-            model_call[self] = self._in_loop(callers)
-        found = model_call[self] or self._beside_loop(callers)
-        progress.told |= just_told
-        if context.step is not None and (progress.told or not found):
-            return context._replace(branch=found[2]) if found else context
-        if found:
-            run, step, branch = found
-            return context._replace(run=run, step=step, steps=run.steps, branch=branch)
-        if context.component != TEXT_ENCODER:
+    def __call__(self, context: Context) -> Run:
+        told, progress, layer = context.run, self._progress, (context.component, context.layer)
+        if told.has_bar:
+            return told
+        # The stack is read once for each pass, which has begun when a layer runs again.
+        if layer in progress.layers or context.component != progress.component or not progress.layers:
+            progress.layers, progress.component = set(), context.component
+            progress.current = self._follow(context.component)
+        progress.layers.add(layer)
+        if progress.told is None or progress.told[0] is not told or progress.told[1] != told.step:
+            progress.told, progress.obeys = (told, told.step), True
+        if told.step is not None and (progress.obeys or progress.current.step is None):
+            return told
+        if progress.current.step is None and _has_steps(context.component):
             self.unknown[context.component or "the model"] = None
-        return context
+        return progress.current
 
-    def _in_loop(self, callers: stack.Callers) -> tuple[Run, int, int | None] | None:
-        """The run, the step and the branch: which of the step's passes through this model it is."""
-        frame, progress = callers.sampler, self._progress
-        for loop in callers.loops:
-            if frame is None or (now := loops.position(frame, loop)) is None:
-                continue
-            last = progress.run.step
-            if last is None or now.step < last or (now.step == 0 and now.schedule is not progress.schedule):
-                progress.run, progress.told = Run(), False
-            if now.step != progress.run.step:
-                progress.passes.clear()
-            progress.run.step, progress.run.steps, progress.schedule = now
-            progress.loop_end = frame.f_code, loop.lines[-1]
-            if not callers.modules:
-                return progress.run, now.step, None
-            progress.passes[model := id(stack.module_of(callers.modules[-1]))] += 1
-            branch = progress.passes[model] - 1
-            return progress.run, now.step, branch if branch < _MOST_BRANCHES else None
-        return None
-
-    def _beside_loop(self, callers: stack.Callers) -> tuple[Run, int, None] | None:
-        """What a sampler runs before its loop counts as step 0, and what it runs after it as past the last step."""
-        if callers.sampler is None or callers.loops:
-            return None
+    def _follow(self, component: str) -> Run:
         progress = self._progress
-        code, line = progress.loop_end
-        if callers.sampler.f_code is code and callers.sampler.f_lineno > line:
-            return progress.run, progress.run.steps or 0, None
-        if progress.run.step is not None:
-            progress.run, progress.loop_end, progress.told = Run(), (None, 0), False
-        return progress.run, 0, None
+        if not _has_steps(component) or (now := timesteps.current()) is None:
+            return Run()
+        run, change = progress.found, now.value - progress.timestep
+        if run.step is None or self._starts_again(now, change):
+            progress.schedule = schedule = timesteps.schedule_from(now)
+            run = progress.found = Run(0, schedule and schedule.steps)
+            values = schedule.values if schedule else []
+            progress.direction, progress.obeys = values[-1] - values[0] if values else 0.0, False
+        elif change:
+            schedule, progress.direction = progress.schedule, change
+            step = schedule.step_at(now.value) if schedule and schedule.values else run.step + 1
+            run.move_to(min(step, run.steps - 1) if run.steps else step)
+        progress.timestep, progress.code = now.value, now.caller.f_code
+        return run
+
+    def _starts_again(self, now: timesteps.Timestep, change: float) -> bool:
+        """Whether this is another generation: the timestep has turned back, or it comes from another schedule."""
+        progress = self._progress
+        if change * progress.direction < 0 or now.caller.f_code is not progress.code:
+            return True
+        if change or progress.found.step or progress.schedule is None:
+            return False
+        return (schedule := timesteps.schedule_from(now)) is None or schedule.source is not progress.schedule.source
+
+
+def _has_steps(component: str) -> bool:
+    return component != TEXT_ENCODER and not is_autoencoder(component)
 
 
 def follow(router: Router) -> StepFinder:
     """Makes the router find the step of its calls."""
-    if not isinstance(router.locate, StepFinder):
-        router.locate = StepFinder(router.settings)
-    return router.locate
+    if not isinstance(router.steps.find, StepFinder):
+        router.steps.find = StepFinder(router.settings)
+    return router.steps.find
 
 
-_Clock = LoopTimer  # its name in pipelines that release 0.1.0 pickled
+_Clock = ProgressHook  # its name in pipelines that release 0.1.0 pickled

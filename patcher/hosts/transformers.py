@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from .. import torch_private
 from ..device import version_pair
 from ..errors import Unsupported
-from ..functions import attention, varlen_attention
+from .functions import attention, varlen_attention
 
 NAME = "attnswitch"
 

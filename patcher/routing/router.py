@@ -2,45 +2,48 @@
 
 import hashlib
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .. import device as devices
-from .. import torch_private
+from .. import plan, torch_private
 from ..call import Call
-from ..checks import guard, reference
+from ..checks.checker import Checker
 from ..context import Context, Host, Run
 from ..device import Device
-from ..errors import BackendUnavailable, command, is_out_of_memory, must_propagate
-from ..execution import strategies
-from ..execution.offers import SPARSE, STOCK, Route
+from ..errors import is_out_of_memory, must_propagate
+from ..execution import kinds
+from ..execution.offers import has_long_block
 from ..execution.pieces import token_major
 from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import lower
-from ..report import Report, Row
+from ..plan import Plan
+from ..reasons import Reason, Wording
+from ..report import Report
+from ..route import SPARSE
 from ..settings import Settings
-from ..sparse import schedule
-from ..verdict import Wording, with_verdict
-from . import faults, kinds, plan, policy, switches, tuner
-from .mask_reads import MaskReads
-from .plan import Plan
+from ..timing import Interval
+from ..verdict import with_verdict
+from . import policy, schedule, switches
+from .fallback import Attempt, RouteFailed, Served
 from .planner import FallbackChain, Planner, facts_of
 from .policy import Candidate
-from .shortcuts import Shortcuts
-from .tally import Tally
+from .settled import Settled
+from .steps import Steps
+from .tally import Label, Tally
 
+T = TypeVar("T")
 # Wraps each call, to time or capture it: (call, context, a function that runs the call) -> output.
 Observer = Callable[[Call, Context, Callable[[], Tensor]], Tensor]
 
 _MOST_SIGNATURES = 1024
 _BY_TOKEN = {"efficient": True, "math": False}  # torch's other kernels lay their result out like q
+_NO_LONG_BLOCK = Reason("no_long_block")
 _serials = itertools.count(1)
 ROUTERS: "weakref.WeakValueDictionary[str, Router]" = weakref.WeakValueDictionary()  # by token
 
@@ -51,22 +54,7 @@ class _Signature:
 
     device: Device
     kernel: str | None = None  # torch's, where the caller gets its result as it is, and so may `.view` it
-    stock_row: Row | None = None  # set where every such call goes straight to stock
-    chains: dict[tuple[str, bool, int], FallbackChain] = field(default_factory=dict)
-
-
-class _Thread(threading.local):
-    run: Run | None = None
-
-
-class _Fault(Exception):
-    """A route's result failed its check."""
-
-
-def _clear(signatures: dict[Any, _Signature], shortcuts: Shortcuts) -> None:
-    """Not a method, which would keep a router and its token alive in a cycle."""
-    signatures.clear()
-    shortcuts.clear()
+    chains: dict[tuple[Any, ...], FallbackChain] = field(default_factory=dict)
 
 
 def retune() -> int:
@@ -76,7 +64,9 @@ def retune() -> int:
     """
     dropped = plan.forget_all()
     for router in list(ROUTERS.values()):
-        router._planner.forget()
+        if router.settings.plan is None:
+            router._planner.forget()
+            router._forget_signatures()
     return dropped
 
 
@@ -85,19 +75,17 @@ class Router:
 
     def __init__(self, settings: Settings, observer: Observer | None = None, owner: str = "patch") -> None:
         self.settings, self.observer = settings, observer
-        self.shortcuts = Shortcuts()
         # A compiled graph holds this in place of the router. With the owner and the settings in it, a saved graph
         # cannot bind to an unrelated router in another process. A number could turn symbolic.
         self.token = f"{owner}-{hashlib.sha256(repr(settings).encode()).hexdigest()[:12]}-{next(_serials)}"
         ROUTERS[self.token] = self
         self.compiled = False
-        self.locate: Callable[[Context], Context] | None = None  # adds what the host finds out, such as the step
-        self._tally = Tally()
-        self.sampling, self.stopwatch = self._tally.sampling, self._tally.stopwatch
+        self.steps, self._tally, self._settled = Steps(), Tally(), Settled()
+        self.set_step, self.note, self.sampling = self.steps.set, self._tally.note, self._tally.sampling
+        self._needs_step = settings.fast  # finding it has a cost, so it waits for a call that has a use for it
+        self._checker = Checker(settings.error_budget if settings.fast else None)
+        self._planner = Planner(settings, self._tally, self._checker)
         self._signatures: dict[tuple[Any, ...], _Signature] = {}
-        self._planner = Planner(settings, self._tally, partial(_clear, self._signatures, self.shortcuts))
-        self._checked: dict[tuple[str, str], int] = {}  # the largest call on which a route has proved right
-        self._thread, self._latest_run = _Thread(), Run()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Router, (self.settings,)  # a copied model gets a router and a report of its own
@@ -114,188 +102,167 @@ class Router:
 
     def reset(self) -> None:
         """Starts the report, and what is known of each layer, afresh. Choices stay."""
-        self._planner.keep_counts()
         self._tally.reset()
-        self._thread, self._latest_run = _Thread(), Run(self._latest_run.step, self._latest_run.steps)
+        self.steps.start(self.steps.run.step, self.steps.run.steps)
 
     def start_run(self, steps: int | None = None) -> Run:
-        """Begins a generation in this thread. Threads that begin none, such as a model's workers, follow it."""
-        run = self._thread.run = self._latest_run = Run(0, steps)
-        return run
+        return self.steps.start(0, steps)
 
-    def set_step(self, step: int, steps: int | None = None) -> None:
-        """Moves this thread's run to a step. An earlier step than the last begins a new run."""
-        run = self._thread.run
-        if run is None or step < (run.step or 0):
-            run = self.start_run()
-        run.step, run.steps = step, steps or run.steps
-
-    def context(self, component: str = "", layer: str = "", branch: Hashable = None) -> Context:
-        run = self._thread.run or self._latest_run
-        return Context(run, component, layer, run.step, run.steps, branch)
-
-    def note(self, text: str, warn: bool = False) -> None:
-        """Adds a line to the report, such as why a call was not routed."""
-        self.shortcuts.saw(None)
-        self._tally.note(text, warn)
+    def context(self, component: str = "", layer: str = "", branch: Hashable = None, **more: Any) -> Context:
+        run = self.steps.run
+        return Context(run, component, layer, run.step, run.steps, branch, **more)
 
     def count_stock(self, call: Call, context: Context, reason: str) -> None:
         """Counts a call that stays with its host, and whose mask must not be read."""
-        self.shortcuts.saw(None)
-        layout = NONE if call.mask is None else BIAS
-        self._tally.row(call, layout, context.component, Candidate(None, reason), {}).count += 1
+        self._tally.count(self._stock_label(call, NONE if call.mask is None else BIAS, context, reason), context)
+
+    def extend_timing(self) -> None:
+        """For a host that has run its own attention only after `attend` returned."""
+        if timing := self._tally.latest_timing:
+            timing.stop()
+
+    def link(self, key: Hashable, signatures: list[Any]) -> None:
+        """Allows `shortcut` for a host's cheap description of its arguments, which must always lead to these calls."""
+        self._settled.link((key, switches.read()), signatures)
+
+    def shortcut(self, key: Hashable, context: Context, stock: Callable[[], T]) -> T | None:
+        """Runs the host's own function and counts its calls, or returns None if they have to be routed."""
+        labels = None if self.observer else self._settled.linked((key, switches.read()))
+        if labels is None or any(map(self._tally.needs_timing, labels)):
+            return None
+        try:
+            out = stock()
+        except Exception as error:
+            if is_out_of_memory(error):  # the router has smaller routes to fall back on
+                return None
+            raise
+        context = self.steps.place(context) if self._needs_step else context
+        for label in labels:
+            self._tally.count(label, context)
+        return out
 
     def attend(self, call: Call, host: Host, context: Context) -> Tensor:
         """The call's result, by the first route of its fallback chain that works."""
-        if self.locate is not None and (self.settings.fast or call.mask is not None):  # nothing else needs the step
-            context = self.locate(context)
-        if self.observer is None:
-            return self._attend(call, host, context)
-        self.shortcuts.saw(None)
-        return self.observer(call, context, lambda: self._attend(call, host, context))
-
-    def _attend(self, call: Call, host: Host, context: Context) -> Tensor:
         q, k, mask = call.q, call.k, call.mask
-        if q.is_cuda and torch.cuda.is_current_stream_capturing():
-            self.count_stock(call, context, "a CUDA graph is being captured")
-            return host.stock(call)
-        if torch_private.in_forward_ad():
-            self.count_stock(call, context, "only stock has forward-mode derivatives")
+        if (capturing := q.is_cuda and torch.cuda.is_current_stream_capturing()) or torch_private.in_forward_ad():
+            self.count_stock(call, context, Reason("cuda_graph" if capturing else "forward_ad"))
             return host.stock(call)
         key = (
             q.shape, k.shape, call.v.shape[3], q.dtype, q.device, q.stride(3), k.stride(3), call.v.stride(3),
             None if mask is None else (mask.shape, mask.dtype, mask.requires_grad),
-            call.options, call.offsets is None, call.exact_only, host.name, host.kernel, context.component,
+            call.options, call.offsets is None, call.exact_only, host.name, host.kernel, host.exact, context.component,
             kinds.is_training(call), torch.are_deterministic_algorithms_enabled(), switches.read(),
         )  # fmt: skip
         signature = self._signatures.get(key) or self._add_signature(key, call, host, context)
-        self.shortcuts.saw(signature.stock_row)
-        self._tally.start_call(id(signature), call)
-        stock_row, reads = signature.stock_row, None
-        if stock_row is None and mask is not None and (reads := MaskReads.of(context)):
-            stock_row = reads.settled(signature, context.step)
-        if stock_row is not None:
+        if context.signatures is not None:
+            context.signatures.append(signature)
+        if self._needs_step:
+            context = self.steps.place(context)
+        if self.observer is None:
+            return self._attend(signature, call, host, context)
+        return self.observer(call, context, lambda: self._attend(signature, call, host, context))
+
+    def _attend(self, signature: _Signature, call: Call, host: Host, context: Context) -> Tensor:
+        device = call.q.device
+        timing = Interval(device) if device.type in ("cpu", "cuda") else None  # no other clock is read without a wait
+        if label := self._settled.recall(signature, context):
             try:
                 out = host.stock(call)
-                self._tally.count(stock_row)
+                self._tally.count(label, context, timing)
                 return out
             except Exception as error:
                 if not (signature.chains and is_out_of_memory(error)):  # else the chain has something smaller
                     raise
         call.math_gradients = call.needs_grad and host.kernel(call) == "math"
         if signature.kernel and call.by_token is None:
-            call.by_token = _BY_TOKEN.get(signature.kernel, token_major(q))
-        layout = NONE
-        if mask is not None or call.offsets is not None:
-            layout = self._lower(call, reads.known(context) if reads else None)
-        if torch_private.is_any_autocast_enabled() and torch.is_autocast_enabled(kind := q.device.type):
+            call.by_token = _BY_TOKEN.get(signature.kernel, token_major(call.q))
+        layout = NONE if call.mask is None and call.offsets is None else self._lower(call, context)
+        if torch_private.is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
             # Hosts have cast already, and a route's float32 steps must stay so.
-            as_called = torch.autocast(kind, torch.get_autocast_dtype(kind))
+            as_called = torch.autocast(device.type, torch.get_autocast_dtype(device.type))
             host = host._replace(run=as_called(host.run), original=host.original and as_called(host.original))
-            with torch.autocast(kind, enabled=False):
-                return self._run_chain(signature, call, layout, host, context)
-        return self._run_chain(signature, call, layout, host, context)
+            with torch.autocast(device.type, enabled=False):
+                return self._route(signature, call, layout, host, context, timing)
+        return self._route(signature, call, layout, host, context, timing)
 
-    def _lower(self, call: Call, known: dict[Any, Any] | None = None) -> Layout:
+    def _route(
+        self, signature: _Signature, call: Call, layout: Layout, host: Host, context: Context, timing: Interval | None
+    ) -> Tensor:
+        settings, why_dense = self.settings, None
+        if settings.sparse:
+            why_dense = schedule.why_dense(settings, context) or (None if has_long_block(layout) else _NO_LONG_BLOCK)
+            context = context._replace(exact_tokens=context.exact_tokens + settings.exact_tokens)
+        self._note_unknown_step(context)
+        key = kinds.shape_class(layout), why_dense
+        while True:
+            if (chain := signature.chains.get(key)) is None:
+                chain = self._planner.chain(call, layout, host, context, signature.device, why_dense)
+                signature.chains[key], timing = chain, timing and Interval(call.q.device)  # tuning is counted apart
+            attempt = Attempt(
+                chain, signature.device, self._checker, self._tally, schedule.why_exact(settings, context)
+            )
+            try:
+                served = attempt.run(call, layout, host, context)
+                break
+            except RouteFailed as failed:
+                self._planner.rule_out(failed.route, chain.kind, failed.reason)
+                signature.chains.clear()
+        # In another step or layer, a call that is held back from sparse attention would go another way.
+        held_back = why_dense if why_dense and chain.refused.get(SPARSE) is why_dense else ""
+        label = self._label(chain, served, held_back, call, layout, context)
+        self._tally.count(label, context, timing, layout.live, served.result.error, served.result.density)
+        *before, own = chain.candidates[: served.position + 1]
+        stock_won = own.route is None and host.exact and not held_back and all(layout.live > c.up_to for c in before)
+        if call.mask is not None:
+            self._settled.record(signature, context, label if stock_won else None)
+        elif stock_won and call.offsets is None:
+            self._settled.keep(signature, label)
+        return served.result.out
+
+    def _label(
+        self, chain: FallbackChain, served: Served, held_back: str, call: Call, layout: Layout, context: Context
+    ) -> Label:
+        key = served.position, served.skipped
+        if (label := chain.labels.get(key)) is None:
+            candidate = chain.candidates[served.position]
+            shown = candidate._replace(reason=served.skipped or held_back or candidate.reason)
+            label = chain.labels[key] = self._tally.label(call, layout, context.component, shown, chain.refused)
+        return label
+
+    def _stock_label(self, call: Call, layout: Layout, context: Context, reason: str) -> Label:
+        return self._tally.label(call, layout, context.component, Candidate(None, reason), {})
+
+    def _note_unknown_step(self, context: Context) -> None:
+        if context.steps is None and context.step is not None and (self.settings.fast_steps[1] or 0) < 0:
+            self.note(Reason("unknown_last_step"))
+
+    def _lower(self, call: Call, context: Context | None = None) -> Layout:
         """Reading a mask takes memory that stock does not need, and any mask may run as a bias."""
+        # Within a step, a mask is read once. A compiler reuses a buffer without torch noting the change.
+        known = None if context is None or context.step is None or context.compiled else context.run.in_step
         try:
             with torch_private.unrecorded():
                 return lower(call, known)
         except Exception as error:
             if call.mask is None or must_propagate(error) or not is_out_of_memory(error):
                 raise
-        self._tally.note("Memory ran out while reading a mask, so some calls skipped none of its hidden keys.")
+        self.note(Reason("mask_unread"))
         return BIAS
 
     def _add_signature(self, key: tuple[Any, ...], call: Call, host: Host, context: Context) -> _Signature:
         if len(self._signatures) >= _MOST_SIGNATURES:
-            self._signatures.clear()
+            self._forget_signatures()
         signature = _Signature(devices.describe(call.q.device))
         if 0 in (call.q.numel(), call.k.numel(), call.v.numel()):
-            signature.stock_row = self._tally.row(
-                call, NONE, context.component, Candidate(None, "the call is empty"), {}
-            )
-        elif reason := policy.stays_on_stock(self.settings, facts_of(call, host, signature.device)):
-            layout = self._lower(call)
-            signature.stock_row = self._tally.row(call, layout, context.component, Candidate(None, reason), {})
-        elif host.original is None:
-            signature.kernel = host.kernel(call)
+            self._settled.keep(signature, self._stock_label(call, NONE, context, Reason("empty")))
+        elif host.exact and (reason := policy.stays_on_stock(self.settings, facts_of(call, host, signature.device))):
+            self._settled.keep(signature, self._stock_label(call, self._lower(call), context, reason))
+        else:
+            signature.kernel = host.kernel(call) if host.original is None else None
+            self._needs_step |= call.mask is not None or not host.exact
         self._signatures[key] = signature
         return signature
 
-    def _run_chain(self, signature: _Signature, call: Call, layout: Layout, host: Host, context: Context) -> Tensor:
-        shape = kinds.shape_class(layout)
-        chain = signature.chains.get(shape)
-        if chain is None:
-            chain = signature.chains[shape] = self._planner.chain(call, layout, host, signature.device)
-        skipped, shortage = "", None  # why an earlier candidate did not serve
-        for index, candidate in enumerate(chain.candidates):
-            route, measured = candidate.route, None
-            if layout.live > candidate.up_to:
-                skipped = "too little is hidden to gain"
-                continue
-            if route and not strategies.launches_kernel(route, call, layout, signature.device):
-                skipped = f"{route.family} takes no block of this call"
-                continue
-            try:
-                if route is None:
-                    out = host.stock(call)
-                elif route.exact:
-                    out = self._run_exact(route, call, layout, chain.kind, signature.device)
-                elif route.strategy == SPARSE:
-                    dense = next(c.route for c in chain.candidates if c.exact) or host.run
-                    out, measured = schedule.attend(candidate, call, layout, context, chain.kind, self.settings, dense)
-                else:
-                    out, measured = guard.run(route, call, layout, context, chain.kind, self.settings)
-            except guard.Declined as declined:
-                skipped = declined.reason
-                self._tally.note(declined.note, warn=True)
-                continue
-            except Exception as error:
-                if is_out_of_memory(error) and not must_propagate(error):
-                    # Memory comes and goes, so this is not held against the route. The traceback holds tensors.
-                    shortage = shortage or error.with_traceback(None)
-                    skipped = f"{route.name if route else STOCK} ran out of memory"
-                    continue
-                if route is None or must_propagate(error):
-                    raise
-                reason = str(error) if isinstance(error, _Fault) else faults.explain(error, route)
-                self._planner.rule_out(route, chain.kind, reason)
-                signature.chains.pop(shape, None)  # another thread may have met the same fault
-                break
-            if (row := chain.rows.get((index, skipped))) is None:
-                shown = candidate._replace(reason=skipped or candidate.reason)
-                row = chain.rows[index, skipped] = self._tally.row(
-                    call, layout, context.component, shown, chain.refused
-                )
-            self._tally.count(row)
-            row.live = layout.live
-            if route is None and index == 0 and call.mask is None and call.offsets is None:
-                signature.stock_row = row  # with no mask to read, every such call will go the same way
-            elif call.mask is not None and (reads := MaskReads.of(context)):
-                stock_won = route is None and all(layout.live > c.up_to for c in chain.candidates[:index])
-                reads.record(signature, context.step, row if stock_won else None)
-            if measured:
-                row.add_measurement(*measured)
-            return out
-        else:
-            raise shortage or BackendUnavailable(
-                f"No backend can run this call ({chain.kind}). {chain.reasons()}. Run {command('doctor')}."
-            )
-        return self._run_chain(signature, call, layout, host, context)
-
-    def _run_exact(self, route: Route, call: Call, layout: Layout, kind: str, device: Device) -> Tensor:
-        """Runs a route, and checks each new largest call: some faults show only at full length."""
-        size, checked = call.flops, self._checked.get((kind, route.name), 0)
-        if size <= checked:
-            return strategies.run(route, call, layout)
-        needs_trial = not checked and (call.needs_grad or call.options.dropout)
-        if needs_trial and (fault := tuner.trial(route, call, layout, device)):
-            raise _Fault(fault)
-        out = strategies.run(route, call, layout)
-        verdict = None if call.options.dropout else reference.judge(call, out)
-        if verdict and not verdict.exact:
-            raise _Fault(f"it failed its check: {verdict}")
-        if verdict is None or verdict.conclusive:
-            self._checked[kind, route.name] = size
-        return out
+    def _forget_signatures(self) -> None:
+        self._signatures.clear()
+        self._settled.clear()

@@ -1,28 +1,72 @@
-"""Counts calls into the rows of a report."""
+"""Counts and times calls for the report. Nothing here steers a call, or makes the host wait for one."""
 
 import contextlib
-import copy
 import logging
-from collections.abc import Hashable, Iterator, Mapping
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
 
 from ..backends.base import dtype_name
 from ..call import Call
-from ..execution.offers import STOCK
+from ..context import Context
+from ..execution import kinds
 from ..masks.layout import Layout
-from ..report import Report, Row
-from . import kinds
+from ..report import LayerRow, Report, Row
+from ..route import STOCK
+from ..timing import Interval
 from .policy import Candidate
-from .stopwatch import Stopwatch
 
 _log = logging.getLogger("attnswitch")
-_MOST_ROWS = 200
+_MOST_ROWS, _MOST_LAYER_ROWS = 200, 2**16
+_FEWEST_TIMINGS, _MOST_TIMINGS = 4, 512
+
+
+class Label(NamedTuple):
+    """What the report says of some calls. Labels with one key share a row."""
+
+    key: tuple[str, ...]
+    row: Row  # with nothing counted
+
+
+@dataclass
+class _Count:
+    calls: int = 0
+    error: float | None = None
+    densities: float = 0.0  # their sum
+
+    def add(self, error: float | None, density: float | None) -> None:
+        self.calls += 1
+        self.error = self.error if error is None else max(error, self.error or 0.0)
+        self.densities += density or 0.0
+
+    @property
+    def density(self) -> float | None:
+        return self.densities / self.calls or None
+
+
+@dataclass
+class _RowCount(_Count):
+    row: Row | None = None  # of the latest label
+    live: float = 1.0
+    in_loops: int = 0
+    timings: deque[Interval] = field(default_factory=lambda: deque(maxlen=_MOST_TIMINGS))
 
 
 class Tally:
     def __init__(self) -> None:
-        self.tuning_seconds = 0.0
-        self.stopwatch = Stopwatch()
-        self._rows: dict[tuple[str, ...], Row] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self.tuning_seconds = self._loop_seconds = 0.0
+        self.latest_timing: Interval | None = None
+        self._loops = 0  # that are under way
+        self._rows: dict[tuple[str, ...], _RowCount] = {}
+        self._layers: dict[tuple[str, int | None, str], _Count] = {}
         self._notes: dict[str, None] = {}
 
     def note(self, text: str, warn: bool = False) -> None:
@@ -32,51 +76,71 @@ class Tally:
             if warn:
                 _log.warning("attnswitch: %s", text)
 
-    def row(self, call: Call, layout: Layout, component: str, candidate: Candidate, refused: Mapping[str, str]) -> Row:
-        """The row that counts such calls on this candidate."""
-        q, route = call.q, candidate.route.name if candidate.route else STOCK
+    def label(self, call: Call, layout: Layout, component: str, by: Candidate, refused: Mapping[str, str]) -> Label:
+        q, (backend, route) = call.q, (by.route.family, by.route.name) if by.route else (STOCK, STOCK)
         shape, kind, options = [*q.shape[:3], call.k.shape[2], q.shape[3]], "", ""
         if call.k.shape[1]:
             spec = kinds.spec_of(call, layout)
             kind, options = kinds.key_of(call, layout, spec), kinds.option_words(call, spec)
         # Each size gets a row, but not each length of padded text or packed batch, and not without end.
-        merged = call.offsets or len(self._rows) >= _MOST_ROWS
-        size = "" if merged else str(shape[: 4 if call.mask is None else 3])
-        backend = candidate.route.family if candidate.route else STOCK
-        fresh = Row(backend, layout.form, 0, route, shape, dtype_name(q.dtype), str(q.device), options)
-        row = self._rows.setdefault((component, kind, size, str(q.device), route, candidate.reason), fresh)
-        row.shape, row.live, row.gain, row.reason = shape, layout.live, candidate.gain, candidate.reason
-        row.component = component
-        row.refused.update({name: why for name, why in refused.items() if name != route})
-        return row
+        size = "" if call.offsets or len(self._rows) >= _MOST_ROWS else str(shape[: 4 if call.mask is None else 3])
+        others = {name: why for name, why in refused.items() if name != route}
+        about = dtype_name(q.dtype), str(q.device), options, layout.live, by.gain, by.reason, others, component
+        return Label(
+            (component, kind, size, str(q.device), route, by.reason), Row(backend, layout.form, 0, route, shape, *about)
+        )
 
-    def start_call(self, signature: Hashable, call: Call) -> None:
-        self.stopwatch.start_call(signature, call.q.device, self.tuning_seconds)
+    def count(
+        self, label: Label, context: Context, timing: Interval | None = None,
+        live: float | None = None, error: float | None = None, density: float | None = None,
+    ) -> None:  # fmt: skip
+        count = self._rows.get(label.key) or self._rows.setdefault(label.key, _RowCount())
+        count.add(error, density)
+        count.row, count.live = label.row, label.row.live if live is None else live
+        count.in_loops += self._loops > 0
+        self.latest_timing = timing
+        if timing is not None:
+            timing.stop()
+            count.timings.append(timing)
+        key = context.layer, context.step, label.row.route
+        if (cell := self._layers.get(key)) is None and len(self._layers) < _MOST_LAYER_ROWS:
+            cell = self._layers[key] = _Count()
+        if cell is not None:
+            cell.add(error, density)
 
-    def count(self, row: Row) -> None:
-        """Ends the call that this thread started."""
-        row.count += 1
-        self.stopwatch.stop_call(row, self.tuning_seconds)
+    def needs_timing(self, label: Label) -> bool:
+        """Whether such a call should still come through the router, where it can be timed."""
+        return (count := self._rows.get(label.key)) is None or count.calls < _FEWEST_TIMINGS
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
         """Around a sampling loop, whose time attention's share is taken of."""
-        self.stopwatch.start_loop(list(self._rows.values()), self.tuning_seconds)
-        yield
-        self.stopwatch.stop_loop(list(self._rows.values()), self.tuning_seconds)
+        start, tuning = time.perf_counter(), self.tuning_seconds
+        self._loops += 1
+        try:
+            yield
+        finally:
+            self._loops = max(0, self._loops - 1)
+        for device in {count.row.device for count in list(self._rows.values()) if count.row}:
+            if device.startswith("cuda"):
+                torch.cuda.synchronize(device)  # once a generation, whose result is about to be read anyway
+        self._loop_seconds += time.perf_counter() - start - (self.tuning_seconds - tuning)
 
     def report(self) -> Report:
-        rows, watch = [], self.stopwatch
-        for row in list(self._rows.values()):
-            if row.count:
-                rows.append(copy.deepcopy(row))
-                rows[-1].seconds, rows[-1].sampling_count = watch.seconds_a_call(row), watch.loop_counts[id(row)]
-        sampling = watch.loop_seconds or None
-        return Report(rows, list(self._notes), tuning_seconds=self.tuning_seconds, sampling_seconds=sampling)
+        rows = [
+            replace(
+                count.row, count=count.calls, live=count.live, error=count.error, density=count.density,
+                seconds=_seconds_a_call(count), sampling_count=count.in_loops,
+            )
+            for count in list(self._rows.values())
+            if count.row
+        ]  # fmt: skip
+        layers = [LayerRow(*key, cell.density, cell.error, cell.calls) for key, cell in list(self._layers.items())]
+        sampling = self._loop_seconds or None
+        return Report(rows, list(self._notes), {}, self.tuning_seconds, sampling_seconds=sampling, layers=layers)
 
-    def reset(self) -> None:
-        for row in list(self._rows.values()):
-            row.count, row.density, row.error = 0, None, None
-        self._notes.clear()
-        self.stopwatch.reset()
-        self.tuning_seconds = 0.0
+
+def _seconds_a_call(count: _RowCount) -> float | None:
+    times = [interval.seconds() for interval in list(count.timings)]
+    # Dense calls of a row cost the same, so an outlier is noise. Sparse ones differ from layer to layer.
+    return (statistics.fmean if count.density else statistics.median_low)(times) if times else None

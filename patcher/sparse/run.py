@@ -1,6 +1,7 @@
 """Runs a lowered call sparse: each long block of it, a few heads at a time, and all the rest dense."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import filterfalse, groupby
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from torch import Tensor
 from ..backends.base import BlockKernel
 from ..call import Call
 from ..execution import gather, strategies
-from ..execution.offers import FEWEST_SPARSE_TOKENS, Route
+from ..execution.offers import FEWEST_SPARSE_TOKENS
 from ..execution.pieces import Place, fill, new_output, take
+from ..execution.strategies import KernelRoute
 from ..masks.layout import NONE, Block, Layout, count, positions
 from . import methods, outliers
 from .methods import Heads, Outcome
@@ -27,13 +29,13 @@ class Result(NamedTuple):
     dense_share: float = 1.0  # of the long blocks' heads
 
 
-def block_kernel(route: Route) -> BlockKernel:
+def block_kernel(route: KernelRoute) -> BlockKernel:
     return route.backend.blocks or partial(gather.attend, route.backend)
 
 
-def dense_on(route: Route) -> Dense:
+def dense_on(route: KernelRoute) -> Dense:
     """The route's backend and cast, for a part of a call that has no mask."""
-    plain = route._replace(strategy="dense" if route.backend.dense else "fused")
+    plain = replace(route, strategy="dense" if route.backend.dense else "fused")
     return lambda part: strategies.run(plain, part, NONE)
 
 
@@ -60,7 +62,7 @@ def piece(call: Call, block: Block, heads: slice) -> Call:
     return Call(q, k, v, None, call.options)
 
 
-def heads_at_once(route: Route, call: Call, block: Block) -> int:
+def heads_at_once(route: KernelRoute, call: Call, block: Block) -> int:
     """How many heads of the block fit in the workspace together."""
     tokens = count(block.items) * (count(block.queries) + count(block.keys))
     size = max(call.q.shape[3], call.v.shape[3])
@@ -71,7 +73,7 @@ def heads_at_once(route: Route, call: Call, block: Block) -> int:
     return call.head_step(min(call.q.shape[1], max(1, methods.bytes_at_once(call.q.device) // each)))
 
 
-def as_heads(route: Route, part: Call, out: Tensor, splits: tuple[outliers.Split, outliers.Split]) -> Heads:
+def as_heads(route: KernelRoute, part: Call, out: Tensor, splits: tuple[outliers.Split, outliers.Split]) -> Heads:
     q, k, v = (x[0].to(route.cast or x.dtype) for x in (part.q, part.k, part.v))
     if len(k) < len(q):
         k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
@@ -86,16 +88,18 @@ def splits_of(call: Call, block: Block) -> tuple[outliers.Split, outliers.Split]
     return of_q, of_q if part.q.shape[2] == part.k.shape[2] else outliers.find(part.k[0])
 
 
-def method(route: Route) -> Callable[[Heads, float, float], list[Outcome | None]]:
+def method(route: KernelRoute) -> Callable[[Heads, float, float], list[Outcome | None]]:
     if route.backend.sparse:
         return partial(methods.on_sparse_kernel, route.backend.sparse)
     return partial(methods.on_block_lists, block_kernel(route))
 
 
 @torch.no_grad()
-def run(route: Route, call: Call, layout: Layout, dense: Route | Dense, budget: float, densest: float) -> Result:
+def run(
+    route: KernelRoute, call: Call, layout: Layout, dense: KernelRoute | Dense, budget: float, densest: float
+) -> Result:
     """Runs the call within the budget. `dense` runs the heads that would need a density above `densest`."""
-    attend, exactly = method(route), dense_on(dense) if isinstance(dense, Route) else dense
+    attend, exactly = method(route), dense_on(dense) if isinstance(dense, KernelRoute) else dense
     out, outcomes, dense_parts = new_output(call.q, call.v.shape[3]), [], []
     for block in long_blocks(call, layout):
         splits, step = splits_of(call, block), heads_at_once(route, call, block)

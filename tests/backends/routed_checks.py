@@ -7,10 +7,9 @@ from attnswitch.patcher import device as devices
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.errors import BackendUnavailable
-from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.execution import kinds, strategies
 from attnswitch.patcher.execution.offers import chain, offers
 from attnswitch.patcher.masks.lowering import lower
-from attnswitch.patcher.routing import kinds
 from exact import exact, exact_varlen, tensors
 
 from .adapter_checks import ADAPTERS, SCALE, assert_near, compare

@@ -19,7 +19,6 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 def new_process():
     proof._proofs.clear()
-    proof._early.clear()
 
 
 @pytest.fixture
@@ -41,7 +40,6 @@ def children(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: launcher.opened is True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(proof, "_proofs", {})
-    monkeypatch.setattr(proof, "_early", {})
     return launcher
 
 
@@ -61,6 +59,14 @@ def test_patching_proves_in_one_child_says_so_and_starts_no_cuda(children, caplo
     new_process()
     children.opened = False
     attnswitch.patch(Attend(), precision="fast")
+    assert children.call_count == 2
+
+
+def test_another_card_in_the_same_slot_is_tested_again(children, monkeypatch):
+    children.opened = True
+    for name in ("RTX 4090", "RTX 4090", "RTX 5090"):
+        monkeypatch.setattr(devices, "describe", lambda _, name=name: card(name, "flash2"))
+        proof.prove("flash2", GPU)
     assert children.call_count == 2
 
 

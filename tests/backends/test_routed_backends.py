@@ -6,8 +6,10 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.context import Host
+from attnswitch.patcher.checks.checker import Checker
+from attnswitch.patcher.context import Context, Host, Run
 from attnswitch.patcher.errors import BackendUnavailable
+from attnswitch.patcher.execution.stock import Stock
 from attnswitch.patcher.masks.layout import NONE
 from attnswitch.patcher.routing import tuner
 from backends import routed_checks as checks
@@ -94,7 +96,7 @@ def test_timing_stock_leaves_no_cudnn_plan_for_the_models_own_backward_pass():
     call, upstream = Call(*inputs, None, Options(0.1)), tensors(2, 2, 24, 24, 64, torch.float16, seed=1)[0].contiguous()
     hopper = card("H100", torch=(2, 13))
     with posing_as(hopper):
-        tuner.tune(call, NONE, [], Host(stock, lambda _: "cudnn"), hopper)
+        tuner.tune(call, NONE, [Stock(Host(stock, lambda _: "cudnn"))], hopper, Checker(None), Context(Run()))
         found = torch.autograd.grad(stock(call), inputs, upstream)
     for actual, wanted in zip(found, torch.autograd.grad(exact(*inputs, scale=0.1), inputs, upstream), strict=True):
         assert_near(actual, wanted)

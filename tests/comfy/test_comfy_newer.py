@@ -69,7 +69,7 @@ def test_beside_cores_sparse_node_the_verdict_is_of_the_calls_that_it_passes_on(
 def test_a_call_that_skips_the_router_is_not_added_to_the_time_of_an_earlier_one(comfy):
     graph = workflow("flux", ("TinyWork", {}), ("NewerLayers", {"kernel": "int8"}), switch("stock"), steps=5, size=64)
     work = run(comfy, graph).state["work"]
-    assert work["stopwatch.extend_call"] == work["router.attend"] < work["attention.attend"]
+    assert work["router.extend_timing"] == work["router.attend"] < work["attention.attend"]
 
 
 def test_a_race_is_against_the_checkpoints_choice(comfy):

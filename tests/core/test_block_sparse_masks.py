@@ -10,10 +10,9 @@ import torch
 from attnswitch.bench.measure import with_peak_memory
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Options, from_sdpa
-from attnswitch.patcher.execution import block_sparse
-from attnswitch.patcher.execution.offers import Route
+from attnswitch.patcher.execution import block_sparse, kinds
+from attnswitch.patcher.execution.strategies import KernelRoute
 from attnswitch.patcher.masks.lowering import lower
-from attnswitch.patcher.routing import kinds
 from exact import assert_exact, exact, tensors
 from fakes import Attend
 from triton_kernel.block_cases import block_mask, draw_masked_call
@@ -99,7 +98,7 @@ def test_copies_keep_to_the_workspace():
     for head in range(4):
         mask[0, head, 64 * head : 64 * head + 64, :16] = True
     layout = lower(call := call_of(q, q, q, mask))
-    route = Route(BACKENDS["cpu"], "gather")
+    route = KernelRoute(BACKENDS["cpu"], "gather")
     out, peak_mb = with_peak_memory(lambda: block_sparse.run(route, call, layout.pattern), q.device)
     assert peak_mb - out.nbytes / 2**20 < 256
     assert_exact(out[-1, :, ::64, 0], torch.eye(4, 16))

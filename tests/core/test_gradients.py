@@ -12,7 +12,7 @@ from attnswitch.patcher.backends import BACKENDS, chunked
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.checks import reference
 from attnswitch.patcher.execution import strategies
-from attnswitch.patcher.execution.offers import Route
+from attnswitch.patcher.execution.strategies import KernelRoute
 from attnswitch.patcher.masks.lowering import lower
 from exact import assert_exact, exact, tensors
 from fakes import REAL, keep
@@ -113,7 +113,9 @@ def test_the_check_sees_a_fault_that_only_torchs_fused_kernel_shares():
     call = from_sdpa(*leaves(tensors(1, 4, 96, 96, 16)), left_padded_causal(), Options(0.25), False)[0]
     call = replace(call, math_gradients=True)
     assert not reference.judge_gradients(call, REAL(*call.tensors, call.options)).exact
-    assert reference.judge_gradients(call, strategies.run(Route(BACKENDS["cpu"], "dense"), call, lower(call))).exact
+    assert reference.judge_gradients(
+        call, strategies.run(KernelRoute(BACKENDS["cpu"], "dense"), call, lower(call))
+    ).exact
 
 
 def test_ordinary_scores_keep_the_fused_backward_pass():

@@ -6,7 +6,8 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher.routing import kinds, mask_reads
+from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.routing import steps
 from exact import assert_exact, exact, tensors
 from fakes import Attend, keep, racing, rows
 from families import build, output
@@ -45,11 +46,11 @@ def patch():
         yield model, attnswitch.patch(model)
 
 
-def sample(model, handle, *masks, steps=3):
+def sample(model, handle, *masks, total=3):
     """Each step's waits, and the last outputs."""
     counts = []
-    for step in range(steps):
-        handle.set_step(step, steps)
+    for step in range(total):
+        handle.set_step(step, total)
         with waits() as seen:
             outputs = [model(*INPUTS, mask[:]) for mask in masks for _ in range(LAYERS)]
         counts.append(len(seen))
@@ -108,14 +109,14 @@ def test_outside_a_sampling_loop_each_masked_call_waits_once_and_no_other_does(p
         assert len(seen) == expected
 
 
-def test_a_real_model_in_a_plain_loop_stops_waiting_once_stock_has_won():
+def test_a_real_model_in_a_plain_loop_waits_only_for_its_timestep_once_stock_has_won():
     model, inputs = build("pixart")
 
     def generate(timesteps):
         counts = []
-        for _ in timesteps:
+        for t in timesteps:
             with waits() as seen:
-                output(model, inputs)
+                output(model, {**inputs, "timestep": torch.tensor([t, t])})
             counts.append(len(seen))
         return counts
 
@@ -123,15 +124,18 @@ def test_a_real_model_in_a_plain_loop_stops_waiting_once_stock_has_won():
     with mock.patch.object(kinds, "is_small", return_value=False), racing({"stock": 0.1}, others=10.0):
         attnswitch.patch(model)
         generate([3, 2, 1])
-        assert [own - theirs for own, theirs in zip(generate([3, 2, 1]), stock, strict=True)] == [2, 0, 0]
+        assert [own - theirs for own, theirs in zip(generate([3, 2, 1]), stock, strict=True)] == [
+            3,
+            1,
+            1,
+        ]  # the timestep
 
 
 def test_a_step_that_never_ends_keeps_no_growing_record(patch):
     model, handle = patch
     handle.set_step(0, 2)
     masks = [SHORT.clone() for _ in range(9)]
-    with mock.patch.object(mask_reads, "_MOST_KNOWN", 3):
+    with mock.patch.object(steps, "_MOST_IN_STEP", 3):
         for mask in masks:
             model(*INPUTS, mask)
-    context = handle.router.context()
-    assert 0 < len(mask_reads.MaskReads.of(context).known(context)) <= 4
+    assert 0 < len(handle.router.steps.run.in_step) <= 5

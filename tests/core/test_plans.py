@@ -12,10 +12,11 @@ import pytest
 import torch
 from attnswitch.patcher import settings
 from attnswitch.patcher.device import describe
-from attnswitch.patcher.routing import kinds, policy, tuner
-from attnswitch.patcher.routing.plan import Choice
+from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.plan import Choice
+from attnswitch.patcher.routing import policy, tuner
 from attnswitch.patcher.routing.router import Router
-from exact import assert_exact, exact, tensors
+from exact import assert_exact, exact, scene, tensors
 from fakes import Attend, keep, racing, rows
 from families import sd_pipeline
 
@@ -46,6 +47,17 @@ def test_a_version_1_plan_loads_however_windows_saved_it(tmp_path, encoding):
     (tmp_path / "plan.json").write_text(VERSION_1, encoding, newline="\r\n")
     _, handle = run(plan=str(tmp_path / "plan.json"))
     assert [(row.route, row.reason, row.gain) for row in handle.report().calls] == [("cpu/split", "pinned", 4.0)]
+
+
+def test_a_version_2_plan_as_first_written_opens_whole_and_pins_sparse_attention():
+    data = json.loads((Path(__file__).parent / "plan-v2.json").read_text().replace("HARDWARE", HERE))
+    assert attnswitch.Plan.from_dict(data).to_dict() == data
+    handle = attnswitch.patch(model := Attend(), plan=attnswitch.Plan.from_dict(data))
+    for step in range(3):
+        handle.set_step(step, 3)
+        model(*scene(1, 1, 4096, 16))
+    assert [(row.route, row.count) for row in handle.report().calls] == [("stock", 2), ("cpu/sparse", 1)]
+    assert handle.report().notes == []
 
 
 def test_calls_that_a_pinned_plan_lacks_stay_on_stock():
@@ -140,7 +152,16 @@ def test_a_plan_alone_repeats_its_run(tmp_path, monkeypatch, options, backend):
     assert settings.parse(plan=pinned.plan).arguments == handle.router.settings.arguments
 
 
-@pytest.mark.parametrize("asked", [{}, {"sparse_share": (0.3, 0.9)}, {"fast_steps": (2, None)}, {"error_budget": 0.2}])
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {},
+        {"sparse_share": (0.3, 0.9)},
+        {"fast_steps": (2, None)},
+        {"error_budget": 0.2},
+        {"fast_steps": (None, -1), "exact_layers": "a.*", "exact_tokens": [(0, 9), (-4, None)]},
+    ],
+)
 def test_a_plan_keeps_the_sparse_settings(asked):
     saved = settings.parse(precision="sparse", **asked)
     plan = attnswitch.Plan.from_dict(json.loads(json.dumps(Router(saved).plan.to_dict())))
@@ -206,12 +227,12 @@ def test_an_unused_entry_is_reported():
 
 
 @pytest.mark.parametrize("route,why", [("flash/split", "NVIDIA"), ("cpu/varlen", "no such"), ("new/split", "no such")])
-def test_a_pinned_route_that_is_not_on_offer_is_reported(route, why, caplog):
+def test_a_pinned_route_that_is_not_available_is_reported(route, why, caplog):
     out, handle = run(plan=attnswitch.Plan.from_dict(json.loads(VERSION_1.replace("cpu/split", route))))
     assert_exact(out, exact(*INPUTS))
     (note,), (row,) = handle.report().notes, handle.report().calls
-    assert f"pins {route}, which is not on offer" in note and why in note and note in caplog.text
-    assert row.backend == "stock" and "not on offer" in row.reason
+    assert f"pins {route}, which is not available" in note and why in note and note in caplog.text
+    assert row.backend == "stock" and "not available" in row.reason
 
 
 def test_plans_of_several_patches_merge_into_one():

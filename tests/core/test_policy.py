@@ -3,10 +3,10 @@
 import pytest
 import torch
 from attnswitch.patcher.backends import BACKENDS
-from attnswitch.patcher.execution.offers import Route
+from attnswitch.patcher.execution.strategies import KernelRoute
 from attnswitch.patcher.masks.layout import NONE, Layout
+from attnswitch.patcher.plan import Choice
 from attnswitch.patcher.routing import policy
-from attnswitch.patcher.routing.plan import Choice
 from attnswitch.patcher.routing.policy import Facts, Policy
 from attnswitch.patcher.settings import Settings
 
@@ -18,7 +18,7 @@ WRONG = {"stock_is_wrong": True, "stock_is_unsafe": True}
 
 def route(name):
     backend, strategy, *cast = name.split("/")
-    return Route(BACKENDS[backend], strategy, *(getattr(torch, dtype) for dtype in cast))
+    return KernelRoute(BACKENDS[backend], strategy, *(getattr(torch, dtype) for dtype in cast))
 
 
 def case(chain, races=(), *, asked=(), offered=EXACT, winners=(), facts=(), **settings):
@@ -29,6 +29,12 @@ def case(chain, races=(), *, asked=(), offered=EXACT, winners=(), facts=(), **se
 ALL = [FLASH, CUDNN, STOCK]
 CASES = {
     "a winner goes first": case([CUDNN, STOCK, *EXACT], [ALL], winners=[CUDNN]),
+    "the fastest fallback comes first": case(
+        [STOCK, CUDNN, FLASH, CHUNKED], [ALL], winners=[Choice(STOCK, seconds={FLASH: 2, CUDNN: 1})]
+    ),
+    "a quantised stock by name keeps exact routes": case(
+        [STOCK, *EXACT], asked=("stock",), strict=True, facts={"stock_is_exact": False}
+    ),
     "stock wins": case([STOCK, *EXACT], [ALL], winners=[STOCK]),
     "a plan lacks the call": case([STOCK, *EXACT], [ALL], winners=[None]),
     "the winner is not on offer": case([STOCK, *EXACT], [ALL], winners=["flash3/dense"]),
@@ -107,7 +113,7 @@ def test_the_fallback_chain(settings, facts, offered, winners, chain, races):
 )
 def test_which_calls_need_no_look_at_their_mask(asked, facts, reason):
     found = policy.stays_on_stock(Settings(asked), Facts(**facts))
-    assert reason in found if reason else not found
+    assert reason in found if reason else found is None
 
 
 @pytest.mark.parametrize(
@@ -134,3 +140,13 @@ def test_one_timing_settles_how_much_a_mask_must_hide():
     assert 0.6 < up_to(0.3, 0.03) < 0.95  # a long prompt still gains, and a full one does not
     assert 0.7 < up_to(1.1, 0.99) < 0.99  # it lost now, and would win with a shorter prompt
     assert up_to(0.5, 0.99) == 1  # a faster kernel wins whatever is hidden
+
+
+@pytest.mark.parametrize(
+    "seconds,density,winner,up_to",
+    [(0.4, 0.1, "a/sparse", 0.5), (0.95, 0.08, STOCK, 1), (0.97, 0.25, "a/sparse", 0.18), (1.2, 0.25, STOCK, 1)],
+)
+def test_sparse_attention_needs_a_clear_gain_at_a_usual_density(seconds, density, winner, up_to):
+    times = {STOCK: 1.0, "a/sparse": seconds, "b/sparse": 2 * seconds}
+    choice = policy.decide_sparse(STOCK, times, {"a/sparse": density, "b/sparse": density}, {})
+    assert (choice.route, choice.up_to) == (winner, pytest.approx(up_to))

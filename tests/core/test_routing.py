@@ -2,6 +2,7 @@ import logging
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -12,7 +13,7 @@ import torch
 from attnswitch.bench.measure import with_peak_memory
 from attnswitch.patcher import torch_private
 from attnswitch.patcher.device import EXAMPLES
-from attnswitch.patcher.execution import strategies
+from attnswitch.patcher.execution import slices, strategies
 from attnswitch.patcher.execution.offers import stock_hazard
 from attnswitch.patcher.masks import recent
 from attnswitch.patcher.routing import tuner
@@ -134,20 +135,26 @@ def test_a_kernel_with_wrong_gradients_is_not_used_for_training():
     assert "gradients" in attnswitch.report().calls[0].refused["flash/dense"]
 
 
-def test_running_out_of_memory_falls_back_and_is_forgiven():
-    inputs, failures = tensors(1, 2, 32, 32, 8), [torch.OutOfMemoryError("CUDA out of memory")]
+@pytest.mark.parametrize("room,route,heads", [(2, "flash", [8, 2, 2, 2, 2]), (1, "flash", None), (0, "chunked", None)])
+def test_short_of_memory_the_fast_kernel_gets_a_few_heads_at_a_time_and_is_forgiven(room, route, heads):
+    inputs, tried = tensors(2, 8, 32, 32, 8, key_heads=4), []
 
-    def cramped(*arguments):
-        if failures:
-            raise failures.pop()
-        return REAL(*arguments)
+    def cramped(q, *rest):
+        tried.append(q.shape[1])
+        if q.shape[1] > room:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return REAL(q, *rest)
 
     with backend_as("flash", cramped):
-        for _ in range(2):
-            assert_exact(attnswitch.attention(*inputs, backend="flash"), exact(*inputs))
-    report = attnswitch.report()
-    assert rows(report) == [("chunked", "none", 1), ("flash", "none", 1)]
-    assert report.calls[0].reason == "flash/dense ran out of memory"
+        out = attnswitch.attention(*inputs, keep(32, 20, 20), enable_gqa=True, backend="flash")
+        assert_exact(out, exact(*inputs, keep(32, 20, 20)))
+        assert out.stride() == Attend()(*inputs, enable_gqa=True).stride() and heads in (None, tried)
+        (row,) = (report := attnswitch.report(reset=True)).calls
+        assert (row.backend, row.count) == (route, 1)
+        assert "a few heads at a time" in report.notes[0] if room else row.reason == "flash/split ran out of memory"
+        room = 8
+        attnswitch.attention(*inputs, keep(32, 20, 20), enable_gqa=True, backend="flash")
+    assert rows(attnswitch.report()) == [("flash", "padding", 1)]
 
 
 class InterruptProcessingException(Exception):
@@ -282,20 +289,14 @@ def test_two_threads_that_meet_one_failing_kernel_both_get_their_result():
 
 
 @pytest.mark.parametrize("backend", ["auto", "cpu"])
-def test_a_bug_of_ours_is_not_blamed_on_the_kernel_or_cached_and_keeps_its_traceback(backend, cache, caplog):
+def test_a_route_that_raises_keeps_its_traceback_and_is_tried_again_within_the_hour(backend, caplog):
     inputs = tensors(*SHAPE)
-    with mock.patch.object(strategies, "_heads_at_once", lambda *_: None):
-        assert_exact(attnswitch.attention(*inputs, SPARSE, backend=backend), exact(*inputs, SPARSE))
-    assert "attnswitch's own code raised TypeError" in attnswitch.report().calls[0].refused["cpu/split"]
+    with mock.patch.object(strategies, "_heads_at_once", lambda *_: None), caplog.at_level("DEBUG", "attnswitch"):
+        handle = attnswitch.patch(model := Attend(), backend)
+        assert_exact(model(*inputs, SPARSE), exact(*inputs, SPARSE))
+    assert "it raised TypeError" in handle.report().calls[0].refused["cpu/split"]
     assert "Traceback" in caplog.text and "strategies.py" in caplog.text
-    assert not list(cache.glob("plan*"))
-
-
-def test_a_kernels_own_error_is_the_kernels_whatever_its_type(caplog):
-    with backend_as("flash", lambda q, *rest: q.missing):
-        attnswitch.attention(*tensors(1, 2, 8, 8, 8), backend="flash")
-    assert attnswitch.report().calls[0].refused["flash/dense"].startswith("it raised AttributeError")
-    assert "Traceback" not in caplog.text
+    assert all(c.expires < time.time() + 3601 for choices in handle.plan.choices.values() for c in choices.values())
 
 
 def test_stock_takes_part_where_its_fused_kernel_shares_key_heads():
@@ -344,7 +345,7 @@ def test_running_out_of_memory_while_reading_a_mask_costs_only_that_calls_gain(b
 
 def test_running_out_of_memory_while_cutting_a_slice_leaves_the_call_to_stock(cache):
     inputs = tensors(*SHAPE)
-    with mock.patch.object(tuner, "_slice", side_effect=torch.OutOfMemoryError()):
+    with mock.patch.object(slices, "cut", side_effect=torch.OutOfMemoryError()):
         assert torch.equal(attnswitch.attention(*inputs, SPARSE), Attend()(*inputs, SPARSE))
     assert "memory ran out" in attnswitch.report().notes[0]
     assert not list(cache.glob("plan*"))

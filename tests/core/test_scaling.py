@@ -14,7 +14,7 @@ from attnswitch.cli.main import main
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.execution import strategies
-from attnswitch.patcher.execution.offers import Route
+from attnswitch.patcher.execution.strategies import KernelRoute
 from attnswitch.patcher.masks.lowering import lower
 from exact import tensors
 from fakes import keep
@@ -49,7 +49,7 @@ def written(route, call, backward=True):
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("axis", scaling.AXES)
 def test_ten_times_the_call_writes_about_ten_times_the_bytes(axis, backward):
-    route = Route(BACKENDS["cpu"], "split")
+    route = KernelRoute(BACKENDS["cpu"], "split")
     small, large = (written(route, scaling.AXES[axis](n).case(axis, CPU).call, backward) for n in (1, 10))
     assert large < (1.5 if axis == "blocks" else 12) * small  # more blocks cut up the same tensors
 
@@ -68,7 +68,7 @@ def holes(batch):
 @pytest.mark.parametrize("make", [padded_queries_and_keys, holes])
 def test_dead_rows_and_gathers_are_linear_too(make, strategy):
     backend = replace(BACKENDS["cpu"], varlen=lambda q, k, v, *_: q + k.sum(0) + v.sum(0))  # only sizes matter here
-    small, large = (written(Route(backend, strategy), make(batch)) for batch in (6, 60))
+    small, large = (written(KernelRoute(backend, strategy), make(batch)) for batch in (6, 60))
     assert large < 13 * small
 
 
@@ -76,14 +76,14 @@ def test_taking_a_few_heads_at_a_time_is_linear():
     mask = (torch.arange(40) % 3 > 0).view(1, 1, 1, 40)
     calls = (Call(*tensors(1, heads, 40, 40, 8), mask, Options(1.0)) for heads in (4, 40))
     with mock.patch.object(strategies, "WORKSPACE_BYTES", 1):
-        small, large = (written(Route(BACKENDS["cpu"], "split"), call) for call in calls)
+        small, large = (written(KernelRoute(BACKENDS["cpu"], "split"), call) for call in calls)
     assert large < 12 * small
 
 
 def test_blocks_that_share_keys_do_not_all_hold_their_gradients_at_once():
     inputs = [x.requires_grad_() for x in tensors(1, 2, 512, 512, 32)]
     call = Call(*inputs, frame_causal(64)((1, 2, 512, 512, 32), CPU), Options(1.0))
-    out = strategies.run(Route(BACKENDS["cpu"], "split"), call, lower(call))
+    out = strategies.run(KernelRoute(BACKENDS["cpu"], "split"), call, lower(call))
     _, peak_mb = with_peak_memory(lambda: torch.autograd.grad(out, inputs, out.detach()), CPU)
     assert peak_mb * 2**20 < 12 * inputs[0].nbytes  # all of them would be 65 times
 

@@ -1,6 +1,3 @@
-import contextlib
-import types
-from fractions import Fraction
 from functools import partial
 from unittest import mock
 
@@ -14,28 +11,13 @@ from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.execution import gather
 from attnswitch.patcher.execution.offers import sparse_offers
-from attnswitch.patcher.sparse import methods, outliers, race, regrouping, run
-from exact import assert_exact, exact, tensors
+from attnswitch.patcher.sparse import methods, outliers, regrouping
+from exact import assert_exact, exact, scene, tensors
 from fakes import REAL, Attend, backend_as, keep
 from standins import card
 
 BUDGET = 0.10
 sparse = partial(attnswitch.attention, backend="cpu", precision="sparse")
-
-
-def scene(batch, heads, tokens, size, dtype=torch.float32, key_heads=None, seed=0):
-    """Tokens scattered over a plane, in no order, that attend to their neighbours, as in a trained model."""
-    generator = torch.Generator().manual_seed(seed)
-    key_heads = key_heads or heads
-
-    def normal(*shape):
-        return torch.randn(shape, generator=generator)
-
-    angles = torch.rand(batch, 1, tokens, 2, generator=generator) @ (5 * normal(key_heads, 2, size // 2))
-    waves = torch.cat([angles.sin(), angles.cos()], 3)
-    k, v = (waves * 4.5 / size**0.25 + 0.1 * normal(*waves.shape), waves.flip(3) + 0.7 * normal(*waves.shape))
-    q = waves.repeat_interleave(heads // key_heads, 1) * 4.5 / size**0.25 + 0.1 * normal(batch, heads, tokens, size)
-    return [x.transpose(1, 2).contiguous().to(dtype).transpose(1, 2) for x in (q, k, v)]
 
 
 def errors(out, expected):
@@ -108,18 +90,6 @@ def test_a_head_without_structure_runs_dense_beside_the_others():
     inputs[0][:, 0] = inputs[0][:, 1].flip(1)
     found = errors(sparse(*inputs, enable_gqa=True), exact(*inputs))
     assert (found[:2] < 1e-5).all() and (found[2:] > 1e-2).all() and (found[2:] <= BUDGET).all()
-
-
-def test_noise_runs_dense_soon_stops_trying_and_holds_no_other_call_back():
-    noise = tensors(1, 1, 2048, 2048, 32)
-    with mock.patch.object(run, "run", wraps=run.run) as attempts:
-        for _ in range(30):
-            out = sparse(*noise)
-    assert_exact(out, exact(*noise))
-    assert attempts.call_count == 2
-    assert "too little structure" in attnswitch.report().calls[0].reason
-    sparse(*scene(1, 1, 2048, 32))
-    assert [row.count for row in sparse_rows()] == [1]
 
 
 @pytest.mark.parametrize("count,first,spread", [(7, True, 1.0), (160, False, 1.0), (300, True, 0.1), (77, False, 0.01)])
@@ -213,89 +183,6 @@ def test_a_kernel_that_picks_its_own_blocks_is_held_to_the_budget():
         found = errors(sparse(*inputs, backend="sol", strict=True), exact(*inputs))
     assert asked == [(2, 0.08), (1, 0.3)]
     assert found.tolist() == pytest.approx([0.05, 0.0667], rel=0.02)
-
-
-@pytest.mark.parametrize("options,expected", [({}, 8), ({"fast_steps": (0, None)}, 10), ({"fast_steps": (5, 8)}, 3)])
-def test_the_first_fifth_of_the_steps_is_left_alone(options, expected):
-    model, inputs = Attend(), scene(1, 1, 2048, 8)
-    handle = attnswitch.patch(model, "cpu", "sparse", **options)
-    for step in range(10):
-        handle.set_step(step, 10)
-        model(*inputs)
-    assert [row.count for row in sparse_rows(handle.report())] == [expected]
-
-
-def test_steps_that_are_given_replace_a_plans_share_of_steps(tmp_path):
-    attnswitch.patch(model := Attend(), "cpu", "sparse").save_plan(tmp_path / "plan.json")
-    handle = attnswitch.patch(model, plan=tmp_path / "plan.json", fast_steps=(0, None))
-    handle.set_step(0, 10)
-    model(*scene(1, 1, 2048, 8))
-    assert sparse_rows(handle.report())
-
-
-def test_the_report_says_when_a_fifth_of_the_steps_cannot_be_counted():
-    handle = attnswitch.patch(model := Attend(), "cpu", "sparse")
-    for step in range(2):
-        handle.set_step(step)
-        model(*scene(1, 1, 2048, 8))
-    first, second = handle.report().calls
-    assert "number of steps is unknown" in first.reason and second.sparse
-
-
-@pytest.mark.parametrize("component", ["vae", "audio_vae", "vqvae", "movq"])
-def test_an_autoencoder_stays_dense_under_any_name(component):
-    model, inputs = Attend(), scene(1, 1, 2048, 8)
-    handle = attnswitch.patch(types.SimpleNamespace(components={component: model}), "cpu", "sparse")
-    assert_exact(model(*inputs), exact(*inputs))
-    assert "VAE stays dense" in handle.report().calls[0].reason
-
-
-def test_a_budget_is_any_real_number_and_no_bool():
-    assert (
-        attnswitch.patch(Attend(), precision="sparse", error_budget=Fraction(1, 4)).plan.settings["error_budget"]
-        == 0.25
-    )
-    for bad in (True, 0, 10, torch.nan, "0.1"):
-        with pytest.raises(attnswitch.InputError, match="above 0 and up to 1"):
-            sparse(*scene(1, 1, 8, 8), error_budget=bad)
-
-
-@contextlib.contextmanager
-def race_won_by(winner):
-    with mock.patch.object(race, "decide", lambda dense, fixed, listed: (winner if winner in fixed else None, 0.5)):
-        yield
-
-
-@pytest.mark.parametrize("winner", ["cpu/sparse", "chunked/sparse", None])
-def test_auto_follows_the_race_and_a_plan_repeats_it(winner, tmp_path):
-    model, inputs = Attend(), scene(1, 1, 2048, 16)
-    with race_won_by(winner), attnswitch.patch(model, precision="sparse") as handle:
-        out = model(*inputs)
-    assert [row.route for row in sparse_rows(handle.report())] == [winner] * bool(winner)
-    assert errors(out, exact(*inputs)) <= BUDGET
-    handle.save_plan(tmp_path / "plan.json")
-    with mock.patch.object(race, "tune", side_effect=AssertionError):
-        attnswitch.patch(model, plan=tmp_path / "plan.json")
-        assert torch.equal(model(*inputs), out)
-
-
-def test_the_race_wants_a_clear_gain_and_finds_where_it_ends():
-    assert race.decide(1.0, {"a": 0.8}, {"a": 0.15}) == (None, 1.0)
-    assert race.decide(1.0, {"a": 0.1, "b": 0.2}, {"a": 0.4, "b": 0.1}) == ("b", pytest.approx(0.45))
-
-
-@pytest.mark.parametrize("busy,races", [(False, 1), (True, 2)])
-def test_a_race_lost_on_a_busy_machine_is_run_again_in_the_next_run(busy, races):
-    model, inputs = Attend(), scene(1, 1, 2048, 16)
-    with (
-        mock.patch.object(race, "decide", return_value=(None, 1.0)) as decide,
-        mock.patch.object(race.tuner, "looks_busy", return_value=busy),
-    ):
-        for _ in range(2):
-            with attnswitch.patch(model, precision="sparse") as handle:
-                model(*inputs)
-    assert decide.call_count == races
-    assert not busy or "too busy" in str(handle.report())
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="older compilers cannot trace a patch")

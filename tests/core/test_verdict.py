@@ -1,16 +1,16 @@
 """The report's opening lines. A clock that only the fake work moves stands in for time."""
 
+import pickle
 import types
 
 import attnswitch
 import pytest
 import torch
 import torch.nn.functional as F
-from attnswitch.patcher import settings, verdict
-from attnswitch.patcher.errors import command
+from attnswitch.patcher import settings, timing, verdict
+from attnswitch.patcher.reasons import COMMAND_LINE, Reason
 from attnswitch.patcher.report import Report, Row
-from attnswitch.patcher.routing import stopwatch
-from attnswitch.patcher.sparse.schedule import NO_STRUCTURE
+from attnswitch.patcher.routing import tally
 
 
 def row(route="stock", count=10, seconds=1.0, tokens=1024, mask="none", options="", **more):
@@ -25,7 +25,8 @@ def judged(*rows, sampling=20.0, precision="exact"):
 
 def test_the_share_is_of_the_sampling_loop_alone(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(stopwatch, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    for module in (tally, timing):
+        monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 
     class Slow(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -59,7 +60,7 @@ def test_time_saved_comes_from_the_race_or_from_stocks_own_calls_in_the_run():
 def test_a_saving_that_was_not_measured_is_not_guessed(unknown):
     report = judged(unknown)
     assert report.saved_seconds is None and "not known" in report.verdict[1]
-    assert command("run", "MODEL") in report.verdict[1]
+    assert "attnswitch.compare" in report.verdict[1]
 
 
 def test_no_share_is_given_where_much_of_the_work_has_no_timing_or_the_times_disagree():
@@ -72,7 +73,7 @@ def test_the_next_step_fits_the_run():
     assert 'precision="sparse"' in judged(row(tokens=8192)).verdict[2]
     assert "too small a part" in judged(row(tokens=8192), sampling=500.0).verdict[2]
     assert "not much more to gain" in judged(row("cpu/dense", gain=6.0), sampling=100.0).verdict[2]
-    assert 'precision="fast"' in judged(row(refused={"sage": "it is approximate, so it needs"})).verdict[2]
+    assert 'precision="fast"' in judged(row(refused={"sage": Reason("needs_fast")})).verdict[2]
 
 
 @pytest.mark.parametrize(
@@ -85,10 +86,12 @@ def test_sparse_attention_is_not_recommended_for_calls_that_would_stay_dense(den
 @pytest.mark.parametrize(
     "calls,words",
     [
-        (row(tokens=2304, reason=NO_STRUCTURE), "raise error_budget"),
+        (row(tokens=2304, reason=Reason("no_structure")), "raise error_budget"),
         (row(tokens=1024), "2,048 tokens or more"),
         (row(tokens=8192, refused={"sparse": "the call has a bias"}), "1x2x8192x8192x64: the call has a bias"),
-        (row(tokens=8192, reason="outside the sparse steps"), "outside the sparse steps"),
+        (row(tokens=8192, reason=Reason("dense_step")), "outside the sparse steps. To allow it, widen fast_steps"),
+        (row(tokens=8192, reason=Reason("asked")), "the backend is stock. To allow it, choose backend='auto'"),
+        (row(tokens=8192, refused={"sparse": Reason("not_in_plan")}), "To allow it, leave the plan out"),
     ],
 )
 def test_a_run_in_which_nothing_was_sparse_gives_the_true_cause(calls, words):
@@ -119,3 +122,11 @@ def test_a_strict_budget_is_named_as_the_next_step(budget, advised):
     report = Report([row("cpu/sparse", tokens=8192, density=0.2)], sampling_seconds=20.0)
     line = verdict.with_verdict(report, settings.parse(precision="sparse", error_budget=budget)).verdict[-1]
     assert ("raise error_budget" in line) == advised
+
+
+def test_a_reason_is_worded_for_its_front_end_and_stored_as_plain_text():
+    report = Report([row(reason=Reason("no_gain"), refused={"sage": Reason("needs_fast")})])
+    data = verdict.with_verdict(pickle.loads(pickle.dumps(report)), settings.parse(), COMMAND_LINE).to_dict()
+    (entry,) = data["calls"]
+    assert (entry["reason_code"], type(entry["reason"])) == ("no_gain", str)
+    assert "--precision fast" in entry["refused"]["sage"] and "--precision fast" in data["verdict"][-1]

@@ -9,7 +9,7 @@ from unittest import mock
 import attnswitch
 import torch
 import torch.distributed as dist
-from attnswitch.patcher.routing import kinds
+from attnswitch.patcher.execution import kinds
 from diffusers import ContextParallelConfig
 from families import build, distance, output
 from torch.distributed.device_mesh import init_device_mesh

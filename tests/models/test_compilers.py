@@ -23,33 +23,37 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def compiled(model, blocks):
-    counter = CompileCounterWithBackend("aot_eager")
-    if not blocks:
-        return torch.compile(model, backend=counter, fullgraph=True), counter
-    model.compile_repeated_blocks(backend=counter, fullgraph=True)
-    return model, counter
-
-
-@pytest.mark.parametrize("name,blocks", [("pixart", False), ("hunyuan_video", False), ("hunyuan_video", True)])
-def test_one_graph_serves_every_prompt(name, blocks):
-    model, inputs = build(name)
+def test_one_graph_serves_every_prompt():
+    model, inputs = build("pixart")
     prompts = [{**inputs, "encoder_attention_mask": text_mask(*counts)} for counts in [(9, 3), (2, 11), (12, 12)]]
     expected = [output(model, prompt) for prompt in prompts]
-    stock_graphs = 1
-    if blocks:
-        second, counter = compiled(build(name)[0], blocks)
-        output(second, inputs)
-        stock_graphs = counter.frame_count
-        torch.compiler.reset()
-    handle = attnswitch.patch(model, "cpu", strict=True)
-    model, counter = compiled(model, blocks)
+    handle, counter = attnswitch.patch(model, "cpu", strict=True), CompileCounterWithBackend("aot_eager")
+    model = torch.compile(model, backend=counter, fullgraph=True)
     for prompt, stock in zip(prompts, expected, strict=True):
         assert distance(output(model, prompt), stock) < 1e-5
-    assert counter.frame_count == stock_graphs
+    assert counter.frame_count == 1
     assert sum(row.count for row in handle.report().calls) == 12
     assert "padding" in {row.mask for row in handle.report().calls}
     assert not handle.report().not_reached
+
+
+def test_repeated_blocks_share_one_graph_and_keep_their_names_and_steps():
+    from diffusers import WanTransformer3DModel
+
+    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 16}
+    model = WanTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=10, **sizes)
+    counter, timesteps, tables = CompileCounterWithBackend("aot_eager"), torch.tensor([900, 500, 100]), []
+    handle = attnswitch.patch(model, "downcast", "fast", fast_steps=(1, -1), exact_layers="blocks.7.attn1")
+    for compiles in (False, True):
+        if compiles:
+            model.compile_repeated_blocks(backend=counter, fullgraph=True)
+        with torch.no_grad():
+            for t in timesteps:
+                model(torch.ones(1, 4, 2, 8, 8), t[None], torch.ones(1, 5, 16))
+        tables.append([(row.layer, row.step, "float" in row.route) for row in handle.report().layers])
+        handle.reset()
+    assert counter.frame_count == 1
+    assert tables[0] == tables[1] and (len(tables[0]), sum(row[2] for row in tables[0])) == (60, 19)
 
 
 @pytest.mark.skipif(not (shutil.which("g++") or shutil.which("cl")), reason="inductor needs a C++ compiler")

@@ -4,7 +4,7 @@ import attnswitch
 import pytest
 import torch
 import torch.nn.functional as F
-from attnswitch.patcher.routing import kinds
+from attnswitch.patcher.execution import kinds
 from fakes import REAL, backend_as, racing
 from families import FAMILIES, build, distance, output, text_mask
 from torch.overrides import TorchFunctionMode

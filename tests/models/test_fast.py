@@ -1,5 +1,4 @@
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -8,12 +7,11 @@ import pytest
 import torch
 from attnswitch.bench.measure import psnr
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.checks import guard
+from attnswitch.patcher.checks import sampled
 from attnswitch.patcher.execution.stock import run_sdpa
-from attnswitch.patcher.routing import tuner
 from diffusers import DiffusionPipeline
 from exact import assert_exact, exact, tensors
-from fakes import REAL, Attend, backend_as, keep, rows
+from fakes import REAL, Attend, backend_as, keep, racing, rows
 from families import sd_pipeline
 from hub import ddpm_folder
 
@@ -46,14 +44,8 @@ def test_calls_that_train_stay_exact():
 
 @pytest.mark.parametrize("faster", [True, False])
 def test_auto_takes_an_approximate_route_only_for_a_gain(faster):
-    enter, inputs = tuner._Race.enter, tensors(2, 4, 256, 512, 32)
-
-    def handicapped(self, name, run, route):
-        loses = (route is None or route.exact) if faster else (route and not route.exact)
-        enter(self, name, (lambda: (time.sleep(0.15), run())[1]) if loses else run, route)
-
-    with mock.patch.object(tuner._Race, "enter", handicapped):
-        attnswitch.attention(*inputs, precision="fast")
+    with racing(lambda name, _: (0.8 if faster else 0.95) if "float" in name else 1.0):
+        attnswitch.attention(*tensors(2, 4, 256, 512, 32), precision="fast")
     assert rows(attnswitch.report()) == [("downcast" if faster else "stock", "none", 1)]
 
 
@@ -83,14 +75,17 @@ def test_one_sensitive_layer_stays_exact_while_the_rest_go_fast(boost, words):
     assert "in sensitive" in note
 
 
-def test_an_error_that_grows_later_is_caught_at_an_interval():
-    model, drift = Attend(), iter([1.0] * 5 + [1.5] * 99)
-    handle = attnswitch.patch(model, "sage", "fast")
-    with approximate(lambda *arguments: REAL(*arguments) * next(drift)):
-        for _ in range(40):
-            out = model(*INPUTS)
-    assert_exact(out, exact(*INPUTS))
-    assert rows(handle.report()) == [("sage", "none", 32), ("stock", "none", 8)]
+def test_a_layer_that_drifts_is_caught_in_that_step_and_tried_again_in_the_next_run():
+    model, handle = (model := Attend()), attnswitch.patch(model, "sage", "fast")
+    for _ in range(2):
+        drift = iter([1.0, 1.12])
+        with approximate(lambda *arguments, drift=drift: REAL(*arguments) * next(drift)):
+            attnswitch.retune()
+            for step in range(8):
+                handle.set_step(step, 8)
+                assert_exact(model(*INPUTS), exact(*INPUTS))
+    assert rows(handle.report()) == [("sage", "none", 2), ("stock", "none", 14)]
+    assert "12.00%, over the budget of 5.00% at step 2 in Attend" in handle.report().notes[0]
 
 
 def test_nan_that_came_in_demotes_nothing():
@@ -100,13 +95,10 @@ def test_nan_that_came_in_demotes_nothing():
     assert rows(attnswitch.report()) == [("sage", "none", 1)]
 
 
-@pytest.mark.parametrize("compiled", [False, True][: 1 + (torch.__version__ >= "2.8")])
-def test_a_pipeline_tells_its_steps(compiled):
+def test_a_pipeline_tells_its_steps():
     pipe = sd_pipeline()
     pipe.set_progress_bar_config(disable=True)
     handle = attnswitch.patch(pipe, "downcast", "fast", fast_steps=(2, 5))
-    if compiled:
-        pipe.unet.compile(backend="eager")
     for _ in range(2):
         pipe("a cat", num_inference_steps=6, output_type="latent")
     counts = {"downcast": 0, "stock": 0}
@@ -117,24 +109,24 @@ def test_a_pipeline_tells_its_steps(compiled):
     assert "progress_bar" not in vars(pipe)
 
 
-def test_a_kernel_that_turns_bad_at_step_10_leaves_a_trained_models_image_right():
+def test_a_kernel_that_turns_bad_halfway_leaves_a_trained_models_image_right():
     pipe = DiffusionPipeline.from_pretrained(ddpm_folder())
     pipe.set_progress_bar_config(disable=True)
 
     def generate():
         generator = torch.Generator().manual_seed(0)
-        return torch.from_numpy(pipe(num_inference_steps=14, generator=generator, output_type="np").images)
+        return torch.from_numpy(pipe(num_inference_steps=5, generator=generator, output_type="np").images)
 
     stock, calls = generate(), iter(range(999))
 
     def turning_bad(*arguments):
-        return REAL(*arguments) * (torch.nan if next(calls) >= 6 * 10 else 1.001)
+        return REAL(*arguments) * (torch.nan if next(calls) >= 6 * 3 else 1.001)
 
     with approximate(turning_bad), attnswitch.patch(pipe, "sage", "fast", fast_steps=(0, None)) as handle:
         assert psnr(generate(), stock) > 55
-    assert sum(row.count for row in handle.report().calls if row.backend == "sage") == 6 * 10
+    assert sum(row.count for row in handle.report().calls if row.backend == "sage") == 6 * 3
     assert len(handle.report().notes) == 6
-    assert all("at step 11" in note for note in handle.report().notes)
+    assert all("at step 4" in note for note in handle.report().notes)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +145,7 @@ def test_every_head_and_every_unnamed_layer_is_checked():
         for keys in (k, k + offset, k, k):
             out = attnswitch.attention(q, keys, v, keep(32, 20), enable_gqa=True, backend="downcast", precision="fast")
             assert (out - exact(q, keys, v, keep(32, 20))).abs().max() < 0.05, step
-    assert rows(attnswitch.report()) == [("downcast", "padding", 1), ("stock", "padding", 7)]
+    assert rows(attnswitch.report()) == [("downcast", "padding", 6), ("stock", "padding", 2)]
 
 
 def spoiling(spoil):
@@ -184,17 +176,7 @@ def test_the_checks_come_to_every_row():
     right = run_sdpa(call)
     for row in range(0, 256, 5):
         out = right.index_fill(2, torch.tensor([row]), 9)
-        assert any(guard.worst_head_error(call, out, check) > 0.1 for check in range(24)), row
-
-
-def test_each_new_largest_call_is_checked():
-    model = Attend()
-    handle = attnswitch.patch(model, "sage", "fast")
-    with spoiling(lambda out: out.mul_(1 + (out.shape[2] > 512))):
-        for tokens in (512, 512, 640):
-            inputs = tensors(1, 1, tokens, tokens, 8)
-            assert_exact(model(*inputs), exact(*inputs))
-    assert rows(handle.report()) == [("sage", "none", 2), ("stock", "none", 1)]
+        assert any(sampled.measure(call, out, check)[1] > 0.1 for check in range(24)), row
 
 
 @pytest.mark.parametrize("factor", [2.0, torch.nan])
@@ -208,7 +190,7 @@ def test_nan_in_padded_keys_turns_no_check_off(factor):
 
 
 def test_running_out_of_memory_in_the_guard_redoes_the_call_exactly():
-    with approximate(), mock.patch.object(guard, "worst_head_error", side_effect=torch.OutOfMemoryError()):
+    with approximate(), mock.patch.object(sampled, "measure", side_effect=torch.OutOfMemoryError()):
         assert_exact(attnswitch.attention(*INPUTS, backend="sage", precision="fast"), exact(*INPUTS))
 
 

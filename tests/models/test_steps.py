@@ -2,6 +2,8 @@
 
 import gc
 import pickle
+import sys
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,9 +11,10 @@ from threading import Barrier
 
 import attnswitch
 import diffusers
+import numpy
 import pytest
 import torch
-from exact import tensors
+from exact import scene, tensors
 from fakes import Attend
 from families import build, sd_pipeline
 
@@ -28,23 +31,46 @@ def places(contexts):
     return list(dict.fromkeys((context.step, context.steps, context.branch) for context in contexts))
 
 
-def through_a_tensor(model):
-    timesteps = torch.tensor([9, 5, 5, 5, 1])[1:4]
-    for _t in timesteps:
-        model(*INPUTS), model(*INPUTS)
+class Denoiser(Attend):
+    def forward(self, x, timestep):
+        return super().forward(*x)
 
 
-def through_pairs_of_a_list(model):
-    timesteps = torch.linspace(1, 0, 3).tolist()
-    for _now, _next in zip(timesteps, [*timesteps[1:], 0.0], strict=True):
-        model(*INPUTS), model(*INPUTS)
+def twice(model, t):
+    model(INPUTS, t), model(INPUTS, timestep=t)
+
+
+def through(timesteps):
+    def sample(model):
+        for now in timesteps:
+            twice(model, now)
+
+    return sample
+
+
+def through_a_tail(model):
+    timesteps = torch.linspace(999, 1, 13)
+    for now in timesteps[10:].tolist():
+        twice(model, torch.full((2, 5), now, dtype=torch.bfloat16))
+
+
+def through_an_attribute(model):
+    self = types.SimpleNamespace(denoising_step_list=[900, 500, 100], scheduler=diffusers.DDIMScheduler())
+    for now in self.denoising_step_list:
+        twice(model, self.scheduler.timesteps[999 - now])
 
 
 def by_indexing_sigmas(model):
     sigmas = torch.linspace(1, 0, 4)
-    for i in range(len(sigmas) - 1):
-        for _branch in range(2):
-            model(*INPUTS) * sigmas[i]
+    for index in range(len(sigmas) - 1):
+        twice(model, 1000 * sigmas[index])
+
+
+def by_counting_upwards(model, infer_steps=3):
+    done = 0
+    while done < infer_steps:
+        twice(model, done / infer_steps)
+        done += 1
 
 
 def by_counting(model, num_inference_steps=3):
@@ -52,27 +78,56 @@ def by_counting(model, num_inference_steps=3):
         model(*INPUTS), model(*INPUTS)
 
 
-def by_counting_through_a_reversal(model):
-    timesteps = [1, 5, 9]
-    for _i, _t in enumerate(reversed(timesteps)):
+def with_a_loop_variable_only(model):
+    timesteps = numpy.array([9, 5, 1])
+    for _t in timesteps:
         model(*INPUTS), model(*INPUTS)
 
 
+LOOPS = [
+    *(
+        through(each)
+        for each in (torch.tensor([9, 5, 0]), numpy.array([9.0, 5, 1]), range(900, 0, -300), [1, 0.6, 0.2])
+    ),
+    *(through_a_tail, through_an_attribute, by_indexing_sigmas, by_counting_upwards),
+]
+
+
 @pytest.mark.parametrize(
-    "sample",
-    [through_a_tensor, through_pairs_of_a_list, by_indexing_sigmas, by_counting, by_counting_through_a_reversal],
+    "kind,sample", [*((Denoiser, loop) for loop in LOOPS), (Attend, by_counting), (Attend, with_a_loop_variable_only)]
 )
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_scripts_own_loop_gives_step_steps_and_branch(sample, mode):
-    model = Attend()
+def test_a_scripts_own_loop_gives_step_steps_and_branch(kind, sample):
+    model = kind()
     handle, seen = watch(model, fast_steps=(1, None))
-    with mode():
+    with torch.inference_mode():
         for _prompt in range(2):
             sample(model)
     expected = [(step, 3, branch) for step in range(3) for branch in range(2)]
     assert [(c.step, c.steps, c.branch) for c in seen] == expected * 2
     assert [c.run is seen[0].run for c in seen] == [True] * 6 + [False] * 6
     assert not handle.report().notes
+
+
+def test_with_no_schedule_the_timesteps_alone_give_the_step_and_the_generation():
+    handle, seen = watch(model := Denoiser(), fast_steps=(1, -1))
+    for now in (9, 9, 5, 1, 9, 5):
+        model(INPUTS, now)
+    assert [(c.step, c.steps, c.run is seen[0].run) for c in seen][1:5] == [
+        (0, None, True),
+        (1, None, True),
+        (2, None, True),
+        (0, None, False),
+    ]
+    assert "last ones could not be told apart" in handle.report().notes[0]
+
+
+def test_with_no_step_nothing_is_carried_from_call_to_call():
+    handle, (first, noise) = (
+        attnswitch.patch(model := Attend(), "cpu", "sparse"),
+        (scene(1, 1, 2048, 16), tensors(1, 1, 2048, 2048, 16)),
+    )
+    before, _, after = model(*first), model(*noise), model(*first)
+    assert torch.equal(before, after) and handle.report().calls[0].sparse
 
 
 def test_a_loop_over_something_else_is_not_taken_for_steps_and_the_report_says_so():
@@ -88,20 +143,6 @@ def test_a_loop_over_something_else_is_not_taken_for_steps_and_the_report_says_s
     assert (seen[-1].step, seen[-1].steps, handle.report().notes) == (4, 9, [])
 
 
-def test_a_loop_that_counts_down_is_not_read_backwards():
-    model, timesteps, sigmas, num_timesteps = Attend(), [1, 5, 9], torch.ones(4), 3
-    handle, seen = watch(model, fast_steps=(1, None))
-    for _t in reversed(timesteps):
-        model(*INPUTS)
-    for _i in range(num_timesteps)[::-1]:
-        model(*INPUTS)
-    for i in range(2, -1, -1):
-        model(*INPUTS) * sigmas[i]
-    for _i, _t in reversed(list(enumerate(timesteps))):
-        model(*INPUTS)
-    assert places(seen) == [(None, None, None)] and "step is unknown" in handle.report().notes[0]
-
-
 def test_set_step_wins_in_its_own_run_and_not_in_the_next():
     model, timesteps = Attend(), [2, 1]
     handle, seen = watch(model)
@@ -110,6 +151,14 @@ def test_set_step_wins_in_its_own_run_and_not_in_the_next():
         model(*INPUTS)
     by_counting(model, 1)
     assert places(seen) == [(10, 20, 0), (11, 20, 0), (0, 1, 0), (0, 1, 1)]
+
+
+def test_reading_a_loop_leaves_its_variables_alone():
+    _, seen = watch(model := Denoiser())
+    timesteps, variables = [2, 1], sys._getframe().f_locals
+    variables["note"] = "a debugger's"
+    model(INPUTS, timesteps[0])
+    assert {"timesteps", "note"} <= set(variables) and seen[0].steps == 2
 
 
 def test_reading_a_loop_keeps_nothing_alive():
@@ -134,7 +183,7 @@ def test_two_generations_at_once_keep_their_own_steps():
     def sample(timesteps):
         for _t in timesteps:
             model(*INPUTS)
-            if _t < 2:
+            if _t in timesteps[:2]:
                 barrier.wait()
 
     with ThreadPoolExecutor(2) as pool:
@@ -153,13 +202,13 @@ def test_a_pipelines_steps_are_those_of_its_progress_bar(scheduler):
     extra = {"skip_prk_steps": True} if scheduler == "PNDM" else {}
     pipe.scheduler = getattr(diffusers, f"{scheduler}Scheduler")(steps_offset=1, **extra)
     _, seen = watch(pipe)
-    bar = pipe.progress_bar(total=3)
-    bar.update = lambda: ends.append(len(seen))
-    pipe.progress_bar = lambda total: bar
+    bar = pipe.progress_bar.inner(total=3)
+    bar.update = lambda n: ends.append(len(seen))
+    pipe.progress_bar.inner = lambda total: bar
     pipe("a cat", num_inference_steps=3, output_type="pt")
+    assert ((vae := seen.pop()).component, vae.step) == ("vae", None)
     assert [c.step for c in seen] == [sum(end <= call for end in ends) for call in range(len(seen))]
     assert {c.steps for c in seen} == {3}
-    assert (seen[-1].component, seen[-1].step) == ("vae", 3)
 
 
 def test_the_step_follows_the_model_into_another_pipeline():
@@ -218,3 +267,16 @@ def test_a_pipeline_that_release_0_1_0_patched_and_pickled_still_works():
     attnswitch.unpatch(pipe)
     assert pipe.progress_bar is list
     assert "forward" not in vars(model)
+
+
+def test_a_pipeline_that_the_next_release_patched_and_pickled_still_works():
+    """Patched with "cpu" and the plan in core/plan-v2.json: sparse from the third step on."""
+    pipe = pickle.loads(Path(__file__).with_name("patched-b844aa1.pickle").read_bytes())
+    model, timesteps, inputs = pipe.components["transformer"], [3, 2, 1], scene(1, 1, 4096, 16)
+    for steps in (timesteps, pipe.progress_bar(timesteps)):
+        same = []
+        for _t in steps:
+            same.append(torch.equal(model(*inputs), Attend()(*inputs)))
+        assert same == [True, True, False]
+    attnswitch.unpatch(pipe)
+    assert pipe.progress_bar is list and "forward" not in vars(model)

@@ -5,7 +5,8 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher.routing import kinds, tuner
+from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.routing import tuner
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep
 from families import build, distance, output

@@ -5,16 +5,16 @@ import os
 import torch
 from torch import Tensor
 
-from . import ops, settings, torch_private
-from .call import check_tensors
-from .context import Context
-from .errors import InputError
-from .execution.stock import PACKED
-from .hosts import sdpa
-from .masks.offsets import Offsets, check_packed, masked_attention, packed_call
-from .report import Report
-from .routing.router import ROUTERS, Router
-from .settings import BackendArg
+from .. import ops, settings, torch_private
+from ..call import check_tensors
+from ..context import Context
+from ..errors import InputError
+from ..execution.stock import PACKED
+from ..masks.offsets import Offsets, check_packed, masked_attention, packed_call
+from ..report import Report
+from ..routing.router import ROUTERS, Router
+from ..settings import BackendArg
+from . import sdpa
 
 _routers: dict[tuple[object, ...], Router] = {}
 script_router: Router | None = None  # set by `attnswitch exec`
@@ -53,7 +53,8 @@ def report(reset: bool = False) -> Report:
     for router in routers if reset else ():
         router.reset()
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
-    return Report([row for part in parts for row in part.calls], notes, {}, sum(p.tuning_seconds for p in parts))
+    calls, layers = [row for part in parts for row in part.calls], [row for part in parts for row in part.layers]
+    return Report(calls, notes, {}, sum(part.tuning_seconds for part in parts), layers=layers)
 
 
 def attention(
@@ -157,7 +158,7 @@ def route_packed(
     if compiling or transformed or sdpa.unreadable(q, k, v):
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
         if not (dropout_p or transformed):
-            return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False)
+            return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False, None)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         ROUTERS[token].note("Packed calls in a CUDA graph ran as masked stock calls, uncounted.")

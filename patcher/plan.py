@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from .. import cache, files
-from ..device import Device
-from ..errors import InputError
+from . import cache, files
+from .device import Device
+from .errors import InputError
 
 FORMAT = "attnswitch-plan"
 VERSION = 2  # version 1 has no `settings`, and its choices no `planning` or `expires`
@@ -35,13 +35,12 @@ _MAY_BE_NULL = ("settings", "planning", "expires")
 @dataclass(frozen=True)
 class Choice:
     route: str  # the fastest one that proved correct, or "stock"
-    # It is used where at most this share of the scores is live. So a new prompt needs no new timing.
+    # It is used where at most this share of the scores is live, or for a sparse route, has to be computed.
     up_to: float = 1.0
     live: float = 1.0  # the share at which the times were taken
     seconds: dict[str, float] = field(default_factory=dict)  # for the whole call, by route
     rejected: dict[str, str] = field(default_factory=dict)  # routes that failed, with the reason
-    # Seconds that a route spends on each new length, as cuDNN does, where `seconds` does not include them.
-    planning: dict[str, float] | None = None
+    planning: dict[str, float] | None = None  # unused, but earlier releases' plans hold it
     expires: float | None = None  # the Unix time from which a cached choice is timed again
 
     @property
@@ -151,10 +150,6 @@ def _cached_plan(data: Any) -> Plan:
 
 def recall(device: Device, key: str) -> Choice | None:
     return _cached_plan(cache.read(cache.path_for(f"plan{VERSION}", device))).get(device, key)
-
-
-def forget(device: Device) -> None:
-    cache.update(cache.path_for(f"plan{VERSION}", device), lambda _: Plan().to_dict())
 
 
 def forget_all() -> int:

@@ -1,0 +1,127 @@
+"""Runs a call down its fallback chain. Heads that a route misses, or has no memory for, go down it on their own."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..call import Call
+from ..checks.checker import Checked, Checker, Missed
+from ..context import Context, Host
+from ..device import Device
+from ..errors import BackendUnavailable, command, is_out_of_memory, must_propagate
+from ..execution.pieces import new_output
+from ..execution.stock import Stock
+from ..masks.layout import Layout
+from ..masks.lowering import lower
+from ..reasons import Reason
+from ..route import STOCK, Route
+from . import schedule, tuner
+from .planner import FallbackChain
+from .tally import Tally
+
+TOO_LITTLE_HIDDEN = Reason("too_little_hidden")
+_PIECES = 4
+
+
+class RouteFailed(Exception):
+    """The chain has to be built again without this route."""
+
+    def __init__(self, route: Route, reason: str) -> None:
+        self.route, self.reason = route, reason
+
+
+class Served(NamedTuple):
+    result: Checked
+    position: int  # of the candidate in its chain
+    skipped: str  # why the ones before it did not serve
+
+
+@dataclass
+class Attempt:
+    """One call's way down its chain."""
+
+    chain: FallbackChain
+    device: Device
+    checker: Checker
+    tally: Tally
+    why_exact: Reason | None
+
+    def run(self, call: Call, layout: Layout, host: Host, context: Context, start: int = 0) -> Served:
+        skipped, shortage = "", None
+        for position in range(start, len(self.chain.candidates)):
+            candidate = self.chain.candidates[position]
+            route = candidate.route or Stock(host)
+            if reason := TOO_LITTLE_HIDDEN if layout.live > candidate.up_to else self._obstacle(route, call, layout):
+                skipped = skipped if skipped == self.why_exact else reason
+                continue
+            try:
+                result = self.checker.run(route, call, layout, context, self.chain.kind, self.device)
+            except Missed as missed:
+                skipped = missed.reason
+                self.tally.note(missed.note, warn=True)
+                continue
+            except Exception as error:
+                if must_propagate(error) or not is_out_of_memory(error):
+                    raise RouteFailed(route, tuner.why_failed(route, error)) from None
+                shortage = error.with_traceback(None)  # the traceback holds tensors
+            else:
+                if result.redo:
+                    self._fill(result.out, _ranges(call, result.redo), call, layout, host, context, position + 1)
+                return Served(result, position, skipped)
+            # Memory comes and goes, so this is not held against the route.
+            skipped = Reason("out_of_memory", route=route.name)
+            if call.q.shape[1] > 1 and not (call.needs_grad or call.options.dropout or layout.pattern):
+                return self._in_pieces(route, call, layout, host, context, position, skipped)
+        raise shortage or BackendUnavailable(
+            f"No backend can run this call ({self.chain.kind}). {self.chain.reasons()}. Run {command('doctor')}."
+        )
+
+    def _obstacle(self, route: Route, call: Call, layout: Layout) -> Reason | None:
+        # A quantised stock is what the user runs anyway, so only naming a layer keeps it off.
+        if self.why_exact and not route.exact and (route.name != STOCK or self.why_exact is schedule.EXACT_LAYER):
+            return self.why_exact
+        return None if route.takes(call, layout, self.device) else Reason("no_block", route=route.family)
+
+    def _in_pieces(
+        self, route: Route, call: Call, layout: Layout, host: Host, context: Context, position: int, shortage: str
+    ) -> Served:
+        heads, out = call.q.shape[1], new_output(call.q, call.v.shape[3], call.by_token)
+        step = call.head_step(-(-heads // _PIECES))
+        places = ((slice(None), slice(first, first + step)) for first in range(0, heads, step))
+        parts = self._fill(out, places, call, layout, host, context, position)
+        last = max(part.position for part in parts)
+        errors = [part.result.error for part in parts if part.result.error is not None]
+        densities = [part.result.density for part in parts]
+        density = sum(each or 1.0 for each in densities) / len(parts) if all(densities) else None
+        if last == position:
+            self.tally.note(Reason("in_pieces", route=route.name))
+        return Served(Checked(out, max(errors, default=None), density), last, "" if last == position else shortage)
+
+    def _fill(
+        self, out: Tensor, places: Iterable[tuple[slice, slice]],
+        call: Call, layout: Layout, host: Host, context: Context, start: int,
+    ) -> list[Served]:  # fmt: skip
+        """Runs some items' heads from the chain's `start` on, and writes them to `out`."""
+        served, host = [], host._replace(original=None)
+        for items, heads in places:
+            part = call.part(items, heads)
+            own_layout = layout if len(part.q) == len(call.q) else lower(part)
+            own_context = context._replace(branch=(context.branch, items.start, heads.start))
+            one = self.run(part, own_layout, host, own_context, start)
+            out[items, heads] = one.result.out
+            served.append(one._replace(result=one.result._replace(out=out)))
+            del one  # before the next one is made
+        return served
+
+
+def _ranges(call: Call, heads: Iterable[int]) -> Iterator[tuple[slice, slice]]:
+    """Joins neighbouring heads of an item, so that none is copied. With GQA, none crosses to the next key head."""
+    per_item, group = call.q.shape[1], call.q.shape[1] // call.k.shape[1]
+    span = group if group > 1 else per_item
+    for _, run in groupby(enumerate(heads), lambda pair: (pair[1] - pair[0], pair[1] // span)):
+        flat = [head for _, head in run]
+        item, first = divmod(flat[0], per_item)
+        yield slice(item, item + 1), slice(first, first + len(flat))

@@ -1,0 +1,53 @@
+"""Which steps and layers may be approximate, and which may be sparse."""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Collection
+
+from ..context import Context, is_autoencoder
+from ..reasons import Reason
+from ..settings import Settings
+
+EXACT_LAYER, _EXACT_STEP = Reason("exact_layer"), Reason("exact_step")
+_AUTOENCODER, _DENSE_STEP, _FIRST_STEP = Reason("autoencoder"), Reason("dense_step"), Reason("first_step")
+
+
+@functools.lru_cache(maxsize=4096)
+def _matches(layer: str, patterns: tuple[str, ...]) -> bool:
+    """A pattern names a layer or a module around it, with or without the model's own name in front."""
+    path = layer.partition(".")[2] if "." in layer else layer
+    names = (layer, path, re.sub(r"#\d+$", "", layer), re.sub(r"#\d+$", "", path))
+    return any(fnmatch.fnmatchcase(f"{name}.", end) for name in names for p in patterns for end in (f"{p}.", f"{p}.*"))
+
+
+def unknown_layers(settings: Settings, layers: Collection[str]) -> Reason | None:
+    """Names the patterns of `exact_layers` that match none of these layers."""
+    unknown = [p for p in settings.exact_layers if not any(_matches(layer, (p,)) for layer in layers)]
+    some = [*layers][:: max(1, len(layers) // 4)][:5]
+    return Reason("unknown_layers", patterns=", ".join(map(repr, unknown)), names=", ".join(some)) if unknown else None
+
+
+def why_exact(settings: Settings, context: Context) -> Reason | None:
+    """Why none of our approximate routes may run here, if none may."""
+    if settings.exact_layers and _matches(context.layer, settings.exact_layers):
+        return EXACT_LAYER
+    first, stop = settings.fast_steps
+    if context.step is None:  # a VAE encodes before the first step, and decodes after the last
+        outside = first > 0 if "encoder" in context.layer else stop is not None
+        return _EXACT_STEP if outside and is_autoencoder(context.component) else None
+    if stop is not None and stop < 0:
+        stop = context.steps and context.steps + stop
+    return _EXACT_STEP if context.step < first or (stop is not None and context.step >= stop) else None
+
+
+def why_dense(settings: Settings, context: Context) -> Reason | None:
+    """Why no sparse route may run here, if none may."""
+    if is_autoencoder(context.component):
+        return _AUTOENCODER
+    if reason := why_exact(settings, context):
+        return reason
+    start, end = settings.sparse_share
+    if context.step is not None and context.steps:
+        return None if start - 1e-9 <= context.step / context.steps < end - 1e-9 else _DENSE_STEP
+    return _FIRST_STEP if context.step == 0 and not start <= 0 < end else None

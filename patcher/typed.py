@@ -1,0 +1,19 @@
+"""Reads settings as people type them into a terminal or a text box. Standard library only."""
+
+import re
+
+
+def layer_patterns(text: str) -> list[str]:
+    """Names with commas or line breaks between them. A name may hold spaces, and may be quoted."""
+    return [name for word in re.split(r"[,;\n]", text) if (name := word.strip().strip("'\""))]
+
+
+def token_ranges(text: str) -> list[tuple[int | None, int | None]]:
+    """Ranges such as "0:1560, -256:"."""
+    ranges = []
+    for word in layer_patterns(text):
+        if not (found := re.fullmatch(r"(-?\d{1,12})?\s*:\s*(-?\d{1,12})?", word)):
+            raise ValueError(f"{word[:60]!r} is not a range of tokens. Write start:stop, such as 0:1560 or -256:")
+        start, stop = (None if end is None else int(end) for end in found.groups())
+        ranges.append((start, stop))
+    return ranges
