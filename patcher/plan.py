@@ -26,6 +26,7 @@ _CHOICE: dict[str, Any] = {"route": "text", "rejected": {"*": "text"}}
 _CHOICE |= dict.fromkeys(["up_to", "live", "expires"], "a number")
 _CHOICE |= dict.fromkeys(["seconds", "planning"], {"*": "a time above 0"})
 _SETTINGS = dict.fromkeys(["backend", "precision", "error_budget", "fast_steps", "sparse_share"])
+_SETTINGS |= dict.fromkeys(["exact_layers", "exact_tokens"])
 _HARDWARE = {"environment": {"*": None}, "calls": {"*": _CHOICE}, "*": None}
 _LAYOUT = {"version": "a number", "settings": _SETTINGS, "hardware": {"*": _HARDWARE}, "*": None}
 _REQUIRED = ("version", "hardware", "environment", "calls", "route", "backend")
