@@ -16,7 +16,8 @@ from attnswitch.cli.main import main
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.checks import proof
 from attnswitch.patcher.masks.lowering import lower
-from core.test_sparse import race_won_by, scene
+from core.test_sparse_routing import WINS
+from exact import scene
 from fakes import backend_as
 from families import sd_pipeline
 from hub import DDPM, ddpm_folder, ddpm_pinned
@@ -244,7 +245,7 @@ def test_the_overhead_workload_judges_both_targets_and_says_what_it_ignores(caps
 def test_sparse_attention_is_measured_beside_the_usual_methods(capsys, monkeypatch):
     call = Call(*scene(1, 1, 2048, 16), None, Options(0.25))
     monkeypatch.setattr(trained, "calls", lambda *_: [call])
-    with race_won_by("cpu/sparse"):
+    with WINS():
         found = json.loads(command(capsys, "bench", "sparse-photo", "--seconds", "0", "--json"))
     rows = {row["backend"]: row for row in found["results"]}
     assert list(rows) == ["stock", "sparse", "dropped blocks", "pooled consecutive blocks"]
