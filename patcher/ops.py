@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from . import settings, torch_private
-from .call import Options, from_sdpa
-from .context import Context
+from .call import Call, Options, from_sdpa
+from .context import Context, Host
 from .execution.launch import new_output, token_major
 from .execution.stock import PACKED, TORCH
 from .masks.offsets import masked_attention, packed_call
@@ -20,6 +20,8 @@ from .routing.router import ROUTERS, Router
 
 # A token for hosts whose compiled graphs outlive a patch: ComfyUI's compile node drops the guards on its options.
 CURRENT = "current"
+# By name, the hosts whose own attention is not SDPA. A graph names one after its token, as in "token@sage".
+HOSTS: dict[str, Host] = {}
 
 # The code can be loaded twice, as a node pack and as a package, and each copy has its own routers.
 _SPACE = next(
@@ -53,6 +55,11 @@ def current(router: Router) -> Iterator[None]:
 
 def _router(token: str) -> Router:
     return (_thread.router if token == CURRENT else ROUTERS.get(token)) or _SPARE
+
+
+def host_of(call: Call, name: str) -> Host:
+    """Quantised kernels have no backward pass, so SDPA is the stock of any call that needs gradients."""
+    return HOSTS[name] if name in HOSTS and not call.needs_grad else TORCH
 
 
 _layers = {("", ""): 0}  # the number of each component and layer name
@@ -93,10 +100,11 @@ def _dense(
     token: str, by_token: bool, layer: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
+    token, _, host = token.partition("@")
     router = _router(token)
     call, _ = from_sdpa(q, k, v, mask, options, gqa)
     call.by_token = by_token  # as the compiler was told
-    return router.attend(call, TORCH, _context(router, layer))
+    return router.attend(call, host_of(call, host), _context(router, layer))
 
 
 def _varlen(

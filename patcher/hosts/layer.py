@@ -20,7 +20,7 @@ from ..context import Context
 from ..errors import InputError
 from ..routing.router import Router
 from ..torch_private import sdpa as SDPA
-from . import classic, functions, sdpa, steps
+from . import classic, diffusers_sage, functions, sdpa, steps
 
 _ATTRIBUTE = "_attnswitch_layer"
 _REPLICATE = "_replicate_for_data_parallel"
@@ -30,8 +30,8 @@ _PYTHON_METHODS = frozenset(name for name, member in vars(Tensor).items() if ins
 class _RoutingMode(TorchFunctionMode):
     """Hands SDPA calls to the router of the innermost patched module."""
 
-    def __init__(self, layer: "Layer") -> None:
-        self.layer = layer
+    def __init__(self, layer: "Layer", host: str) -> None:
+        self.layer, self.host = layer, host
         self.calls = 0  # in this run of the layer's forward
         self.signatures: list[Any] | None = []  # of those calls, unless something keeps the layer from a shortcut
         self.hooks = torch_private.saved_tensor_hooks(True)
@@ -54,19 +54,19 @@ class _RoutingMode(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         if claimed := self.claim():
             with contextlib.suppress(InputError):  # the model gets torch's own answer, or torch's own error
-                return sdpa.route(*claimed, *args, **(kwargs or {}))
+                return sdpa.route(*claimed, *args, **{**(kwargs or {}), "host": self.host})
         return func(*args, **(kwargs or {}))
 
 
 class _CompilingMode(TorchFunctionMode):
     """Puts the patch's custom op in the graph, in place of SDPA and of the stand-ins' calls."""
 
-    def __init__(self, token: str, layer: Tensor) -> None:
-        self.token, self.layer = token, layer
+    def __init__(self, token: str, layer: Tensor, host: str) -> None:
+        self.token, self.layer, self.host = token, layer, host
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is SDPA:
-            return sdpa.in_graph(self.token, *args, **{**(kwargs or {}), "layer": self.layer})
+            return sdpa.in_graph(self.token, *args, **{**(kwargs or {}), "layer": self.layer, "host": self.host})
         if (func is ops.DENSE or func is ops.VARLEN) and args[-3] == functions.stand_in_token():
             ops.stays_in_graph(self.token, False, False)  # tells the router that it has compiled calls
             return func(*args[:-3], self.token, args[-2], self.layer)
@@ -213,36 +213,33 @@ def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> A
     """Runs a patched module's forward with its attention routed."""
     if (router := layer.router) is None:
         return _run_original(layer, module, args, kwargs)
+    processor = vars(module).get("processor") or module._modules.get("processor")
+    return diffusers_sage.run_guarded(processor, lambda host: _routed(layer, router, host, module, args, kwargs))
+
+
+def _routed(layer: Layer, router: Router, host: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
-        with _CompilingMode(layer.token, layer.number):
+        with _CompilingMode(layer.token, layer.number, host):
             return _run_original(layer, module, args, kwargs)
     layer.ran = True
     if (outer := _thread.mode) is not None:
-        around, calls = outer.layer, outer.calls
-        outer.layer, outer.calls, outer.signatures = layer, 0, None
+        around = outer.layer, outer.host, outer.calls
+        outer.layer, outer.host, outer.calls, outer.signatures = layer, host, 0, None
         try:
             return _run_original(layer, module, args, kwargs)
         finally:
-            outer.layer, outer.calls = around, calls
+            outer.layer, outer.host, outer.calls = around
     # The mode slows every torch call under it. diffusers' own processors make the same calls for arguments of
     # the same shapes, so the module can run without it once those have settled on stock.
     processor = vars(module).get("processor")
     key: Any = None
-    if type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
-        backend, casts = vars(processor).get("_attention_backend"), torch_private.is_any_autocast_enabled()
-        key = (
-            layer,
-            type(processor),
-            backend,
-            casts,
-            *map(_describe, args),
-            *kwargs,
-            *map(_describe, kwargs.values()),
-        )
+    if not host and type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
+        modes = type(processor), vars(processor).get("_attention_backend"), torch_private.is_any_autocast_enabled()
+        key = layer, modes, *map(_describe, args), *kwargs, *map(_describe, kwargs.values())
         stock = functools.partial(_run_original, layer, module, args, kwargs)
         if (out := router.shortcut(key, router.context(layer.component, layer.name), stock)) is not None:
             return out
-    mode = _thread.mode = _RoutingMode(layer)
+    mode = _thread.mode = _RoutingMode(layer, host)
     try:
         with mode:
             out = _run_original(layer, module, args, kwargs)

@@ -9,7 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 from .. import ops, torch_private
 from ..call import Options, from_sdpa
 from ..context import Context
-from ..execution.stock import MATERIALISING, TORCH
+from ..execution.stock import MATERIALISING
 from ..routing.router import Router
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -68,6 +68,7 @@ def in_graph(
     scale: float | None = None,
     enable_gqa: bool = False,
     layer: Tensor | None = None,
+    host: str = "",
 ) -> Tensor:
     """Puts an SDPA call into a compiled graph, as one opaque op that routes each time it runs."""
     tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
@@ -79,6 +80,7 @@ def in_graph(
             query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    token = f"{token}@{host}" if host else token
     return ops.dense(query, key, value, attn_mask, is_causal, scale, enable_gqa, token, layer=layer)
 
 
@@ -93,6 +95,7 @@ def route(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    host: str = "",
 ) -> Tensor:
     """Runs an SDPA call through the router, unless its tensors' values cannot be read."""
     if reason := unreadable(query, key, value, attn_mask):
@@ -105,7 +108,7 @@ def route(
     options = Options(max(size, 1) ** -0.5 if scale is None else float(scale), bool(is_causal), dropout=dropout_p)
     call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
     if call.q is q and call.k is k and (mask is None or mask.ndim != 3):
-        return router.attend(call, TORCH, context)
+        return router.attend(call, ops.host_of(call, host), context)
 
     if not (q.numel() and k.numel() and v.numel()):  # torch does not broadcast these, so its shape may differ
         return torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)

@@ -158,7 +158,7 @@ def _time(
         for route in routes:
             probe, lowered = cuts[needs_all[route.name]]
             scale = slices.work(call, layout) / slices.work(probe, lowered)
-            probe = _for_stock(probe, call, device) if route.name == STOCK else probe
+            probe = _for_stock(probe, call, device) if route.name == STOCK and route.exact else probe
             result.enter(_Trial(route, probe, lowered, scale, context._replace(run=Run(), tuning=True)), not earlier)
         result.run(call.q.device)
     lowering = timing.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0

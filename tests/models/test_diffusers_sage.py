@@ -1,0 +1,59 @@
+"""diffusers' own dispatch to Sage, with only the kernel replaced."""
+
+import contextlib
+
+import attnswitch
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers import WanTransformer3DModel
+from diffusers.models import attention_dispatch
+from fakes import racing
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """What the kernel's result is multiplied by."""
+    factor = [1.01]
+
+    def sageattn(q, k, v, tensor_layout, is_causal, sm_scale, return_lse):
+        assert tensor_layout == "NHD"
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[3] ** -0.5
+        return torch.einsum("bhqk,bkhd->bqhd", F.softmax(scores, -1), v) * factor[0]
+
+    monkeypatch.setattr(attention_dispatch, "sageattn", sageattn)
+    monkeypatch.setattr(attention_dispatch, "_CAN_USE_SAGE_ATTN", True)
+    torch.compiler.reset()
+    with racing({"stock": 1.0}, others=2.0):
+        yield factor
+
+
+@torch.no_grad()
+def step(model):
+    generator = torch.Generator().manual_seed(0)
+    latent, text = torch.randn(1, 4, 2, 8, 8, generator=generator), torch.randn(1, 5, 16, generator=generator)
+    return model(latent, torch.tensor([900]), text).sample
+
+
+@pytest.mark.parametrize("how", ["set", "context", "compiled"])
+def test_sage_keeps_its_bits_until_it_fails(faults, how):
+    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 16}
+    model = WanTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=3, **sizes)
+    native = step(model)
+    if how != "context":
+        model.set_attention_backend("sage")
+    before = model.blocks[0].attn1.processor._attention_backend
+    with attention_dispatch.attention_backend("sage") if how == "context" else contextlib.nullcontext():
+        healthy = step(model)
+        handle = attnswitch.patch(model)
+        if how == "compiled":
+            model.compile_repeated_blocks(backend="eager", fullgraph=True)
+        assert torch.equal(step(model), healthy) and not torch.equal(healthy, native)
+        faults[0] = torch.nan
+        torch.testing.assert_close(step(model), native)
+        assert "NaN or infinity for finite input at step 1 in blocks.2.attn1" in str(handle.report().notes)
+        faults[0] = 1.2
+        handle = attnswitch.patch(model, precision="fast")
+        torch.testing.assert_close(step(model), native)
+        assert "over the budget" in str(handle.report().notes) and not handle.report().not_reached
+    assert model.blocks[0].attn1.processor._attention_backend is before
