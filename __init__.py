@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from .patcher import __version__ as __version__
 
 if TYPE_CHECKING:
+    from .comparison.patched import compare
+    from .comparison.results import Comparison
     from .patcher.errors import AttnSwitchError, BackendUnavailable, InputError
     from .patcher.hosts.functions import attention, report, varlen_attention
     from .patcher.hosts.transformers import register_transformers
@@ -19,11 +21,13 @@ if TYPE_CHECKING:
 __all__ = [
     "AttnSwitchError",
     "BackendUnavailable",
+    "Comparison",
     "Handle",
     "InputError",
     "Plan",
     "Report",
     "attention",
+    "compare",
     "offsets_from_position_ids",
     "pad",
     "patch",
@@ -40,6 +44,8 @@ __all__ = [
 
 # Loaded at first use: `doctor` and the installer have to work where torch does not.
 _HOMES = {
+    "comparison.patched": ("compare",),
+    "comparison.results": ("Comparison",),
     "stand_ins.provider": ("provide_flash_attn", "provide_sageattention", "provide_xformers"),
     "patcher.hosts.transformers": ("register_transformers",),
     "patcher.errors": ("AttnSwitchError", "BackendUnavailable", "InputError"),

@@ -1,5 +1,6 @@
 """`patch` and `unpatch`."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -140,15 +141,20 @@ def patch(
     chosen = settings.parse(
         backend, precision, plan, strict, error_budget, fast_steps, None, exact_layers, exact_tokens
     )
-    router, models = Router(chosen), discovery.models(target)
-    if chosen.exact_layers and (reason := unknown_layers(chosen, [name for _, name, _ in _attention_layers(models)])):
-        raise InputError(reason)
-    if torch.cuda.device_count() and router.settings.backends[:1] != (STOCK,):
-        proof.prepare(_likely_gpu(models.values()), approximate=router.settings.fast)
+    prepare(target, chosen)
     for layer, _ in _layers_of(target):
         layer.replaced = True
     unpatch(target)
-    return Handle(router, models, target)
+    return Handle(Router(chosen), discovery.models(target), target)
+
+
+def prepare(target: Any, chosen: settings.Settings) -> None:
+    """Refuses settings that do not suit the target, and starts the self-tests of the kernels that they need."""
+    models = discovery.models(target)
+    if chosen.exact_layers and (reason := unknown_layers(chosen, [name for _, name, _ in _attention_layers(models)])):
+        raise InputError(reason)
+    if torch.cuda.device_count() and chosen.backends[:1] != (STOCK,):
+        proof.prepare(_likely_gpu(models.values()), approximate=chosen.fast)
 
 
 def _likely_gpu(models: Iterable[nn.Module]) -> torch.device:
@@ -167,3 +173,19 @@ def unpatch(target: Any) -> None:
     for layer, module in _layers_of(target):
         layer.remove(module)
     progress_bar.detach(target)
+
+
+@contextlib.contextmanager
+def suspended(target: Any) -> Iterator[None]:
+    """Takes any patch off for a while. Its handle goes on working afterwards."""
+    held = [(layer, module, layer.router) for layer, module in _layers_of(target)]
+    hook = vars(target).get("progress_bar")
+    unpatch(target)
+    try:
+        yield
+    finally:
+        for layer, module, router in held:
+            if router is not None:
+                Layer.__init__(layer, layer.name, module, router, layer.component)
+        if hook is not None:
+            target.progress_bar = hook

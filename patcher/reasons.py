@@ -16,6 +16,7 @@ class Wording(NamedTuple):
     steps: str = "widen fast_steps"
     layers: str = "name fewer exact_layers"
     tell_step: str = "Call handle.set_step(step, steps) at the start of each step."
+    psnr: str = "lower min_psnr"
 
 
 PYTHON = Wording()
@@ -29,6 +30,7 @@ COMMAND_LINE = Wording(
     "lower `--exact-steps` and `--exact-last-steps`",
     "name fewer `--exact-layers`",
     "",
+    "lower `--min-psnr`",
 )
 
 _MAY_DIFFER = "so another run with the same seed may differ in its last bits. Pin a saved plan to prevent that."
@@ -100,6 +102,70 @@ _TEXTS = {
     "no_memory_to_time": "memory ran out while timing",
     "too_busy": "the machine was too busy for a clear timing",
     "self_test_unfinished": "a kernel's self-test did not finish",
+    # What a run gained.
+    "share": "Attention took {share} of the sampling time, which was {time}. {compiling}",
+    "total": "Attention took {time} in all.",
+    "compiling": "That leaves out {time} of compiling.",
+    "all_stock": "No time was saved: every call ran on stock, the attention that you had already. {tuning}",
+    "saving_unknown": "The time saved is not known, as stock was not timed on these calls. {how.measure}. {tuning}",
+    "saved": "attnswitch saved about {time}, going by its timings of stock. {tuning}",
+    "lost": "That is about {time} more than stock would have taken. {tuning}",
+    "tuning_cost": "Tuning took {time}.",
+    "tuning_included": "That includes {time} of tuning, without which it saves about {later}.",
+    "ran_sparse": "Sparse attention ran in {calls:,} of {total:,} calls, and computed {density:.0%} of their scores. "
+    "{error}",
+    "ran_approximate": "{calls:,} of {total:,} calls used {methods}. {error}",
+    "largest_error": "The largest error in a layer was {error:.1%}, of the {percent:g}% allowed.",
+    # What to do next. tests/core/test_verdict.py follows each piece of advice.
+    "none_sparse": "No call ran sparse. In the calls of {tokens:,} tokens, {why}. {remedy}",
+    "none_long": "No call ran sparse: that takes {tokens:,} tokens or more, and the longest had {longest:,}. "
+    "A larger picture or a longer clip has more.",
+    "stock_named": "the backend is stock",
+    "kept_dense": "every step was kept dense",
+    "kept_exact": "every layer was kept exact",
+    "size_not_in_plan": "sparse attention was not timed, as the pinned plan lacks them",
+    "over_any_budget": "no error budget would skip enough to gain",
+    "over_this_budget": "the error budget lets too little be skipped to gain",
+    "allow_auto": "To allow it, {how.auto}.",
+    "allow_unplanned": "To allow it, {how.no_plan}.",
+    "allow_steps": "To allow it, {how.steps}.",
+    "allow_layers": "To allow it, {how.layers}.",
+    "allow_error": "To allow more error, {how.budget}.",
+    "next_auto": "Next: the backend is set to {name}, so nothing else was timed. To take the fastest, {how.auto}.",
+    "next_unplanned": "Next: the plan lacks these calls, so they stayed on stock. To have them timed, {how.no_plan}.",
+    "next_sparse": "Next: try sparse attention, which suits calls this long and changes details: {how.sparse}. {plan}",
+    "next_fast": "Next: try the quantised kernel that is installed, which changes details: {how.fast}. {plan}",
+    "plan_lacks_it": "The plan has no timing of it, so also {how.no_plan}.",
+    "next_package": "Next: {sentence}",
+    "next_budget": "Next: the error budget held some calls back. For more speed and more change, {how.budget}.",
+    "little_left": "Attention now takes so little of this run that there is not much more to gain.",
+    "little_attention": "Attention is too small a part of this run for a faster kernel to show. "
+    "It grows with size and length.",
+    "nothing_more": "attnswitch knows of nothing else that would speed up these calls on this machine.",
+    # What a comparison found.
+    "gained": "{label} ran at {speedup:.2f}x stock's speed, and saved {saved} of {stock}. {source} {picture}",
+    "no_clear_gain": "No setting was clearly faster than stock.",
+    "winner_no_gain": "The plan is {label}, which was not clearly faster than stock. {picture}",
+    "gain_from": "The gain is from {methods}.",
+    "gain_not_sparse": "The gain is from {methods}, not from sparse attention.",
+    "gain_beside_fast": "The gain is from {methods}. Without sparse attention, it was {speedup:.2f}x.",
+    "exact_kernel": "a faster exact kernel",
+    "same_picture": "Its result is identical to stock's.",
+    "picture": "Its PSNR is {psnr:.1f} dB.",
+    "held": "It is the fastest setting that held {target:g} dB, and it had {psnr:.1f} dB on seed {seed}, which was "
+    "not used to choose it.",
+    "none_held": "No approximate setting held {target:g} dB, so the plan is exact. {remedy}",
+    "allow_change": "The closest was {label}, with {psnr:.1f} dB. To allow more change, {how.psnr}.",
+    "failed_check": "{label} held {target:g} dB, then had {psnr:.1f} dB on seed {seed}, so it was not chosen.",
+    "not_repeatable": "Two runs of one seed on stock attention differ, with a PSNR of {psnr:.1f} dB, so not all of a "
+    "difference is from the settings. Check that the job uses the seed that it is given.",
+    "unreached": "no attention call was reached",
+    "noise_on_stock": "every call stayed on stock, so this is timing noise",
+    "noise": "this is within the timing noise",
+    "beyond_attention": "attention is only {share:.0%} of the run, so some of this is timing noise",
+    "slower_than_stock": "slower than stock",
+    "gave_nan": "it gave NaN instead of a picture, where stock did not",
+    "no_memory": "it ran out of memory",
     # Errors.
     "strict": "No requested backend can run this call ({kind}). {reasons}. To run it anyway, {how.auto}, or turn "
     "strict off.",

@@ -87,11 +87,12 @@ class Report:
     tuning_seconds: float = 0.0
     # Each of these four is None where it could not be measured.
     attention_seconds: float | None = None
-    sampling_seconds: float | None = None  # of the sampling loops, without tuning
+    sampling_seconds: float | None = None  # of the sampling loops, without tuning or compiling
     attention_share: float | None = None  # of that time
-    saved_seconds: float | None = None  # against stock
+    saved_seconds: float | None = None  # against stock, less tuning
     verdict: list[str] = field(default_factory=list)  # the same in words, and what would help next
     layers: list[LayerRow] = field(default_factory=list)
+    compile_seconds: float = 0.0  # that torch.compile took within the sampling loops
 
     def to_dict(self) -> dict[str, Any]:
         data = asdict(self)

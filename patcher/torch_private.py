@@ -5,6 +5,7 @@ A name that a release of torch drops becomes its fallback, or a function that sa
 
 import contextlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -82,6 +83,13 @@ def at_trace_time(function: F) -> F:
 def with_recompile_limit(function: F, limit: int) -> F:
     """Lets a compiled function have this many variants."""
     return torch._dynamo.config.patch(recompile_limit=limit)(function)
+
+
+def compile_seconds() -> float:
+    """The time that torch.compile has taken in this process. The compiler is slow to import, so it is not."""
+    if "torch._dynamo.utils" not in sys.modules:
+        return 0.0
+    return _find("torch._dynamo.utils:calculate_time_spent", dict)().get("total_wall_time", 0.0)
 
 
 @contextlib.contextmanager

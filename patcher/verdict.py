@@ -6,7 +6,7 @@ Each figure comes from timings on this machine. Where one is missing, its senten
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -14,15 +14,27 @@ from . import device as devices
 from .context import is_autoencoder
 from .execution.offers import FEWEST_SPARSE_TOKENS
 from .reasons import COMMAND_LINE as COMMAND_LINE
-from .reasons import Wording, code_of
+from .reasons import Reason, Wording, code_of, worded
 from .report import Report, Row
-from .route import SPARSE, STOCK
-from .settings import DEFAULT_SPARSE_BUDGET, Settings
+from .route import SPARSE, STOCK, is_sparse
+from .settings import DEFAULT_SPARSE_BUDGET, Settings, is_approximate
 
 _UNTIMED_WORK = 0.05  # the share of the work that may lack a timing
 _WORTH_MORE = 0.15  # below this share of the run, no kernel would make a difference that shows
 _SPARSE_TOKENS = 4096  # from here on, sparse attention is worth recommending
 _DENSE_OPTIONS = {"grad", "exact_only", "causal", "window", "softcap", "dropout"}
+_HELD_BACK = ("dense_step", "first_step", "exact_step", "exact_layer")
+# By the code of why a call was dense: that in a user's words, and the advice that lifts it.
+_LIFTS = {
+    "asked": ("stock_named", "allow_auto"),
+    "not_in_plan": ("size_not_in_plan", "allow_unplanned"),
+    "exact_layer": ("kept_exact", "allow_layers"),
+    "exact_step": ("kept_dense", "allow_steps"),
+    "dense_step": ("kept_dense", "allow_steps"),
+    "no_structure": ("over_this_budget", "allow_error"),
+}
+_METHODS = {"sparse": "sparse attention", "quantised": "a quantised kernel", "half": "half precision"}
+SAVINGS = ("all_stock", "saving_unknown", "saved", "lost")  # the codes of the line about time saved
 _size_and_place = operator.attrgetter("component", "shape", "dtype", "mask")
 
 
@@ -37,7 +49,7 @@ def _timed(rows: Sequence[Row]) -> bool:
 
 
 def _stock_seconds(row: Row, rows: Sequence[Row]) -> float | None:
-    """What stock takes for a call of this row: as timed in this run if it was, else by the race's ratio."""
+    """What stock takes for a call of this row: as timed in this run if it was, else by the autotuner's ratio."""
     if row.backend == STOCK:
         return row.seconds
     like = [other for other in rows if _size_and_place(other) == _size_and_place(row)]
@@ -60,30 +72,62 @@ def _add_totals(report: Report) -> None:
         report.attention_share = sampling / report.sampling_seconds
     stock = [_stock_seconds(row, rows) for row, _ in timed]
     if None not in stock:
-        report.saved_seconds = sum(row.count * ((t or 0) - own) for (row, own), t in zip(timed, stock, strict=True))
+        saved = sum(row.count * ((t or 0) - own) for (row, own), t in zip(timed, stock, strict=True))
+        report.saved_seconds = saved - report.tuning_seconds
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1e3:.0f} ms" if seconds >= 1e-3 else "under 1 ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} minutes"
 
 
+def approximations(route: str) -> set[str]:
+    """The ways in which a route such as "cpu/sparse/bfloat16" gives up exactness: "sparse", "quantised", "half"."""
+    backend, *parts = route.split("/")
+    half = "float16" in parts or "bfloat16" in parts
+    ways = {"sparse": is_sparse(route), "quantised": is_approximate(backend), "half": half}
+    return {way for way, applies in ways.items() if applies}
+
+
+def methods(routes: Iterable[str]) -> str:
+    """The approximations of these routes, in words. Empty if all are exact."""
+    used = {way for route in routes for way in approximations(route)}
+    return " and ".join(words for way, words in _METHODS.items() if way in used)
+
+
 def _share_line(report: Report) -> str:
     if report.attention_share is not None and report.sampling_seconds:
         share = f"about {report.attention_share:.0%}" if report.attention_share >= 0.01 else "under 1%"
-        return f"Attention took {share} of the sampling time, which was {_duration(report.sampling_seconds)}."
-    return "" if report.attention_seconds is None else f"Attention took {_duration(report.attention_seconds)} in all."
+        compiling = Reason("compiling", time=duration(report.compile_seconds)) if report.compile_seconds else ""
+        return Reason("share", share=share, time=duration(report.sampling_seconds), compiling=compiling)
+    return "" if report.attention_seconds is None else Reason("total", time=duration(report.attention_seconds))
 
 
-def _saving_line(report: Report, wording: Wording) -> str:
+def _saving_line(report: Report) -> Reason:
+    saved, spent = report.saved_seconds, report.tuning_seconds
+    tuning = Reason("tuning_cost", time=duration(spent)) if spent else ""
     if all(row.backend == STOCK for row in report.calls):
-        return "No time was saved: every call ran on stock, the attention that you had already."
-    if report.saved_seconds is None:
-        return f"The time saved is not known, as stock was not timed on these calls. {wording.measure}."
-    if report.saved_seconds < 0:
-        return f"That is about {_duration(-report.saved_seconds)} more than stock would have taken."
-    return f"attnswitch saved about {_duration(report.saved_seconds)}, going by its timings of stock."
+        return Reason("all_stock", tuning=tuning)
+    if saved is None:
+        return Reason("saving_unknown", tuning=tuning)
+    if spent and saved + spent > 0:
+        tuning = Reason("tuning_included", time=duration(spent), later=duration(saved + spent))
+    return Reason("lost" if saved < 0 else "saved", time=duration(abs(saved)), tuning=tuning)
+
+
+def approximation_line(report: Report, settings: Settings) -> str:
+    """Which approximations ran, and their error. Empty if none did."""
+    rows = [row for row in report.calls if approximations(row.route)]
+    errors = [row.error for row in rows if row.error is not None]
+    error = Reason("largest_error", error=max(errors), percent=100 * settings.error_budget) if errors else ""
+    facts = {"total": sum(row.count for row in report.calls), "error": error}
+    if sparse := [row for row in rows if row.sparse]:
+        calls = sum(row.count for row in sparse)
+        density = sum(row.count * (row.density or 1) for row in sparse) / calls
+        return Reason("ran_sparse", calls=calls, density=density, **facts)
+    calls = sum(row.count for row in rows)
+    return Reason("ran_approximate", calls=calls, methods=methods(row.route for row in rows), **facts) if rows else ""
 
 
 @functools.cache
@@ -103,60 +147,51 @@ def _suits_sparse(row: Row) -> bool:
     return min(row.shape[2:4]) >= _SPARSE_TOKENS and not dense
 
 
-def _remedy(code: str, wording: Wording) -> str:
-    """What lifts a reason, if a setting does."""
-    remedies = {"asked": wording.auto, "not_in_plan": wording.no_plan, "exact_layer": wording.layers}
-    return (remedies | dict.fromkeys(("exact_step", "dense_step"), wording.steps)).get(code, "")
-
-
-def _why_not_sparse(rows: Sequence[Row], wording: Wording) -> str:
-    if any(row.code == "no_structure" for row in rows):
-        return f"No call ran sparse, as none would gain within the error budget. To allow more error, {wording.budget}."
-    rows = [row for row in rows if not is_autoencoder(row.component)] or rows
+def why_not_sparse(calls: Sequence[Row], settings: Settings) -> Reason:
+    """For a sparse run in which no call was sparse: the cause, and the remedy if a setting is one."""
+    rows = [row for row in calls if not is_autoencoder(row.component)] or calls
     if not (long := [row for row in rows if min(row.shape[2:4]) >= FEWEST_SPARSE_TOKENS]):
-        return f"No call ran sparse: that takes {FEWEST_SPARSE_TOKENS:,} tokens or more, as in a large picture."
+        return Reason("none_long", tokens=FEWEST_SPARSE_TOKENS, longest=max(min(row.shape[2:4]) for row in rows))
     # Steps and layers that were kept dense are the cause only if no other call had its chance.
-    row = max(
-        long, key=lambda row: (row.code not in ("dense_step", "first_step", "exact_step", "exact_layer"), _work(row))
-    )
-    reason = row.refused.get(SPARSE, row.reason)
-    why = "the backend is stock" if code_of(reason) == "asked" else reason
-    remedy = _remedy(code_of(reason), wording)
-    return f"No call ran sparse. For {row.size}: {why}." + (remedy and f" To allow it, {remedy}.")
+    row = max(long, key=lambda row: (row.code == "no_structure", row.code not in _HELD_BACK, _work(row)))
+    why, remedy = row.reason if row.code == "no_structure" else row.refused.get(SPARSE, row.reason), ""
+    if code_of(why) == "no_structure" and settings.error_budget == 1:
+        why = Reason("over_any_budget")
+    elif code_of(why) in _LIFTS:
+        why, remedy = map(Reason, _LIFTS[code_of(why)])
+    return Reason("none_sparse", tokens=row.shape[2], why=why, remedy=remedy)
 
 
-def _next_step(report: Report, settings: Settings, wording: Wording) -> str:
+def next_step(report: Report, settings: Settings) -> Reason:
     if settings.sparse and not any(row.sparse for row in report.calls):
-        return _why_not_sparse(report.calls, wording)
+        return why_not_sparse(report.calls, settings)
     if report.attention_share is not None and report.attention_share < _WORTH_MORE:
-        if (report.saved_seconds or 0) > 0:
-            return "Attention now takes so little of this run that there is not much more to gain."
-        return "Attention is too small a part of this run for a faster kernel to show. It grows with size and length."
+        return Reason("little_left" if (report.saved_seconds or 0) + report.tuning_seconds > 0 else "little_attention")
     heaviest = max(report.calls, key=_work)
-    device = devices.describe(torch.device(heaviest.device))
+    plan = Reason("plan_lacks_it") if settings.plan else ""
     if settings.backends and heaviest.code == "asked":
-        return f"Next: the backend was chosen by name, so nothing else was timed. To take the fastest, {wording.auto}."
+        return Reason("next_auto", name=heaviest.backend)
     if heaviest.code == "not_in_plan":
-        return f"Next: the plan lacks these calls, so they stayed on stock. To have them timed, {wording.no_plan}."
+        return Reason("next_unplanned")
     if _suits_sparse(heaviest) and not settings.sparse:
-        return f"Next: try sparse attention, which suits calls this long and changes details: {wording.sparse}."
-    if package := _package(device, settings.fast):
-        return f"Next: {package}"
+        return Reason("next_sparse", plan=plan)
+    if package := _package(devices.describe(torch.device(heaviest.device)), settings.fast):
+        return Reason("next_package", sentence=package)
     if not settings.fast and "needs_fast" in map(code_of, heaviest.refused.values()):
-        return f"Next: try the quantised kernel that is installed, which changes details: {wording.fast}."
-    if any(row.code == "no_structure" for row in report.calls):
-        return f"Next: some calls stayed dense to keep within the error budget. To allow more error, {wording.budget}."
-    if settings.sparse and settings.error_budget < DEFAULT_SPARSE_BUDGET:
-        return f"Next: this error budget is strict. For more speed and more change in details, {wording.budget}."
-    return "attnswitch knows of nothing else that would speed up these calls on this machine."
+        return Reason("next_fast", plan=plan)
+    held_back = any(row.code == "no_structure" for row in report.calls) or "over_budget" in map(code_of, report.notes)
+    strict = settings.sparse and settings.error_budget < DEFAULT_SPARSE_BUDGET
+    return Reason(
+        "next_budget" if settings.fast and settings.error_budget < 1 and (held_back or strict) else "nothing_more"
+    )
 
 
 def with_verdict(report: Report, settings: Settings, wording: Wording | None = None) -> Report:
-    """The same report, with its totals and its opening lines filled in."""
+    """The same report, with its totals and its opening lines filled in. The last line is the next step."""
     wording = wording or Wording()
     report.reword(wording)
     if report.calls:
         _add_totals(report)
-        lines = (_share_line(report), _saving_line(report, wording), _next_step(report, settings, wording))
-        report.verdict = list(filter(None, lines))
+        lines = _share_line(report), _saving_line(report), approximation_line(report, settings)
+        report.verdict = [worded(line, wording) for line in (*lines, next_step(report, settings)) if line]
     return report

@@ -111,12 +111,12 @@ class Layer:
 
     component = ""  # a model pickled by release 0.1.0 has none
     replaced = False  # by a later patch
+    ran = reached = False
 
     def __init__(self, name: str, module: nn.Module, router: Router, component: str = "") -> None:
         self.name, self.component = name, component
         self.router: Router | None = router
         self.token, self.number = router.token, ops.layer_number(component, name)
-        self.ran = self.reached = False
         self.class_forward = type(module).forward  # the compiler cannot look it up on diffusers' classes
         holder, slot = next(_forward_slots(module))
         self.inner: Callable[..., Any] | None = vars(holder).get(slot)

@@ -89,3 +89,19 @@ def detach(pipeline: Any, router: Router | None = None) -> None:
         del pipeline.progress_bar
         if hook.was_own:
             pipeline.progress_bar = hook.inner
+
+
+@contextlib.contextmanager
+def watching(pipeline: Any, on_step: OnStep) -> Iterator[None]:
+    """Tells `on_step` of a pipeline's steps, patched or not. A patch goes on after it, and comes off before."""
+    if not hasattr(pipeline, "progress_bar"):
+        yield
+        return
+    inner, was_own = pipeline.progress_bar, "progress_bar" in vars(pipeline)
+    pipeline.progress_bar = lambda *args, **more: FollowedBar(inner(*args, **more), length(*args, **more), on_step)
+    try:
+        yield
+    finally:
+        del pipeline.progress_bar
+        if was_own:
+            pipeline.progress_bar = inner

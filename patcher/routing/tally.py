@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import torch_private
 from ..backends.base import dtype_name
 from ..call import Call
 from ..context import Context
@@ -62,7 +63,7 @@ class Tally:
         self.reset()
 
     def reset(self) -> None:
-        self.tuning_seconds = self._loop_seconds = 0.0
+        self.tuning_seconds = self._loop_seconds = self._compile_seconds = 0.0
         self.latest_timing: Interval | None = None
         self._loops = 0  # that are under way
         self._rows: dict[tuple[str, ...], _RowCount] = {}
@@ -115,7 +116,7 @@ class Tally:
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
         """Around a sampling loop, whose time attention's share is taken of."""
-        start, tuning = time.perf_counter(), self.tuning_seconds
+        start, tuning, compiled = time.perf_counter(), self.tuning_seconds, torch_private.compile_seconds()
         self._loops += 1
         try:
             yield
@@ -124,7 +125,10 @@ class Tally:
         for device in {count.row.device for count in list(self._rows.values()) if count.row}:
             if device.startswith("cuda"):
                 torch.cuda.synchronize(device)  # once a generation, whose result is about to be read anyway
-        self._loop_seconds += time.perf_counter() - start - (self.tuning_seconds - tuning)
+        compiling = torch_private.compile_seconds() - compiled
+        self._compile_seconds += compiling
+        # A kernel that compiles while it is tuned counts in both.
+        self._loop_seconds += max(0.0, time.perf_counter() - start - (self.tuning_seconds - tuning) - compiling)
 
     def report(self) -> Report:
         rows = [
@@ -136,8 +140,10 @@ class Tally:
             if count.row
         ]  # fmt: skip
         layers = [LayerRow(*key, cell.density, cell.error, cell.calls) for key, cell in list(self._layers.items())]
-        sampling = self._loop_seconds or None
-        return Report(rows, list(self._notes), {}, self.tuning_seconds, sampling_seconds=sampling, layers=layers)
+        return Report(
+            rows, list(self._notes), {}, self.tuning_seconds,
+            sampling_seconds=self._loop_seconds or None, layers=layers, compile_seconds=self._compile_seconds,
+        )  # fmt: skip
 
 
 def _seconds_a_call(count: _RowCount) -> float | None:

@@ -88,8 +88,8 @@ def test_sparse_attention_is_not_recommended_for_calls_that_would_stay_dense(den
     [
         (row(tokens=2304, reason=Reason("no_structure")), "raise error_budget"),
         (row(tokens=1024), "2,048 tokens or more"),
-        (row(tokens=8192, refused={"sparse": "the call has a bias"}), "1x2x8192x8192x64: the call has a bias"),
-        (row(tokens=8192, reason=Reason("dense_step")), "outside the sparse steps. To allow it, widen fast_steps"),
+        (row(tokens=8192, refused={"sparse": "the call has a bias"}), "of 8,192 tokens, the call has a bias"),
+        (row(tokens=8192, reason=Reason("dense_step")), "every step was kept dense. To allow it, widen fast_steps"),
         (row(tokens=8192, reason=Reason("asked")), "the backend is stock. To allow it, choose backend='auto'"),
         (row(tokens=8192, refused={"sparse": Reason("not_in_plan")}), "To allow it, leave the plan out"),
     ],

@@ -1,0 +1,202 @@
+"""The one comparison. Its logic runs on jobs whose times are given, and `compare` on real sparse attention."""
+
+import json
+import math
+import random
+
+import attnswitch
+import numpy
+import pytest
+import torch
+from attnswitch.comparison import quality, search
+from attnswitch.comparison.heat_map import heat_map, route_colour
+from attnswitch.comparison.outputs import clips_of
+from attnswitch.comparison.patched import labelled
+from attnswitch.comparison.runner import compare_settings
+from attnswitch.comparison.trials import Sample
+from attnswitch.patcher.hosts.layer import layer_of
+from attnswitch.patcher.reasons import Reason, code_of
+from attnswitch.patcher.report import LayerRow, Report, Row
+from attnswitch.patcher.settings import parse
+from exact import scene
+from fakes import Attend, racing
+from PIL import Image
+
+SPARSE = parse(precision="sparse")
+
+
+def report(route, tokens=8192, reason="", **more):
+    shape = [1, 2, tokens, tokens, 64]
+    return Report([Row(route.split("/")[0], "none", 4, route, shape, "float32", "cpu", "", reason=reason)], **more)
+
+
+class Job:
+    """Ten seconds on stock. A budget buys speed, and costs 40 dB at 10% and 20 dB for each tenfold."""
+
+    def __init__(self, route="cpu/sparse", seconds=lambda budget: 1 / budget**0.5, worse=(), **about):
+        self.route, self.seconds, self.worse, self.about, self.runs = route, seconds, dict(worse), about, []
+
+    def __call__(self, settings, seed, on_step):
+        self.runs.append((settings and settings.error_budget, seed))
+        clip = torch.rand(3, 8, 8, 3, generator=torch.Generator().manual_seed(seed)) / 2
+        if settings is None:
+            return Sample(clip, 10.0)
+        plan = attnswitch.Plan(settings=settings.arguments)
+        if not settings.fast:
+            return Sample(clip, 10.0, report("stock"), plan)
+        error = settings.error_budget / 10 * self.worse.get(seed, 1) * (self.route != "stock")
+        return Sample(clip + error, self.seconds(settings.error_budget), report(self.route, **self.about), plan)
+
+
+def at(*budgets):
+    return labelled(["auto"], budgets, precision="sparse")
+
+
+def codes(result):
+    return [code_of(line) for line in result.headline]
+
+
+def test_each_figure_is_that_of_the_worst_seed():
+    result = compare_settings(Job(worse={1: 10}), at(0.1), [0, 1])
+    (row,) = json.loads(json.dumps(result.to_dict()))["rows"]
+    assert (row["precision"], row["error_budget"], row["sparse_share"]) == ("sparse", 0.1, 1)
+    assert row["psnr"] == pytest.approx(20, abs=1e-3) and row["speedup"] == pytest.approx(10 * 0.1**0.5)
+
+
+def test_the_metrics_find_one_bad_frame():
+    stock = torch.linspace(0.2, 0.5, 4)[:, None, None, None].expand(4, 8, 8, 3)
+    clip = stock.clone()
+    clip[3] += 0.1
+    found = quality.measure(clip, stock)
+    assert (found.psnr, found.worst_frame_psnr) == pytest.approx((20 + 10 * math.log10(4), 20), abs=1e-3)
+    assert found.flicker == pytest.approx(0.4 / 0.3) and 0.9 < found.ssim < 1
+    assert quality.measure(stock, stock)[:4] == (quality.IDENTICAL, quality.IDENTICAL, 1, 1)
+
+
+@pytest.mark.parametrize(
+    "output,shapes",
+    [
+        (Image.new("L", (9, 8)), [(1, 8, 9, 3)]),
+        ([Image.new("RGB", (9, 8))] * 5, [(5, 8, 9, 3)]),
+        ({"images": [Image.new("RGB", (9, 8))] * 2}, [(1, 8, 9, 3)] * 2),
+        ({"frames": numpy.zeros((2, 5, 8, 9, 3))}, [(5, 8, 9, 3)] * 2),
+        ({"frames": torch.zeros(1, 5, 3, 8, 9)}, [(5, 8, 9, 3)]),
+        ({"frames": -torch.ones(1, 16, 5, 8, 9)}, [(5, 8, 9, 16)]),
+        ((torch.zeros(2, 4, 8, 9), None), [(2, 8, 9, 4)]),
+    ],
+)
+def test_any_output_is_read_as_clips(output, shapes):
+    assert [clip.shape for clip in clips_of(output)] == shapes
+
+
+def test_the_search_ends_near_the_target_in_a_few_tries():
+    rng = random.Random(0)
+    for _ in range(200):
+        slope, best = rng.uniform(12, 35), math.exp(rng.uniform(math.log(0.02), math.log(0.4)))
+        points, budget = [], 0.1
+        while budget and len(points) < search.MOST_TRIES:
+            points.append(search.Point(budget, 35 - slope * math.log10(budget / best)))
+            budget = search.next_budget(points, 35)
+        assert max(point.budget for point in points if point.psnr >= 35) > best / 1.5
+
+
+def test_the_winner_is_checked_on_an_unused_seed_and_gives_way_if_it_fails_there():
+    job = Job()
+    result = compare_settings(job, {}, min_psnr=35, search=SPARSE)
+    assert 35 <= result.winner.psnr < 37 and result.winner.check[0] == 1 and len(job.runs) == 5
+    assert result.plan.settings["error_budget"] == result.winner.error_budget
+    result = compare_settings(Job(worse={1: 2}), at(0.05, 0.15), min_psnr=35)
+    assert (result.winner.error_budget, result.winner.check[0]) == (0.05, 2) and "failed_check" in codes(result)
+
+
+def test_the_plan_is_exact_if_nothing_held_and_the_advice_helps():
+    result = compare_settings(Job(), at(0.1), min_psnr=60)
+    assert result.plan.settings["precision"] == "exact" and "lower min_psnr" in result.headline[-1]
+    assert compare_settings(Job(), at(0.1), min_psnr=39).plan.settings["precision"] == "sparse"
+
+
+def test_a_gain_is_credited_to_what_ran():
+    result = compare_settings(Job("cpu/dense/bfloat16", tokens=1024), at(0.1))
+    assert "from half precision, not from sparse attention" in result.headline[0]
+    assert codes(result) == ["gained", "none_long"]
+
+
+def test_runs_on_stock_gain_nothing_make_no_chart_and_end_a_search():
+    result = compare_settings(Job("stock", tokens=1024), at(0.05, 0.1, 1))
+    assert codes(result) == ["no_clear_gain", "none_long"] and not result.is_a_trade
+    assert "budget" not in " ".join(result.headline)
+    job = Job("stock", reason=Reason("dense_step"))
+    assert len(compare_settings(job, {}, min_psnr=35, search=SPARSE).rows) == 1
+
+
+def test_no_gain_is_claimed_within_the_noise_or_from_tuning_and_compiling():
+    assert codes(compare_settings(Job(seconds=lambda _: 9.5), at(0.1)))[0] == "no_clear_gain"
+    result = compare_settings(Job(seconds=lambda _: 9.0, tuning_seconds=4.0), at(0.1))
+    assert result.rows[0].speedup == 2 and str(result).count("saved") == 1 and "saved 5.0 s" in str(result)
+    compare_settings(compiling := Job(compile_seconds=30.0), at(0.1))
+    assert compiling.runs.count((0.1, 0)) == 2
+
+
+def test_a_setting_that_gives_nan_is_left_out():
+    result = compare_settings(Job(worse={0: math.nan}), at(0.1))
+    assert not result.rows and "sparse at 10% was left out: it gave NaN" in str(result)
+
+
+def test_the_heat_map_tells_the_routes_apart():
+    routes = {"stock": None, "cpu/split": None, "cpu/dense/bfloat16": None, "cpu/sparse": 0.2}
+    layers = [LayerRow("blocks.0", step, *route, None, 1) for step, route in enumerate(routes.items())]
+    colours = {route_colour([row]) for row in layers}
+    shown = {colour for count, colour in heat_map(layers).getcolors(2**16) if count > 1000}
+    assert len(colours) == 4 and colours <= shown and heat_map([]).width
+
+
+class Sampler(Attend):
+    def sample(self, seed):
+        q, k, v = scene(1, 1, 2048, 8)
+        v = v + torch.randn(8, generator=torch.Generator().manual_seed(seed))
+        return self(q, k, v).view(1, 8, 32, 64)
+
+
+def test_the_plan_repeats_the_winner_and_an_earlier_patch_goes_on_working():
+    model = Sampler()
+    earlier = attnswitch.patch(model, "chunked")
+    with racing(lambda name, probe: 0.1 if "sparse" in name else 1.0):
+        result = attnswitch.compare(model, model.sample, [0.2], min_psnr=10, backend="cpu", progress=False)
+    assert [row.sparse_share for row in result.rows] == [0, 1] and not earlier.report().calls
+    model.sample(0)
+    assert earlier.report().summary() == "1 attention call: 1 on chunked"
+    attnswitch.unpatch(model)
+    stock = clips_of(model.sample(0))[0]
+    attnswitch.patch(model, plan=result.rows[1].plan)
+    assert quality.measure(clips_of(model.sample(0))[0], stock).psnr == result.rows[1].psnr < quality.IDENTICAL
+
+
+def test_an_interrupt_leaves_the_model_as_it_was():
+    model = Sampler()
+    before = dict(vars(model))
+
+    def generate(seed):
+        if layer_of(model):
+            raise KeyboardInterrupt
+        return model.sample(seed)
+
+    with pytest.raises(KeyboardInterrupt):
+        attnswitch.compare(model, generate, progress=False)
+    assert vars(model) == before
+
+
+@pytest.mark.parametrize(
+    "options,words",
+    [
+        ({"budgets": 0.1}, "list of relative errors"),
+        ({"budgets": [5]}, "up to 1"),
+        ({"seeds": []}, "1 to 16 seeds"),
+        ({"seeds": [0.5]}, "whole number"),
+        ({"min_psnr": math.nan}, "above 0"),
+        ({"budget": 0.1}, "no option 'budget'"),
+        ({"exact_layers": ["blocks.0"]}, "no layer is named so"),
+    ],
+)
+def test_bad_input_is_refused_before_any_generation(options, words):
+    with pytest.raises(attnswitch.InputError, match=words):
+        attnswitch.compare(Sampler(), lambda seed: pytest.fail("it ran"), **options)
