@@ -67,7 +67,7 @@ class _Script:
             raise
         except Exception as error:
             self.failed = self.exited_badly = True
-            # Wan's code asserts that it is on CUDA. A part that a stand-in lacks is named in the error.
+            # Wan's code asserts that it is on CUDA. A part that a shim lacks is named in the error.
             names_one = any(name in str(error) for name in self.hook.stood_in)
             if names_one or (self.hook.stood_in and isinstance(error, AssertionError)):
                 self.router.note(_advice(self.hook.stood_in))
@@ -175,8 +175,8 @@ def _write(path: Path | None, write: Callable[[Path], object]) -> None:
 def _advice(packages: list[str]) -> str:
     flags = " or ".join(f"`--without {name}`" for name in packages)
     return (
-        f"The script failed while attnswitch stood in for {', '.join(packages)}. Some scripts assume an NVIDIA GPU, "
-        f"or a part that the stand-in lacks, once such a package imports. If it runs without them, add {flags}."
+        f"The script failed with attnswitch's shims for {', '.join(packages)}. Some scripts assume an NVIDIA GPU, "
+        f"or a part that the shim lacks, once such a package imports. If it runs without them, add {flags}."
     )
 
 

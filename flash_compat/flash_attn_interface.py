@@ -21,7 +21,7 @@ def _refuse(**arguments: Any) -> None:
     for name, value in arguments.items():
         if value is not None and value is not False:
             raise Unsupported(
-                f"attnswitch's flash_attn stand-in cannot honour {name}. Leave it out, or install flash-attn."
+                f"attnswitch's flash_attn shim cannot honour {name}. Leave it out, or install flash-attn."
             )
 
 
@@ -130,6 +130,33 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
+def flash_attn_unpadded_func(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
+    dropout_p: float, softmax_scale: float | None = None, causal: bool = False, return_attn_probs: bool = False,
+    deterministic: bool = False,
+) -> Tensor:  # fmt: skip
+    """Version 1's name for `flash_attn_varlen_func`. Its causal mask was aligned top-left."""
+    _refuse(return_attn_probs=bool(return_attn_probs))
+    if causal and cu_seqlens_q is not cu_seqlens_k and cu_seqlens_q.tolist() != cu_seqlens_k.tolist():
+        raise Unsupported("attnswitch's flash_attn shim needs as many keys as queries in version 1's causal calls.")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+        dropout_p, softmax_scale, causal, deterministic=deterministic,
+    )  # fmt: skip
+
+
+def flash_attn_unpadded_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **kwargs: Any
+) -> Tensor:
+    q, k, v = qkv.unbind(1)
+    return flash_attn_unpadded_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_unpadded_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    k, v = kv.unbind(1)
+    return flash_attn_unpadded_func(q, k, v, *args, **kwargs)
+
+
 def _flash_attn_forward(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float, causal: bool,
     window_size_left: int, window_size_right: int, softcap: float, alibi_slopes: Tensor | None, return_softmax: bool,
@@ -161,7 +188,7 @@ def _only_importable(name: str) -> Callable[..., NoReturn]:
     """Models import these beside the functions that they use, and one missing name would lose them all."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise Unsupported(f"attnswitch's flash_attn stand-in has no {name}. Install flash-attn.")
+        raise Unsupported(f"attnswitch's flash_attn shim has no {name}. Install flash-attn.")
 
     return refuse
 

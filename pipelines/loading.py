@@ -9,12 +9,19 @@ import torch
 
 from ..bench.workloads import free_bytes
 from ..installer import commands
-from ..patcher.device import describe
+from ..patcher.device import describe, version_pair
 from ..patcher.errors import InputError
 from . import failures, placement
 from .failures import PICKLES, WHAT_TO_GIVE
 
 VARIANTS = (None, "fp16", "bf16")  # many models come with only files like model.fp16.safetensors
+
+
+def _dtype_option(kind: Any, device: torch.device) -> dict[str, torch.dtype]:
+    """diffusers 0.40 renamed the option and warns of the old name. Earlier releases ignore the new one."""
+    import diffusers
+
+    return {"dtype" if version_pair(diffusers.__version__) >= (0, 40) else "torch_dtype": _dtype(kind, device)}
 
 
 def _dtype(kind: Any, device: torch.device) -> torch.dtype:
@@ -33,6 +40,13 @@ def is_checkpoint(path: Path) -> bool:
     with safe_open(path, "pt") as file:
         names = file.keys()
     return any(name.startswith(("first_stage_model.", "vae.")) and "lora" not in name for name in names)
+
+
+def _model_index(source: str) -> dict[str, Any]:
+    from diffusers import DiffusionPipeline
+
+    # diffusers' own default for this option makes the hub warn that it is deprecated.
+    return DiffusionPipeline.load_config(source, local_dir_use_symlinks=None)
 
 
 def _checked(config: dict[str, Any], source: str) -> Any:
@@ -61,7 +75,6 @@ def _checked(config: dict[str, Any], source: str) -> Any:
 
 
 def _from_checkpoint(path: Path, config: str | None, device: torch.device) -> Any:
-    from diffusers import DiffusionPipeline
     from diffusers.loaders.single_file_utils import fetch_diffusers_config
     from safetensors.torch import load_file
 
@@ -73,7 +86,7 @@ def _from_checkpoint(path: Path, config: str | None, device: torch.device) -> An
         if not file.with_suffix(".safetensors").exists():
             raise InputError(f"{file} is a pickle, which can run code. Give a folder without it for the settings.")
     try:
-        index = DiffusionPipeline.load_config(config)
+        index = _model_index(config)
     except OSError as error:
         remedy = failures.explain(config, error) if failures.is_gated(error) else "Check that you are online."
         raise InputError(
@@ -81,16 +94,14 @@ def _from_checkpoint(path: Path, config: str | None, device: torch.device) -> An
             f"{remedy} Or give a diffusers folder of the same family with --config."
         ) from None
     kind = _checked(index, config)
-    return kind.from_single_file(str(path), config=config, torch_dtype=_dtype(kind, device))
+    return kind.from_single_file(str(path), config=config, **_dtype_option(kind, device))
 
 
 def _from_folder_or_hub(place: str, device: torch.device) -> Any:
-    from diffusers import DiffusionPipeline
-
-    kind, missing = _checked(DiffusionPipeline.load_config(place), place), []
+    kind, missing = _checked(_model_index(place), place), []
     for variant in VARIANTS:
         try:
-            return kind.from_pretrained(place, torch_dtype=_dtype(kind, device), use_safetensors=True, variant=variant)
+            return kind.from_pretrained(place, use_safetensors=True, variant=variant, **_dtype_option(kind, device))
         except (OSError, ValueError) as error:
             if not failures.lacks_weights(error):
                 raise

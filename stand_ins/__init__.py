@@ -1,1 +1,1 @@
-"""Stand-ins for attention libraries, and what makes them importable. The one for flash_attn is flash_compat/."""
+"""Shims for attention libraries, and what makes them importable. The one for flash_attn is flash_compat/."""

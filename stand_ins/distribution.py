@@ -1,4 +1,4 @@
-"""Package metadata that says who provides the stand-in for flash_attn.
+"""Package metadata that says who provides the shim for flash_attn.
 
 transformers 5.5 and 5.8, among others, look up the distribution of any flash_attn that can be imported, and raise
 KeyError if there is none. Under this name and version, they conclude that flash-attn is absent.

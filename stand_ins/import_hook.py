@@ -1,7 +1,7 @@
 """Routes flash_attn, xformers and sageattention for `attnswitch exec`, from the moment that a script imports one.
 
 Nothing is imported before then, since a script may first choose its GPU or add to its path, and these packages start
-CUDA. A package that is absent or broken gets its stand-in. A working one stays, with its attention functions rerouted.
+CUDA. A package that is absent or broken gets its shim. A working one stays, with its attention functions rerouted.
 """
 
 import functools
@@ -22,7 +22,7 @@ from ..patcher.routing.router import Router
 from . import distribution, provider, sageattention, xformers
 
 _BACKENDS = __name__.removesuffix("stand_ins.import_hook") + "patcher."
-# xformers comes first, since it must not find a stand-in for flash_attn.
+# xformers comes first, since it must not find a shim for flash_attn.
 _PROVIDERS = {
     "xformers": provider.provide_xformers,
     "flash_attn": provider.provide_flash_attn,
@@ -31,18 +31,18 @@ _PROVIDERS = {
 _FUNCTIONS: dict[str, dict[str, Any]] = {
     "xformers": {"memory_efficient_attention": xformers.memory_efficient_attention},
     "flash_attn": {name: getattr(flash_compat, name) for name in flash_compat.__all__ if name.endswith("_func")},
-    "sageattention": {"sageattn": sageattention.sageattn, "sageattn_varlen": sageattention.sageattn_varlen},
+    "sageattention": sageattention.FUNCTIONS,
 }
 _HOMES = {
     "xformers": ("xformers.ops", "xformers.ops.fmha"),
     "flash_attn": ("flash_attn", "flash_attn.flash_attn_interface"),
-    "sageattention": ("sageattention",),
+    "sageattention": ("sageattention", "sageattention.core"),
 }
 
 
 class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, router: Router, without: Collection[str]) -> None:
-        self.stood_in: list[str] = []  # the stand-ins that the script has imported
+        self.stood_in: list[str] = []  # the shims that the script has imported
         self._held: dict[str, dict[str, ModuleType]] = {}  # the modules of the others
         self._router = router
         self._waiting = [name for name in _PROVIDERS if name not in without]
@@ -77,24 +77,25 @@ class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def _provide(self) -> None:
         """Settles all the packages at once, since they import one another."""
         names, self._waiting = self._waiting, []
-        stand_ins = []
+        shimmed = []
         for name in names:
             if _PROVIDERS[name]():
-                stand_ins.append(name)
+                shimmed.append(name)
                 continue
             for home in filter(None, map(sys.modules.get, _HOMES[name])):
                 for function, ours in _FUNCTIONS[name].items():
                     if callable(real := getattr(home, function, None)):
                         setattr(home, function, self._rerouted(f"{name}'s {function}", real, ours))
-        self._held |= {name: provider.withdraw(name) for name in stand_ins}
+        self._held |= {name: provider.withdraw(name) for name in shimmed}
 
     def _rerouted(self, label: str, real: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(real)
         def reroute(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return ours(*args, **kwargs)
-            # The router's backends have to get the real kernel.
-            if not sys._getframe(1).f_globals.get("__name__", "").startswith(_BACKENDS):
+            # The router's backends have to get the real kernel, and so does `sageattn` when it picks one for them.
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith(_BACKENDS) and caller != real.__module__:
                 try:
                     return ours(*args, **kwargs)
                 except (InputError, TypeError) as error:

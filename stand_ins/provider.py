@@ -1,4 +1,4 @@
-"""Makes `import flash_attn`, `xformers` or `sageattention` give a stand-in where the real package does not work.
+"""Makes `import flash_attn`, `xformers` or `sageattention` give a shim where the real package does not work.
 
 None gets a distribution of the package's name, so transformers and diffusers still see that it is absent.
 """
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import flash_compat
+from ..flash_compat import rotary
 from ..patcher.errors import first_line
 from . import distribution, sageattention, xformers
 
@@ -30,7 +31,7 @@ _KERNEL_CHOICES = ("MemoryEfficientAttentionCutlassOp", "MemoryEfficientAttentio
 
 
 def provide_flash_attn() -> bool:
-    """Let `import flash_attn` give attnswitch's stand-in, unless the real one works. Returns whether it does."""
+    """Let `import flash_attn` give attnswitch's shim, unless the real one works. Returns whether it does."""
     if found := _working("flash_attn", "flash_attn_func"):
         return found is flash_compat.flash_attn_func
     # flash-attn 4 alone makes a package with no functions, and its flash_attn.cute has to stay importable.
@@ -43,12 +44,14 @@ def provide_flash_attn() -> bool:
     _register("flash_attn", {**_members(flash_compat, flash_compat.__all__), "__version__": "2.8.3"}, folders)
     for name in ("bert_padding", "flash_attn_interface"):
         sys.modules[f"flash_attn.{name}"] = getattr(flash_compat, name)
+    _register("flash_attn.layers", {})
+    _register("flash_attn.layers.rotary", _members(rotary, ("apply_rotary_emb", "apply_rotary_emb_func")))
     distribution.register()
     return True
 
 
 def provide_xformers() -> bool:
-    """Let `import xformers.ops` give attnswitch's stand-in, unless the real one works. Returns whether it does."""
+    """Let `import xformers.ops` give attnswitch's shim, unless the real one works. Returns whether it does."""
     if found := _working("xformers.ops", "memory_efficient_attention"):
         return found is xformers.memory_efficient_attention
     withdraw("xformers")
@@ -61,12 +64,12 @@ def provide_xformers() -> bool:
 
 
 def provide_sageattention() -> bool:
-    """Let `import sageattention` give attnswitch's stand-in, unless the real one works. Returns whether it does."""
+    """Let `import sageattention` give attnswitch's shim, unless the real one works. Returns whether it does."""
     if found := _working("sageattention", "sageattn"):
         return found is sageattention.sageattn
     withdraw("sageattention")
-    kernels = dict.fromkeys(sageattention.KERNEL_NAMES, sageattention.sageattn)
-    _register("sageattention", _members(sageattention, ("sageattn", "sageattn_varlen")) | kernels)
+    _register("sageattention", sageattention.FUNCTIONS)
+    _register("sageattention.core", sageattention.FUNCTIONS)
     return True
 
 
@@ -78,7 +81,7 @@ def _working(module: str, name: str) -> object | None:
     except Exception as error:
         if not (isinstance(error, ModuleNotFoundError) and error.name == package):
             logging.getLogger("attnswitch").warning(
-                "attnswitch: %s is installed but broken (%s), so it is stood in for.", package, first_line(error)
+                "attnswitch: %s is installed but broken (%s), so a shim takes its place.", package, first_line(error)
             )
         return None
     return function if callable(function) else None

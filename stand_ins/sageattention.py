@@ -11,7 +11,7 @@ from ..patcher.hosts import libraries
 # These tune the quantisation, and do not change what is asked for.
 _KERNEL_OPTIONS = {"smooth_k", "smooth_v", "qk_quant_gran", "pv_accum_dtype", "quantization_backend"}
 # SageAttention 2's kernels, which some programs call by name.
-KERNEL_NAMES = (
+_KERNEL_NAMES = (
     "sageattn_qk_int8_pv_fp16_triton",
     "sageattn_qk_int8_pv_fp16_cuda",
     "sageattn_qk_int8_pv_fp8_cuda",
@@ -21,7 +21,7 @@ KERNEL_NAMES = (
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
     if unknown := sorted(name for name in options if name not in _KERNEL_OPTIONS):
-        raise Unsupported(f"attnswitch's sageattention stand-in cannot honour {', '.join(unknown)}. Leave it out.")
+        raise Unsupported(f"attnswitch's sageattention shim cannot honour {', '.join(unknown)}. Leave it out.")
 
 
 def sageattn(
@@ -39,7 +39,7 @@ def sageattn(
     if tensor_layout == "NHD":
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if return_lse and (attn_mask is not None or (is_causal and q.shape[2] != k.shape[2])):
-        raise Unsupported("attnswitch's sageattention stand-in cannot honour return_lse with this mask.")
+        raise Unsupported("attnswitch's sageattention shim cannot honour return_lse with this mask.")
     scale = scale if sm_scale is None else sm_scale
     out = libraries.dense(q, k, v, attn_mask, dropout_p, is_causal, scale, q.shape[1] != k.shape[1])
     out = (out.transpose(1, 2) if tensor_layout == "NHD" else out).contiguous()
@@ -57,3 +57,6 @@ def sageattn_varlen(
     return libraries.packed(
         q, k, v, cu_seqlens_q, cu_seqlens_k, is_causal, None, None, sm_scale, max_seqlen_q, max_seqlen_k, 0.0, False
     ).contiguous()
+
+
+FUNCTIONS = {"sageattn": sageattn, "sageattn_varlen": sageattn_varlen, **dict.fromkeys(_KERNEL_NAMES, sageattn)}

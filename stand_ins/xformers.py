@@ -99,7 +99,7 @@ def memory_efficient_attention(
 
 def _tensor_bias(bias: Any, batch: int) -> Tensor:
     if type(bias) not in (Tensor, torch.nn.Parameter):  # some releases make their masks subclasses of Tensor
-        raise Unsupported(f"attnswitch's xformers stand-in has no {type(bias).__name__}. Pass the mask as a tensor.")
+        raise Unsupported(f"attnswitch's xformers shim has no {type(bias).__name__}. Pass the mask as a tensor.")
     if bias.ndim == 3:  # batch and heads in one axis
         return bias[None] if len(bias) == 1 else bias.unflatten(0, (batch, -1))
     return bias.flatten(1, 2) if bias.ndim == 5 else bias
@@ -114,5 +114,5 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, p: float, 
         k, v = (torch.cat([x[:, keys] for keys in kept], 1) if len(kept) > 1 else x[:, kept[0]] for x in (k, v))
         starts_k = _offsets(lengths)
     if causal and starts_q != starts_k:  # it is aligned top-left, and packed calls bottom-right
-        raise Unsupported("attnswitch's xformers stand-in needs as many keys as queries in causal blocks.")
+        raise Unsupported("attnswitch's xformers shim needs as many keys as queries in causal blocks.")
     return libraries.packed(q[0], k[0], v[0], starts_q, starts_k, causal, None, None, scale, None, None, p, False)

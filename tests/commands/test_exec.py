@@ -60,7 +60,10 @@ try:
 except ImportError:
     flash_attn_varlen_func = None
 import xformers.ops
-from sageattention import sageattn
+from sageattention.core import sageattn
+from sageattention import sageattn_qk_int8_pv_fp16_cuda, sageattn_varlen
+from flash_attn.flash_attn_interface import flash_attn_unpadded_func, flash_attn_unpadded_qkvpacked_func
+from flash_attn.layers.rotary import apply_rotary_emb
 
 def scripted(x):
     return F.scaled_dot_product_attention(x, x, x)
@@ -176,7 +179,12 @@ except ModuleNotFoundError:
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="xformers 0.0.35 needs torch 2.10")
 def test_installed_packages_are_routed_and_keep_their_other_parts(run, tmp_path):
-    (tmp_path / "sageattention.py").write_text("def sageattn(*args, **kwargs): return 'its own'")
+    (tmp_path / "sageattention").mkdir()  # laid out as version 2 is, where `sageattn` picks a kernel by name
+    (tmp_path / "sageattention/__init__.py").write_text("from .core import *")
+    (tmp_path / "sageattention/core.py").write_text(
+        "def sageattn(*args, **kwargs): return sageattn_qk_int8_pv_fp8_cuda(*args)\n"
+        "def sageattn_qk_int8_pv_fp8_cuda(*args, **kwargs): return 'its own'"
+    )
     script = """
 import flash_attn, sageattention, xformers.ops as ops
 from xformers.ops.fmha import attn_bias as masks
@@ -189,7 +197,8 @@ real, ours = (kind.from_seqlens([5, 3], 4, [3, 1]) for kind in (masks.BlockDiago
 for mask in real, ours:
     out = ops.memory_efficient_attention(by_token, by_token, by_token, mask)
     assert_exact(out.transpose(1, 2), exact(x, x, x, real.materialize((8, 8))))
-assert_exact(sageattention.sageattn(x, x, x), expected)
+for function in sageattention.sageattn, sageattention.core.sageattn, sageattention.sageattn_qk_int8_pv_fp8_cuda:
+    assert_exact(function(x, x, x), expected)
 assert sageattention.sageattn(x, x, x, novelty=1) == "its own"
 from attnswitch.patcher.backends import sage
 from attnswitch.patcher.call import Options
@@ -197,7 +206,7 @@ assert sage._dense(*tensors(1, 1, 8, 8192, 64), None, Options(1.0)) == "its own"
 """
     done = run(script, folders=[folder_of("xformers")])
     assert done.returncode == 0, done.stderr
-    assert sum(counts(done.report).values()) == 5
+    assert sum(counts(done.report).values()) == 7
     assert "cannot honour novelty" in done.report["notes"][0]
 
 

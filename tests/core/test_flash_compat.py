@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from attnswitch import flash_compat as flash
+from attnswitch.flash_compat.rotary import apply_rotary_emb
 from backends.libraries import folder_of
 from exact import assert_exact, exact, exact_varlen, tensors
 
@@ -54,6 +55,33 @@ def test_qkvpacked_and_varlen_functions_with_bert_padding():
     assert_exact(flash.flash_attn_varlen_kvpacked_func(packed[:, 0], packed[:, 1:], *rest, causal=True), expected)
     assert_exact(flash.flash_attn_varlen_func(*packed.unbind(1), *rest, causal=True), expected)
     assert torch.equal(flash.bert_padding.pad_input(packed, places, 2, 6), qkv * mask[..., None, None, None])
+
+
+def test_version_1s_functions_keep_their_own_order_of_arguments():
+    q, k, v = (x[0].transpose(0, 1) for x in tensors(1, 2, 8, 8, 8))
+    cu, other = torch.tensor([0, 3, 8]), torch.tensor([0, 5, 8])
+    expected, rest = exact_varlen(q, k, v, [0, 3, 8], [0, 3, 8], scale=0.5, causal=True), (0.0, 0.5, True, False, True)
+    assert_exact(flash.flash_attn_unpadded_func(q, k, v, cu, cu.clone(), 5, 5, *rest), expected)
+    assert_exact(flash.flash_attn_unpadded_qkvpacked_func(torch.stack([q, k, v], 1), cu, 5, *rest), expected)
+    crossed = flash.flash_attn_unpadded_kvpacked_func(q, torch.stack([k, v], 1), cu, other, 5, 5, dropout_p=0.0)
+    assert_exact(crossed, exact_varlen(q, k, v, [0, 3, 8], [0, 5, 8]))
+    with pytest.raises(NotImplementedError, match="as many keys as queries"):
+        flash.flash_attn_unpadded_func(q, k, v, cu, other, 5, 5, *rest)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_rotary_embedding_multiplies_pairs_as_complex_numbers(interleaved, inplace):
+    x, angles = tensors(2, 5, 3, 3, 8)[0], torch.arange(24.0).view(8, 3)
+    real, imaginary = ([0, 2, 4], [1, 3, 5]) if interleaved else ([0, 1, 2], [3, 4, 5])
+    expected = x.double()
+    turned = torch.complex(expected[..., real], expected[..., imaginary]) * (1j * angles[2:7, None].double()).exp()
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    out = apply_rotary_emb(x, angles.cos(), angles.sin(), interleaved, inplace, 2)
+    assert_exact(out, expected)
+    assert torch.equal(out, x) == inplace
+    with pytest.raises(ValueError, match="do not fit"):
+        apply_rotary_emb(x, angles.cos(), angles.sin(), seqlen_offsets=4)
 
 
 def merged(parts):
