@@ -14,6 +14,7 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         # This goes into bug reports, and a remedy's command holds the user's paths.
         found["advice"] = found["advice"] and anonymous(found["advice"])
+        found["summary"] = [anonymous(note) for note in found["summary"]]
         for backend in found["backends"]:
             backend |= {key: anonymous(backend[key]) for key in ("detail", "remedy")}
         print(json.dumps(found, indent=1))
@@ -32,4 +33,5 @@ def main(options: argparse.Namespace) -> int:
     print("\n" + table(("backend", "status", "detail"), rows))
     chains = [[kind, " > ".join(names)] for kind, names in found["chains"].items()]
     print("\n" + table(("kind of call", "timed against stock, and fallen through in this order"), chains))
+    print("", *found["summary"], sep="\n")
     return 0

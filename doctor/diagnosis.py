@@ -1,19 +1,22 @@
 """What works on this machine, what does not, and what to do about it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 
 from .. import __version__
-from ..installer import remedies
+from ..installer import remedies, suggestions
 from ..installer.machine import Machine, detect
 from ..patcher.backends import BACKENDS
 from ..patcher.backends.base import CallSpec
 from ..patcher.checks import proof
-from ..patcher.device import Device, describe
+from ..patcher.device import Device, aotriton_advice, describe
 from ..patcher.execution.offers import chain
+from ..patcher.sparse import route as sparse
+
+_ANY_BUDGET = 0.1  # it changes what a sparse route does, and not whether there is one
 
 
 @dataclass
@@ -49,6 +52,8 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
             remedy = remedies.remedy(name, machine)
         elif result.status == "broken":
             remedy = "attnswitch checks each kernel and will go round this one. A newer torch or driver may mend it."
+        elif installed and backend.too_old(described) and "comfy-kitchen" in backend.distributions:
+            remedy = "Update ComfyUI, which pins comfy-kitchen's version."
         if name == "triton":
             remedy = remedies.triton_advice(machine) or remedy
         yield Finding(name, backend.summary, result.status, result.detail, remedy, result.speedup)
@@ -68,6 +73,36 @@ def chains(device: Device, without: frozenset[str] = frozenset()) -> dict[str, l
     return {kind: [name for name in chain(device, spec) if name not in without] for kind, spec in kinds.items()}
 
 
+def sparse_backends(device: Device, without: frozenset[str] = frozenset()) -> list[str]:
+    """The backends that can run a video model's self-attention sparsely on this device."""
+    spec = CallSpec(torch.float32 if device.kind == "cpu" else torch.float16, 128, 128, 32768, 32768)
+    usable = [name for name, backend in BACKENDS.items() if backend.automatic and name not in without]
+    return [name for name in usable if sparse.offers(BACKENDS[name], device, spec, _ANY_BUDGET)[0]]
+
+
+def on_sparse(device: Device, without: frozenset[str] = frozenset()) -> str:
+    """A sentence on whether sparse attention works on this device."""
+    names = sparse_backends(device, without)
+    if kernels := [name for name in names if BACKENDS[name].sparse or BACKENDS[name].blocks]:
+        return f"Sparse attention works, with a kernel made for it: {', '.join(kernels)}."
+    if not names:
+        return "Sparse attention does not work, because no backend can run it on this device."
+    caveat = (
+        "" if device.kind == "cpu" else " That gains less on a GPU than a kernel made for it, and may gain nothing."
+    )
+    return f"Sparse attention works by gathering blocks for a dense kernel.{caveat}"
+
+
+def summary(device: Device, machine: Machine, findings: Sequence[Finding]) -> list[str]:
+    """What a user needs of the findings, as a few sentences."""
+    broken = [finding.backend for finding in findings if finding.status == "broken"]
+    failing = frozenset(finding.backend for finding in findings if finding.status != "working")
+    to_mend = f"Broken: {', '.join(broken)}. Each one's row says what to do." * bool(broken)
+    to_add = suggestions.what_to_install(machine)
+    notes = [to_mend, aotriton_advice(device), on_sparse(device, failing), remedies.kitchen_advice(machine), to_add]
+    return [note for note in notes if note]
+
+
 def diagnose(device: torch.device) -> dict[str, Any]:
     """Everything that `attnswitch doctor --json` prints."""
     machine = detect()
@@ -79,6 +114,7 @@ def diagnose(device: torch.device) -> dict[str, Any]:
         "cuda": torch.version.cuda or torch.version.hip,
         "device": asdict(describe(device)),
         "advice": remedies.torch_advice(machine),
+        "summary": summary(describe(device), machine, findings),
         "backends": [asdict(finding) for finding in findings],
         "chains": chains(describe(device), broken),
         "machine": machine.to_dict(),

@@ -1,4 +1,4 @@
-"""Carries out a plan: install, prove, and keep or roll back."""
+"""Carries out a plan: install, self-test, and keep or roll back."""
 
 import dataclasses
 import hashlib
@@ -16,14 +16,15 @@ from .plan import Request, Step
 from .proving import prove
 
 # What a build of torch brings with it, each at a version of its own choosing.
-_TORCH_PARTS = ("torch", "functorch", "nvidia", "cuda", "triton", "pytorch", "rocm")
+_TORCH_PARTS = ("torch", "functorch", "nvidia", "cuda", "triton", "pytorch", "rocm", "_rocm", "amd")
 _IMPORT_SECONDS = 300
+_COMPILER = "torch._inductor.compile_fx"  # it imports any Triton that is there, and a wrong one takes diffusers with it
 _TOGETHER = "together"  # in the ledger, beside the backends
 
 
 class Outcome(NamedTuple):
     name: str
-    status: str  # see "Output" in docs/install.md
+    status: str  # "installed", "kept", "skipped", "advice", "broken", "rolled back" or "failed"
     detail: str
 
 
@@ -74,11 +75,15 @@ class Installer:
             self.ledger.save()
 
     def _check(self, step: Step) -> Outcome:
+        if step.name in self.request.named:  # its files may have been damaged since
+            self.ledger.proven.pop(step.name, None)
         if earlier := self._recall(self.ledger.proven, step.name, self._state(step.name)):
             return Outcome(step.name, "kept", f"{step.reason}: {earlier}")
         verdict = prove([step.name], self.machine)[step.name]
         build, cure = step.build, remedies.diagnose(verdict.detail)[1]
-        if verdict.status in ("broken", "refused") and build and not cure and not self._has_the_only(build):
+        # The default index holds one build of a version, which mends only damaged files: worth a try when asked for.
+        futile = build and self._has_the_only(build) and step.name not in self.request.named
+        if verdict.status in ("broken", "refused") and build and not cure and not futile:
             reason = f"{build}, in place of {step.reason}, which does not work here"
             return self._install(dataclasses.replace(step, reason=reason))
         if verdict.status != "broken":
@@ -87,8 +92,7 @@ class Installer:
                 self.ledger.save()
             return Outcome(step.name, "kept", f"{step.reason}: {verdict.detail}")
         advice = remedies.remedy(step.name, self.machine, verdict.detail).rstrip(".")
-        hint = f". {advice}" if cure or not build else ""
-        return Outcome(step.name, "broken", f"{step.reason}: {verdict.detail}{hint}")
+        return Outcome(step.name, "broken", f"{step.reason}: {verdict.detail}. {advice}")
 
     def _install(self, step: Step) -> Outcome:
         backend, build = step.name, step.build
@@ -104,12 +108,15 @@ class Installer:
         replacing = [name for name in table.PACKAGES[backend].distributions if name in self.machine.packages]
         try:
             known_conflicts = package_manager.conflicts()
+            compiler_loaded = backend == "triton" and not _import_fault(_COMPILER)
             sound = [name for name, before in prove(others, self.machine).items() if before.status != "broken"]
             with transaction.change(self.ledger, build.distribution, build.version, replacing, [build.module]):
                 package_manager.install_alone(arguments)
                 self._add_missing_dependencies(build)
                 if conflicts := package_manager.conflicts() - known_conflicts:
                     raise Rejected(min(conflicts))
+                if compiler_loaded and (fault := _import_fault(_COMPILER)):
+                    raise Rejected(f"torch's compiler does not import beside it ({fault})")
                 verdicts = prove([backend, *sound], self.machine)
                 verdict = verdicts.pop(backend)
                 if verdict.status == "unknown":
@@ -157,19 +164,17 @@ class Installer:
         parts = {name: found for name, found in present.items() if name.startswith(_TORCH_PARTS)}
         names = [distributions.name_of(line) for line in step.requirements]
         replacing = distributions.with_dependencies(names, parts) | outdated
-        version = step.requirements[0].partition("==")[2]
         try:
             known_conflicts = package_manager.conflicts()
-            with transaction.change(self.ledger, "torch", version, replacing, [*_TORCH_PARTS, *outdated]):
+            with transaction.change(self.ledger, "torch", step.torch_version, replacing, [*_TORCH_PARTS, *outdated]):
                 requirements = [*step.requirements, *sorted(outdated)]
                 package_manager.install_holding_the_rest(self.sources.arguments(requirements, step.index))
                 after = detect()
                 if fault := _still_wrong(after):
                     raise Rejected(fault)
                 for companion in names[1:]:
-                    done = child.run([*child.PYTHON, "-c", f"import {companion}"], _IMPORT_SECONDS)
-                    if done.returncode:
-                        raise Rejected(f"{companion} does not import beside it ({child.crash(done)})")
+                    if fault := _import_fault(companion):
+                        raise Rejected(f"{companion} does not import beside it ({fault})")
         except InstallError as error:
             if isinstance(error, HeldInTheWay) and not error.names <= outdated:
                 return self._install_torch(step, outdated | error.names)
@@ -178,15 +183,15 @@ class Installer:
         self.machine = after
         stranded = sorted(package_manager.conflicts() - known_conflicts)
         moved = [f"{name} is {distributions.installed()[name].version}" for name in sorted(outdated)]
-        return Outcome("torch", "installed", ". Now ".join([step.reason, *moved, *stranded]))
+        changes = "; ".join([*moved, *stranded])
+        return Outcome("torch", "installed", f"{step.reason}. Now {changes}" if changes else step.reason)
 
     def _has_the_only(self, build: builds.Build) -> bool:
-        """The default index holds one build of a version, so installing that again would mend nothing."""
         version = self.machine.packages.get(build.distribution, "")
         return not (build.url or build.index) and fnmatch(version, build.version)
 
     def _state(self, backend: str) -> str:
-        """All that a proof depends on."""
+        """All that a self-test depends on."""
         present, machine = distributions.installed(), self.machine
         names = {*table.PACKAGES[backend].distributions, *table.LEANS_ON.get(backend, ())} & present.keys()
         return _digest(machine.torch, machine.driver, machine.gpus, [present[n].fingerprint for n in sorted(names)])
@@ -216,6 +221,11 @@ def _still_wrong(machine: Machine) -> str | None:
     if torch_build.is_usable(machine) and torch_build.usable_gpus(machine):
         return None
     return torch_build.fault(machine)
+
+
+def _import_fault(module: str) -> str | None:
+    done = child.run([*child.PYTHON, "-c", f"import {module}"], _IMPORT_SECONDS)
+    return child.crash(done) if done.returncode else None
 
 
 def _content(location: str | None) -> tuple[int, int] | None:

@@ -16,6 +16,7 @@ def describe() -> dict[str, Any]:
                 "vendor": "amd" if torch.version.hip else "nvidia",
                 "sm": 0 if torch.version.hip else card.major * 10 + card.minor,
                 "memory_mib": card.total_memory >> 20,
+                "arch": card.gcnArchName.partition(":")[0] if torch.version.hip else "",
             }
         )
     # torch.cuda.get_arch_list() is empty without a usable GPU, which is when the list matters most.

@@ -24,13 +24,14 @@ class Build:
     extras: tuple[str, ...] = ()  # requirements beyond those that the wheel declares
     publisher: str | None = None  # None for the kernel's own authors
     pointless: str | None = None  # why it is installed only when asked for by name
+    allowed: str | None = None  # a range such as ">=3.8", where `version` is only the likeliest
 
     @property
     def requirement(self) -> str:
-        return self.url or f"{self.distribution}=={self.version}"
+        return self.url or self.distribution + (self.allowed or f"=={self.version}")
 
     def __str__(self) -> str:
-        return f"{self.distribution} {self.version}"
+        return f"{self.distribution} {self.allowed or self.version}"
 
 
 def match(backend: str, machine: Machine) -> Build:
@@ -38,20 +39,21 @@ def match(backend: str, machine: Machine) -> Build:
     if torch is None or not torch_build.is_usable(machine):
         raise NoBuild("it needs a working torch, 2.5 or newer")
     if not (torch.cuda or torch.rocm):
-        raise NoBuild(f"{torch} is a CPU-only build" if machine.gpus else "it needs an NVIDIA GPU, and there is none")
-    if torch.rocm and backend != "xformers":
-        raise NoBuild("no ROCm wheel is known")
+        raise NoBuild(
+            f"{torch} is a CPU-only build" if machine.gpus else "it needs an NVIDIA or AMD GPU, and there is none"
+        )
+    if torch.rocm and not package.radeons:
+        raise NoBuild("its wheels help only on NVIDIA cards")
     if machine.gpus and not torch_build.usable_gpus(machine):
         raise NoBuild(f"{torch} cannot use the {machine.gpus[0]}")
     cards = cards_for(backend, machine)
     if machine.gpus and not cards:
-        raise NoBuild(f"it needs {package.cards_in_words}, not the {torch_build.usable_gpus(machine)[0]}")
+        needed = "RDNA3 or RDNA4" if torch.rocm else package.cards_in_words
+        raise NoBuild(f"it needs {needed}, not the {torch_build.usable_gpus(machine)[0]}")
     if machine.system not in ("Linux", "Windows") or machine.architecture != "x86_64":
         raise NoBuild(f"no known build for {machine.system} on {machine.architecture}")
     if machine.python.endswith("t"):
         raise NoBuild("no known build for a free-threaded Python")
-    if not _is_known_release(torch):
-        raise NoBuild(f"no known build for {torch}: the table holds releases up to {[*table.TORCH][-1]}")
     _require_room(backend, machine)
     build = _MATCHERS[backend](machine, torch, cards)
     _require_no_clash(build, machine)
@@ -71,7 +73,7 @@ def from_wheel(location: str) -> tuple[str, Build]:
     for backend, package in table.PACKAGES.items():
         if name in package.distributions:
             return backend, Build(name, parts[1].partition("+")[0], name.partition("-")[0], url)
-    raise ValueError(f"{name} is not an attention package that attnswitch can prove. Install it with pip.")
+    raise ValueError(f"{name} is not an attention package that attnswitch can test. Install it with pip.")
 
 
 def vet(backend: str, build: Build, machine: Machine) -> Build:
@@ -98,10 +100,10 @@ def known_flaw(distribution: str, version: str, machine: Machine) -> str | None:
 def triton_mismatch(machine: Machine) -> str | None:
     """Says so, as a clause, if the installed Triton is not the one that this torch release was built with."""
     torch, present = machine.torch, installed("triton", machine)
-    if not (torch and present and cards_for("triton", machine) and _is_known_release(torch)):
+    if not (torch and present and cards_for("triton", machine) and (wanted := _triton_series(torch))):
         return None
-    wanted = table.TORCH[torch.series].triton
-    if numbers(present.partition(" ")[2])[:2] == numbers(wanted):
+    least = min(wanted, table.KNOWN_TRITON, key=numbers) if machine.system == "Windows" else wanted
+    if numbers(least) <= numbers(present.partition(" ")[2])[:2] <= numbers(wanted):
         return None
     return f"{present} does not match {torch}, whose torch.compile needs Triton {wanted}"
 
@@ -117,8 +119,21 @@ def missing_python_folders(machine: Machine) -> str | None:
     )
 
 
-def _is_known_release(torch: Torch) -> bool:
-    return torch.series in table.TORCH and bool(re.fullmatch(r"\d+\.\d+\.\d+", torch.release))
+def _is_release(torch: Torch) -> bool:
+    return bool(re.fullmatch(r"\d+\.\d+\.\d+", torch.release))
+
+
+def _triton_series(torch: Torch) -> str | None:
+    """The Triton that this torch was built with, such as "3.9"."""
+    if named := re.search(r"=(\d+\.\d+)", torch.triton or ""):
+        return named[1]
+    return table.TORCH[torch.series].triton if torch.series in table.TORCH and _is_release(torch) else None
+
+
+def _stable_abi_index(torch: Torch, indexes: tuple[str, ...]) -> str | None:
+    """Where a wheel that serves every torch comes from. Of CUDA's version, only the major number must match."""
+    same_major = [index for index in indexes if torch.cuda and index[:4] == torch.index[:4]]
+    return torch.index if torch.index in indexes else max(same_major, default=None)
 
 
 def _require_room(backend: str, machine: Machine) -> None:
@@ -145,12 +160,14 @@ def _require_no_clash(build: Build, machine: Machine) -> None:
 
 def cards_for(backend: str, machine: Machine) -> list[Gpu]:
     """The GPUs that both torch and this package can use."""
-    served = table.PACKAGES[backend].cards
-    return [
-        gpu
-        for gpu in torch_build.usable_gpus(machine)
-        if (any(gpu.sm in span for span in served) if gpu.sm else gpu.vendor == "amd")
-    ]
+    package = table.PACKAGES[backend]
+
+    def serves(gpu: Gpu) -> bool:
+        if gpu.vendor == "amd":  # where nothing is known against it, its self-test decides
+            return not (gpu.arch and package.radeons) or gpu.arch.startswith(package.radeons)
+        return any(gpu.sm in span for span in package.cards)
+
+    return list(filter(serves, torch_build.usable_gpus(machine)))
 
 
 def installed(backend: str, machine: Machine) -> str | None:
@@ -160,17 +177,26 @@ def installed(backend: str, machine: Machine) -> str | None:
 
 
 def _triton(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
-    version = table.TORCH[torch.series].triton + ".*"
+    series, known = _triton_series(torch), table.KNOWN_TRITON
+    version, allowed = f"{series or known}.*", None if series else f">={known}"
     if machine.system == "Linux":
-        return Build("triton", version, "triton")
+        pinned = (torch.triton or "").partition("==")[2]
+        if "+" in pinned:
+            raise NoBuild(f"{torch} has a Triton of its own, so install that torch again from where it came")
+        return Build("triton", pinned or version, "triton", allowed=allowed)
     if missing := missing_python_folders(machine):
         raise NoBuild(missing)
-    return Build("triton-windows", version, "triton", publisher="woct0rdho")
+    if series and numbers(series) > numbers(known):
+        major, minor = numbers(series)
+        allowed = f">={known},<{major}.{minor + 1}"
+    return Build("triton-windows", version, "triton", publisher="woct0rdho", allowed=allowed)
 
 
 def _flash2(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     cp, cuda = "cp" + machine.python.replace(".", ""), torch_build.cuda_major(torch)
     glibc_note = ""
+    if not _is_release(torch):
+        raise NoBuild(f"no known build for {torch}: each wheel is for one release of torch")
     for row in table.FLASH2 if machine.system == "Linux" else ():
         if (
             row.cuda == cuda
@@ -209,12 +235,13 @@ def _flash2(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
 def _flash3(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     if machine.system != "Linux":
         raise NoBuild("no known build for Windows")
-    if numbers(torch.version) < table.FLASH3_LEAST_TORCH or torch.index not in table.FLASH3_INDEXES:
-        raise NoBuild(f"no known build for {torch}: it needs torch 2.9 or newer on cu126, cu128 or cu130")
+    index = _stable_abi_index(torch, table.FLASH3_INDEXES)
+    if numbers(torch.version) < table.FLASH3_LEAST_TORCH or index is None:
+        raise NoBuild(f"no known build for {torch}: it needs torch 2.9 or newer, with CUDA 12 or 13")
     hopper = not cards or any(gpu.sm == 90 for gpu in cards)
     pointless = None if hopper else "its gain over flash-attn 2 comes from Hopper's instructions"
     version = table.FLASH3_VERSION
-    return Build("flash-attn-3", version, "flash_attn", None, torch.index, pointless=pointless)
+    return Build("flash-attn-3", version, "flash_attn", None, index, pointless=pointless)
 
 
 def _flash4(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
@@ -231,8 +258,11 @@ def _flash4(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
 
 
 def _xformers(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
-    row = table.XFORMERS.get(torch.release) or table.XFORMERS.get(torch.series)
-    if row is None or torch.index not in row.indexes:
+    index: str | None = torch.index
+    row = table.XFORMERS.get(torch.release)
+    if numbers(torch.version) >= table.XFORMERS_STABLE_LEAST_TORCH:
+        row, index = table.XFORMERS_STABLE, _stable_abi_index(torch, table.XFORMERS_STABLE.indexes)
+    if row is None or index not in row.indexes or (torch.rocm and machine.system == "Windows"):
         raise NoBuild(f"no known build for {torch}")
     if machine.system == "Windows" and torch.index in table.XFORMERS_LINUX_ONLY:
         raise NoBuild(f"{row.version} has no Windows build for {torch.index}")
@@ -247,7 +277,7 @@ def _xformers(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     fills_gap = row.bundled_flash and machine.system == "Windows" and any(80 <= sm <= 90 for sm in sms)
     gains = fills_gap or (row.bundled_flash == 3 and 90 in sms)
     pointless = None if gains else "it would gain nothing here, as it only calls kernels that torch has"
-    return Build("xformers", row.version, "xformers", None, torch.index, pointless=pointless)
+    return Build("xformers", row.version, "xformers", None, index, pointless=pointless)
 
 
 def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
@@ -258,7 +288,7 @@ def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
         )
     index = table.SAGE_INDEXES.get(torch_build.cuda_major(torch))
     if index is None or numbers(torch.version) < table.SAGE_LEAST_TORCH:
-        raise NoBuild(f"no known build for {torch}: it needs torch 2.10 or newer")
+        raise NoBuild(f"no known build for {torch}: it needs torch 2.10 or newer, with CUDA 12 or 13")
     if not installed("triton", machine):
         try:
             _triton(machine, torch, cards)
@@ -268,9 +298,17 @@ def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     return Build("sageattention", table.SAGE_VERSION, "sageattention", url, publisher="woct0rdho")
 
 
+def kitchen_lacks(machine: Machine) -> str | None:
+    """What comfy-kitchen's kernels need that this machine does not have."""
+    if machine.torch and machine.torch.rocm:
+        return "a torch for ROCm 7 or newer" if numbers(machine.torch.rocm) < table.KITCHEN_LEAST_ROCM else None
+    too_old = machine.driver and numbers(machine.driver) < table.KITCHEN_LEAST_DRIVER
+    return f"driver 580 or newer, not {machine.driver}" if too_old else None
+
+
 def _kitchen(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
-    if machine.driver and numbers(machine.driver) < table.KITCHEN_LEAST_DRIVER:
-        raise NoBuild(f"its kernel needs driver 580 or newer, not {machine.driver}")
+    if lacking := kitchen_lacks(machine):
+        raise NoBuild(f"its kernel needs {lacking}")
     if machine.system == "Linux" and numbers(machine.glibc) < table.KITCHEN_LEAST_GLIBC:
         raise NoBuild("its kernel needs glibc 2.27 or newer")
     return Build("comfy-kitchen", table.KITCHEN_VERSION, "comfy_kitchen")

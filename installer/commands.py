@@ -36,9 +36,15 @@ class Commands:
 
     def pip_install(self, *arguments: str) -> str:
         """The command that installs packages with pip, or with uv where there is no pip."""
+        return self._pip("install", *arguments)
+
+    def pip_uninstall(self, name: str) -> str:
+        return self._pip("uninstall", name)
+
+    def _pip(self, verb: str, *arguments: str) -> str:
         if self.has_pip:
-            return self.module("pip", "install", *arguments)
-        return self._join("uv", "pip", "install", "--python", self.python[0], *arguments)
+            return self.module("pip", verb, *arguments)
+        return self._join("uv", "pip", verb, "--python", self.python[0], *arguments)
 
     def module(self, name: str, *arguments: str) -> str:
         """The command that runs a module, as `python -m` does."""

@@ -25,7 +25,7 @@ def folder() -> Path:
 class Ledger:
     added: dict[str, str] = field(default_factory=dict)  # distribution: fingerprint
     replaced: dict[str, str] = field(default_factory=dict)  # distribution: the backup of what it replaced
-    proven: dict[str, Any] = field(default_factory=dict)  # backend: circumstances, and the proof's words
+    proven: dict[str, Any] = field(default_factory=dict)  # backend: circumstances, and the self-test's words
     rejected: dict[str, Any] = field(default_factory=dict)  # likewise
     pending: dict[str, Any] | None = None  # see transaction.py
 

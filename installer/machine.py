@@ -24,6 +24,7 @@ class Gpu:
     vendor: str = "nvidia"  # or "amd"
     sm: int = 0  # NVIDIA's compute capability times ten; 0 where unknown
     memory_mib: int = 0
+    arch: str = ""  # AMD's, such as "gfx1201"; empty where unknown
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.sm})" if self.sm else self.name
@@ -38,6 +39,7 @@ class Torch:
     architectures: tuple[str, ...] = ()  # "sm_86", "compute_120", "gfx1100"
     sees_gpu: bool = False  # if so, Machine.gpus are in torch's order: the nth is cuda:n
     error: str | None = None  # why it does not import
+    triton: str | None = None  # the requirement that its metadata gives, such as "triton~=3.9.0"
 
     @property
     def index(self) -> str:
@@ -55,6 +57,8 @@ class Torch:
         return ".".join(self.release.split(".")[:2])
 
     def __str__(self) -> str:
+        if "+rocm" in self.version:  # AMD's releases have other numbers than the HIP in them
+            return f"torch {self.version}"
         return f"torch {self.release}" + ("" if self.error else f"+{self.index}")
 
 
@@ -93,7 +97,7 @@ def numbers(version: str | None) -> tuple[int, ...]:
 def detect() -> Machine:
     driver, gpus = _ask_nvidia()
     torch, torch_gpus = _ask_torch()
-    gpus = torch_gpus or gpus or _ask_rocm()
+    gpus = torch_gpus or gpus or (_ask_windows() if platform.system() == "Windows" else _ask_rocm())
     return dataclasses.replace(this_python(), driver=driver, gpus=gpus, torch=torch, packages=watched_packages())
 
 
@@ -189,7 +193,9 @@ def _ask_torch() -> tuple[Torch | None, tuple[Gpu, ...]]:
     said = child.answer(done)
     if said is None:
         return Torch(listed.version, error=anonymous(child.crash(done))), ()
-    return _build(Torch, said["torch"]), tuple(Gpu(**gpu) for gpu in said["gpus"])
+    named = (line for line in listed.requirements() if distributions.name_of(line) in table.TRITONS)
+    triton = re.sub(r"[ ()]|;.*", "", next(named, "")) or None
+    return _build(Torch, {**said["torch"], "triton": triton}), tuple(Gpu(**gpu) for gpu in said["gpus"])
 
 
 def _ask_nvidia() -> tuple[str | None, tuple[Gpu, ...]]:
@@ -212,4 +218,15 @@ def _digits(cell: str) -> int:
 
 def _ask_rocm() -> tuple[Gpu, ...]:
     targets = re.findall(r"^gfx\w+", child.run(["rocm_agent_enumerator"], 30).stdout, re.M)
-    return tuple(Gpu(target, "amd") for target in targets if target != "gfx000")  # gfx000 is the CPU
+    return tuple(Gpu(target, "amd", arch=target) for target in targets if target != "gfx000")  # gfx000 is the CPU
+
+
+def _ask_windows() -> tuple[Gpu, ...]:
+    """The Radeons among the display adapters, less the small graphics parts that most Ryzen processors have."""
+    query = "(Get-CimInstance Win32_VideoController).Name"
+    gpus = []
+    for name in child.run(["powershell", "-NoProfile", "-Command", query], 30).stdout.splitlines():
+        arch = next((arch for arch, models in table.RADEONS.items() if re.search(rf"\b({models})\b", name)), "")
+        if "Radeon" in name and (arch or re.search(r"\b(RX|PRO)\b", name, re.I)):
+            gpus.append(Gpu(name.strip(), "amd", arch=arch))
+    return tuple(gpus)

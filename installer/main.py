@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import logging
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -24,14 +25,14 @@ def parser() -> argparse.ArgumentParser:
     found = _Parser(
         prog="install.py",
         allow_abbrev=False,
-        description="Install the attention kernels that match this Python's torch and GPU, and prove them. "
+        description="Install the attention kernels that match this Python's torch and GPU, and test them. "
         "A kernel that fails is rolled back. torch is changed only on request.",
     )
     add = found.add_argument
     add("backends", nargs="*", metavar="BACKEND", help=f"just these, of {', '.join(table.PACKAGES)}")
     add("--fast", action="store_true", help="also the quantised kernels, SageAttention and comfy-kitchen")
     add("--trust", action="append", default=[], choices=table.PUBLISHERS, help="allow this publisher's builds")
-    add("--wheel", action="append", default=[], metavar="URL_OR_FILE", help="install and prove your own wheel")
+    add("--wheel", action="append", default=[], metavar="URL_OR_FILE", help="install and test your own wheel")
     add("--replace-torch", action="store_true", help="replace a torch that is broken or cannot use the GPU")
     add("--uninstall", action="store_true", help="remove what install.py added, and restore what it replaced")
     add("--dry-run", action="store_true", help="print the plan and change nothing")
@@ -39,7 +40,8 @@ def parser() -> argparse.ArgumentParser:
     add("--machine", type=Path, metavar="FILE", help="plan for the output of attnswitch's `doctor --json`")
     add("--pytorch-mirror", type=_url, default=table.PYTORCH, metavar="URL", help="in place of %(default)s")
     add("--github-mirror", type=_url, default=table.GITHUB, metavar="URL", help="in place of %(default)s")
-    add("--default-index", action="store_true", help="use pip's own index in place of PyTorch's")
+    add("--default-index", action="store_true", help="use pip's own index in place of PyTorch's or AMD's")
+    add("--verbose", action="store_true", help="also print all that pip or uv says")
     return found
 
 
@@ -49,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     arguments = parser()
     options = arguments.parse_intermixed_args(argv)
+    logging.basicConfig(level=logging.INFO if options.verbose else logging.WARNING, format="%(message)s")
     try:
         request = _request(options)
         described = load(options.machine) if options.machine else None

@@ -1,6 +1,7 @@
 """pip or uv, acting on this interpreter. Both bring the user's own configuration and proxies."""
 
 import importlib.util
+import logging
 import re
 import shutil
 import subprocess
@@ -38,8 +39,7 @@ class Sources:
             self.github.rstrip("/") + name.removeprefix(table.GITHUB) if name.startswith(table.GITHUB + "/") else name
             for name in requirements
         ]
-        where = ["--index-url", f"{self.pytorch.rstrip('/')}/{index}"] if index and self.pytorch else []
-        return [*mirrored, *where]
+        return [*mirrored, *table.index_options(index, self.pytorch)]
 
 
 def install_alone(arguments: Sequence[str]) -> None:
@@ -58,11 +58,11 @@ def install_holding_the_rest(arguments: Sequence[str]) -> None:
         file.write_text("".join(f"{name}=={version}\n" for name, version in held.items()), encoding="utf-8")
         log.touch()
         # pip explains a conflict among its progress, which goes to the terminal. uv explains it in its error.
-        logging = ["--log", str(log)] if importlib.util.find_spec("pip") else []
-        done = _install([*logging, "--constraint", file.as_uri(), *arguments])  # uv splits a path at spaces
+        to_log = ["--log", str(log)] if importlib.util.find_spec("pip") else []
+        done = _install([*to_log, "--constraint", file.as_uri(), *arguments])  # uv splits a path at spaces
         explanation = re.findall(r"requested \(constraint\) .*", log.read_text(encoding="utf-8", errors="replace"))
     if done.returncode:
-        pins = re.findall(r"([\w.-]+)(?:\{.*?\})?==([\w.!+]*\w)", " ".join(explanation) if logging else done.stderr)
+        pins = re.findall(r"([\w.-]+)(?:\{.*?\})?==([\w.!+]*\w)", " ".join(explanation) if to_log else done.stderr)
         named = {distributions.name_of(name): version for name, version in pins}
         if in_the_way := dict(sorted(named.items() & held.items())):
             raise HeldInTheWay(in_the_way)
@@ -70,14 +70,19 @@ def install_holding_the_rest(arguments: Sequence[str]) -> None:
 
 
 def conflicts() -> set[str]:
-    """Requirements of installed packages that are not met, one sentence each."""
+    """Requirements of installed packages that are not met, one clause each."""
     done = child.run(_command("check"))
     lines = (done.stdout + done.stderr).splitlines()
-    return {line.strip(" .") for line in lines if re.search(r" (requires|has requirement) ", line)}
+    unmet = (line for line in lines if re.search(r" (requires|has requirement) ", line))
+    return {line.strip(" .").removeprefix("The package ").replace("`", "") for line in unmet}  # uv's, worded as pip's
 
 
 def _install(arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
-    return child.run([*_command("install"), "--only-binary", ":all:", *arguments], show_progress=True)
+    if not importlib.util.find_spec("pip"):  # for uv, an index in the user's settings outranks --index-url
+        arguments = ["--index" if word == "--index-url" else word for word in arguments]
+    done = child.run([*_command("install"), "--only-binary", ":all:", *arguments], show_progress=True)
+    logging.getLogger(__name__).info("%s%s", done.stdout or "", done.stderr)
+    return done
 
 
 def _require_success(done: subprocess.CompletedProcess[str]) -> None:

@@ -21,6 +21,10 @@ class Request:
     def named(self) -> set[str]:
         return {*self.backends, *self.wheels}
 
+    def wants(self, backend: str) -> bool:
+        """Whether the flags allow it: a quantised kernel needs --fast, or its name."""
+        return self.fast or backend in self.named or backend not in table.FAST
+
     def covers(self, backend: str) -> bool:
         if not self.named:
             return True
@@ -31,12 +35,13 @@ class Request:
 @dataclass(frozen=True)
 class Step:
     name: str  # a backend, or "torch"
-    action: str  # "install", "check" (prove what is there), "keep", "skip" or "advise"
+    action: str  # "install", "check" (test what is there), "keep", "skip" or "advise"
     reason: str
     build: Build | None = None  # under "check", what takes its place if it is broken
     requirements: tuple[str, ...] = ()  # as pip takes them
     index: str | None = None
-    advice: str | None = None  # under "check", what to change even if the proof passes
+    advice: str | None = None  # under "check", what to change even if the self-test passes
+    torch_version: str = ""  # of a torch to install
 
 
 def steps(machine: Machine, request: Request, commands: Commands | None = None) -> list[Step]:
@@ -59,20 +64,24 @@ def after(machine: Machine, step: Step) -> Machine:
 
 def torch_step(machine: Machine, request: Request, commands: Commands | None = None) -> Step:
     advice, fault = remedies.torch_advice(machine, commands), torch_build.fault(machine)
-    if advice is None:
+    if advice is None and request.replace_torch and request.wants("kitchen") and torch_build.kitchen_is_off(machine):
+        build, fault = torch_build.for_kitchen(machine), remedies.KITCHEN_IS_OFF
+        advice = f"{fault}: {build}"
+    elif advice is None:
         return Step("torch", "keep", str(machine.torch))
-    build = torch_build.best(machine)
+    else:
+        build = torch_build.best(machine)
     if fault is None or isinstance(build, str) or (machine.torch and not request.replace_torch):
         return Step("torch", "advise", advice.rstrip("."))
     reason = f"{' '.join(build.requirements)} from the {build.index or 'default'} index, as {fault}"
-    return Step("torch", "install", reason, None, build.requirements, build.index)
+    return Step("torch", "install", reason, None, build.requirements, build.index, torch_version=build.version)
 
 
 def package_step(backend: str, machine: Machine, request: Request, commands: Commands | None = None) -> Step:
     present = builds.installed(backend, machine)
     distribution, _, version = (present or "").partition(" ")
     flaw = builds.known_flaw(distribution, version, machine)
-    advice = remedies.triton_advice(machine, commands) if backend == "triton" else None
+    advice = remedies.package_advice(backend, machine, commands)
     if backend == "triton" and backend in request.named:  # it may be there on purpose, so only when asked for
         flaw = builds.triton_mismatch(machine)
     try:
@@ -83,8 +92,7 @@ def package_step(backend: str, machine: Machine, request: Request, commands: Com
         if flaw:
             return Step(backend, "advise", f"{flaw}, and there is none to put in its place: {why_not}")
         runnable = builds.cards_for(backend, machine) or backend in request.named
-        wanted = request.fast or backend in request.named or backend not in table.FAST
-        if runnable and wanted and torch_build.is_usable(machine):
+        if runnable and request.wants(backend) and torch_build.is_usable(machine):
             return Step(backend, "check", present, advice=advice)
         return Step(backend, "keep", present)
     requirements = (build.requirement,)
@@ -103,7 +111,7 @@ def _permitted_build(backend: str, machine: Machine, request: Request, present: 
         raise NoBuild(f"there is no GPU here; name {backend} to install {build} all the same")
     if build.pointless and not named and not present:
         raise NoBuild(f"{build.pointless}; name {backend} to install {build} all the same")
-    flags = ["--fast"] * (backend in table.FAST and not (request.fast or named))
+    flags = ["--fast"] * (not request.wants(backend))
     flags += [f"--trust {build.publisher}"] * (build.publisher not in (None, *request.trust))
     if flags:
         traits = ["is quantised"] * (backend in table.FAST)
@@ -115,11 +123,14 @@ def _permitted_build(backend: str, machine: Machine, request: Request, present: 
 
 
 def _with_torch(machine: Machine, step: Step) -> Machine:
-    version, index = step.requirements[0].partition("==")[2], step.index or "cpu"
+    version, index = step.torch_version, step.index or "cpu"
     cuda = f"{index[2:4]}.{index[4:]}" if index.startswith("cu") else None
     rocm = index.removeprefix("rocm") if index.startswith("rocm") else None
+    if index == table.AMD_INDEX:
+        version, rocm = f"{version}+rocm{table.AMD_ROCM}", table.AMD_ROCM
     served = tuple(f"sm_{sm}" for sm in table.CUDA_INDEXES.get(index, ()))
     new_abi = numbers(version) >= (2, 7) or (version, index) == ("2.6.0", "cu126")
     torch = Torch(version, cuda, rocm, new_abi, served, sees_gpu=bool(cuda or rocm))
-    bundled = {"triton": table.TORCH[torch.series].triton} if cuda and machine.system == "Linux" else {}
+    triton = table.TORCH[torch.series].triton if torch.series in table.TORCH else table.KNOWN_TRITON
+    bundled = {"triton": triton} if (cuda or rocm) and machine.system == "Linux" else {}
     return dataclasses.replace(machine, torch=torch, packages={**machine.packages, **bundled})

@@ -16,7 +16,7 @@ class Verdict(NamedTuple):
 
 
 def prove(backends: Sequence[str], machine: Machine) -> dict[str, Verdict]:
-    """Prove the backends together, in one process for each model of card, since packages can clash on import."""
+    """Test the backends together, in one process for each model of card, since packages can clash on import."""
     groups: dict[Gpu | None, list[str]] = {}
     for backend in backends:
         cards: list[Gpu | None] = [*dict.fromkeys(builds.cards_for(backend, machine))]

@@ -33,6 +33,9 @@ _SYMPTOMS: tuple[tuple[str, str, str | None], ...] = (
 )
 
 
+KITCHEN_IS_OFF = "ComfyUI turns comfy-kitchen's CUDA backend off on a torch below cu130, whatever the GPU"
+
+
 def remedy(backend: str, machine: Machine, error: str | None = None, commands: Commands | None = None) -> str:
     """For a backend that is missing, or, given its error text, installed but broken."""
     backend = "kitchen" if backend == "sol" else backend  # one package holds both
@@ -42,14 +45,29 @@ def remedy(backend: str, machine: Machine, error: str | None = None, commands: C
     state, cure = ("is not installed", None) if error is None else diagnose(error)
     if cure:
         return f"{title} {state}: {cure}."
+    commands, present = commands or here(), builds.installed(backend, machine)
     try:
         build = builds.match(backend, machine)
     except builds.NoBuild as reason:
-        return f"{title} {state}, and the installer has none to offer: {reason}."
-    command = f"`{kernel_command(backend, build, machine, commands or here())}`"
+        if error is None or not present:
+            return f"{title} {state}, and the installer has no build of it: {reason}."
+        return f"{title} {state}: {_without_a_build(present, str(reason), machine, commands)}."
+    command = f"`{kernel_command(backend, build, machine, commands)}`"
     what = f"{build}, built by {build.publisher} and not by its authors" if build.publisher else build
     caveat = f", though {build.pointless}" if build.pointless else ""
     return f"{title} {state}: run {command} to get {what}{caveat}."
+
+
+def _without_a_build(present: str, reason: str, machine: Machine, commands: Commands) -> str:
+    """What to do about a broken package that the installer cannot replace."""
+    name, _, version = present.partition(" ")
+    if name != "comfy-kitchen":
+        removal = commands.pip_uninstall(name)
+        return f"run `{removal}` to remove it, as it can break other programs too. Nothing can take its place: {reason}"
+    if lacking := builds.kitchen_lacks(machine):
+        return f"get {lacking}"
+    again = commands.pip_install("--force-reinstall", "--no-deps", f"{name}=={version}")
+    return f"run `{again}` to install the version that ComfyUI pins afresh, or update ComfyUI"
 
 
 def kernel_command(backend: str, build: builds.Build, machine: Machine, commands: Commands) -> str:
@@ -60,11 +78,24 @@ def kernel_command(backend: str, build: builds.Build, machine: Machine, commands
     if backend == "sage" and not builds.installed("triton", machine):
         requirements.append(builds.match("triton", machine).requirement)
     again = ["--force-reinstall", "--no-deps"] if builds.installed(backend, machine) else []
-    return commands.pip_install(*again, *requirements, *_index_option(build.index))
+    return commands.pip_install(*again, *requirements, *table.index_options(build.index))
+
+
+def package_advice(backend: str, machine: Machine, commands: Commands | None = None) -> str | None:
+    """What to change about an installed package, even if it passes its self-test."""
+    advise = {"triton": triton_advice, "kitchen": kitchen_advice}.get(backend)
+    return advise(machine, commands) if advise else None
+
+
+def kitchen_advice(machine: Machine, commands: Commands | None = None) -> str | None:
+    if not torch_build.kitchen_is_off(machine):
+        return None
+    build = torch_build.for_kitchen(machine)
+    cure = build if isinstance(build, str) else f"run `{_torch_command(build, machine, commands, '--fast')}`"
+    return f"{KITCHEN_IS_OFF}, so its sparse kernel cannot run there: {cure}."
 
 
 def triton_advice(machine: Machine, commands: Commands | None = None) -> str | None:
-    """What to change about an installed Triton, even if it passes its proof."""
     if not (builds.installed("triton", machine) and builds.cards_for("triton", machine)):
         return None
     faults = [builds.triton_mismatch(machine), builds.missing_python_folders(machine)]
@@ -87,18 +118,18 @@ def torch_advice(machine: Machine, commands: Commands | None = None) -> str | No
     fault = torch_build.fault(machine)
     if fault is None:
         if machine.gpus and not torch_build.usable_gpus(machine):
-            return (
-                f"{machine.torch} fits the {machine.gpus[0].name} but does not see it: "
-                "check CUDA_VISIBLE_DEVICES, and reboot if the driver was just updated."
-            )
+            cure = "check CUDA_VISIBLE_DEVICES, and reboot if the driver was just updated"
+            if machine.torch and machine.torch.rocm:
+                cure = "check HIP_VISIBLE_DEVICES, and install AMD's current driver"
+            return f"{machine.torch} fits the {machine.gpus[0].name} but does not see it: {cure}."
         return None
     build = torch_build.best(machine)
     if isinstance(build, str):
         return f"{fault}: {build}."
+    return f"{fault}: run `{_torch_command(build, machine, commands)}`."
+
+
+def _torch_command(build: torch_build.TorchBuild, machine: Machine, commands: Commands | None, *flags: str) -> str:
     commands, present = commands or here(), machine.torch is not None
-    with_pip = commands.pip_install(*["--force-reinstall"] * present, *build.requirements, *_index_option(build.index))
-    return f"{fault}: run `{commands.install(*['--replace-torch'] * present) or with_pip}`."
-
-
-def _index_option(index: str | None) -> list[str]:
-    return ["--index-url", f"{table.PYTORCH}/{index}"] if index else []
+    arguments = [*["--force-reinstall"] * present, *build.requirements, *table.index_options(build.index)]
+    return commands.install(*flags, *["--replace-torch"] * present) or commands.pip_install(*arguments)

@@ -19,6 +19,8 @@ class Card(Protocol):
     @property
     def sm(self) -> int: ...
     @property
+    def arch(self) -> str: ...
+    @property
     def system(self) -> str: ...
     @property
     def libraries(self) -> tuple[tuple[str, str], ...]: ...
@@ -42,13 +44,14 @@ def suggest_kernel(card: Card, torch_version: str, cuda: str | None, fast: bool 
     `torch_version` and `cuda` are `torch.__version__` and `torch.version.cuda`. With `fast`, a quantised kernel
     comes first.
     """
-    if card.kind != "nvidia":
+    if not (gpus := _gpus(card)):
         return None
-    torch = Torch(torch_version, cuda, cxx11_abi=numbers(torch_version) >= (2, 7), sees_gpu=True)
+    rocm = torch_version.partition("+rocm")[2] or None
+    torch = Torch(torch_version, cuda, rocm, cxx11_abi=numbers(torch_version) >= (2, 7), sees_gpu=True)
     machine = dataclasses.replace(
         this_python(),
         system=card.system,
-        gpus=(Gpu(card.name, sm=card.sm),),
+        gpus=gpus,
         torch=torch,
         packages=dict(card.libraries),
     )
@@ -78,18 +81,44 @@ def suggest_kernel(card: Card, torch_version: str, cuda: str | None, fast: bool 
 
 def new_setup(card: Card) -> Setup:
     """The installer's plan for a machine that has this card, a current driver and no torch yet."""
-    vendor = {"nvidia": "nvidia", "rocm": "amd"}.get(card.kind)
     machine = Machine(
         card.system,
         "aarch64" if card.system == "Darwin" else "x86_64",
         NEW_PYTHON,
         NEW_GLIBC if card.system == "Linux" else None,
-        driver=NEW_DRIVER if vendor == "nvidia" else None,
-        gpus=(Gpu(card.name, vendor, card.sm),) if vendor else (),
+        driver=NEW_DRIVER if card.kind == "nvidia" else None,
+        gpus=_gpus(card),
     )
-    steps = [s for s in plan.steps(machine, plan.Request(fast=True, trust=table.PUBLISHERS)) if s.action == "install"]
+    steps = _worth_installing(machine)
     for step in steps:
         machine = plan.after(machine, step)
+    there = commands.elsewhere(card.system, machine.environment, True)
+    return Setup(machine, steps, there.install(*_trust_flags(steps)))
+
+
+def what_to_install(machine: Machine) -> str:
+    """A sentence on the kernels that this machine could still gain. Empty while torch itself needs mending."""
+    if remedies.torch_advice(machine):
+        return ""
+    if not (steps := _worth_installing(machine)):
+        return "There is nothing to install. Where a package is missing, its row says why."
+    fast = ["--fast"] * any(step.name in table.FAST for step in steps)
+    command = commands.here().install(*fast, *_trust_flags(steps))
+    how = f"Run `{command}`." if command else "Each one's row gives its command."
+    return f"Worth installing: {'; '.join(step.reason for step in steps)}. {how}"
+
+
+def _worth_installing(machine: Machine) -> list[plan.Step]:
+    steps = plan.steps(machine, plan.Request(fast=True, trust=table.PUBLISHERS))
+    return [step for step in steps if step.action == "install"]
+
+
+def _trust_flags(steps: list[plan.Step]) -> list[str]:
     publishers = sorted({step.build.publisher for step in steps if step.build and step.build.publisher})
-    flags = [word for publisher in publishers for word in ("--trust", publisher)]
-    return Setup(machine, steps, commands.elsewhere(card.system, machine.environment, True).install(*flags))
+    return [word for publisher in publishers for word in ("--trust", publisher)]
+
+
+def _gpus(card: Card) -> tuple[Gpu, ...]:
+    if card.kind == "rocm":
+        return (Gpu(card.name, "amd", arch=card.arch),)
+    return (Gpu(card.name, sm=card.sm),) if card.kind == "nvidia" else ()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 PYTORCH = "https://download.pytorch.org/whl"
 GITHUB = "https://github.com"
+AMD = "https://stable.repo.amd.com/rocm/whl-next"
 
 
 class Package(NamedTuple):
@@ -14,24 +15,27 @@ class Package(NamedTuple):
     distributions: tuple[str, ...]
     cards: tuple[range, ...]  # compute capabilities, times ten
     cards_in_words: str
+    radeons: tuple[str, ...] = ()  # how the AMD architectures begin that it has a build for
 
 
+TRITONS = ("triton", "triton-windows", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
 _AMPERE_ON = (range(80, 130),), "sm_80 (Ampere) to sm_121"
+_RDNA3_ON = ("gfx110", "gfx115", "gfx120")  # those with matrix cores
 
 # In the order of installation: Sage needs Triton, and xformers checks flash-attn's version on import.
-# Source: each library's capability checks.
+# Source: each library's capability checks; comfy-kitchen's hip/architectures.json.
 PACKAGES = {
-    "triton": Package("Triton", ("triton", "triton-windows", "pytorch-triton"), *_AMPERE_ON),
+    "triton": Package("Triton", TRITONS, *_AMPERE_ON),  # attnswitch's own kernels are for NVIDIA's cards
     "flash2": Package("flash-attn 2", ("flash-attn",), *_AMPERE_ON),
     "flash3": Package("flash-attn 3", ("flash-attn-3",), (range(80, 91),), "sm_80 (Ampere) to sm_90"),
     "flash4": Package("flash-attn 4", ("flash-attn-4",), *_AMPERE_ON),
-    "xformers": Package("xformers", ("xformers",), (range(50, 130),), "sm_50 (Maxwell) to sm_121"),
+    "xformers": Package("xformers", ("xformers",), (range(50, 130),), "sm_50 (Maxwell) to sm_121", ("gfx",)),
     "sage": Package("SageAttention", ("sageattention",), (range(80, 91), range(120, 121)), "sm_80 to sm_90, or sm_120"),
-    "kitchen": Package("comfy-kitchen", ("comfy-kitchen",), (range(75, 130),), "sm_75 (Turing) to sm_121"),
+    "kitchen": Package("comfy-kitchen", ("comfy-kitchen",), (range(75, 130),), "sm_75 (Turing) to sm_121", _RDNA3_ON),
 }
 FAST = ("sage", "kitchen")  # quantised, so for precision="fast" only
 OVERLAPPING = {"flash2": "flash4", "flash4": "flash2"}  # both wheels hold flash_attn/cute
-LEANS_ON = {"xformers": ("flash-attn", "mslk"), "sage": PACKAGES["triton"].distributions}  # at import
+LEANS_ON = {"xformers": ("flash-attn", "mslk"), "sage": TRITONS}  # at import
 TORCH_COMPANIONS = ("torchvision", "torchaudio")  # built against one torch, so replaced with it
 # From this release on, torchaudio serves later torches too. 2.11.0 declares no torch at all, so pip would put it
 # beside an older one. Source: the wheels' metadata.
@@ -47,6 +51,7 @@ class Series(NamedTuple):
     newest_python: str = "3.14"
 
 
+# The releases that a new torch is chosen from. A later one that is in place needs no row: it names its own Triton.
 # Source: the build matrix in pytorch/test-infra; for Triton, the triton-windows README and torch's metadata.
 TORCH = {
     "2.5": Series("2.5.1", ("cu118", "cu121", "cu124"), "3.1", "3.13"),
@@ -60,6 +65,9 @@ TORCH = {
     "2.13": Series("2.13.0", ("cu126", "cu130", "cu132", "rocm7.1", "rocm7.2"), "3.7"),
     "2.14": Series("2.14.1", ("cu126", "cu130", "cu132"), "3.8", "3.15"),
 }
+LATER_CUDA_INDEX = "cu132"  # for a torch or a Python past the table; 2.16 is still built for it
+# triton-windows trails Triton by weeks. This one exists, so a torch that asks for a later one can fall back on it.
+KNOWN_TRITON = "3.8"
 
 # The x86-64 indexes that a new torch is taken from, best first, and the cards that every torch on each has
 # code for. Source: torch/cuda/__init__.py of 2.12 to 2.14; pytorch #175253.
@@ -70,6 +78,27 @@ CUDA_INDEXES = {
     "cu118": range(50, 91),
 }
 ROCM_INDEX = "rocm7.2"
+
+# On Windows, a torch for Radeons comes from AMD's index. Source: "Install PyTorch" at rocm.docs.amd.com.
+AMD_INDEX, AMD_ROCM, AMD_PYTHONS = "AMD", "10.1.0", ("3.11", "3.12", "3.13", "3.14")
+AMD_TORCH = {"torch": "2.14.0", "torchvision": "0.29.0a0", "torchaudio": "2.11.0.3"}
+# The architecture by the name that Windows gives a card. Source: RELEASES.md in ROCm/TheRock.
+RADEONS = {
+    "gfx1201": "RX 9070|R9700|R9600D",
+    "gfx1200": "RX 9060",
+    "gfx1153": "820M",
+    "gfx1152": "8[46]0M",
+    "gfx1151": "80[456]0S",
+    "gfx1150": "8[89]0M",
+    "gfx1103": "7[468]0M",
+    "gfx1102": "RX 7600",
+    "gfx1101": "RX 7[78]00|W7700|V710",
+    "gfx1100": "RX 7900|W7[89]00",
+    "gfx1032": "RX 6600|W6600",
+    "gfx1031": "RX 67[05]0",
+    "gfx1030": "RX 6[89]00|W6800|V620",
+}
+OTHER_RADEONS = r"RX ([5-9]\d{3}|\d{5})|PRO [WR]\d{4}"  # these get the code for every architecture
 LEAST_PIP = "23.2.1"  # Python 3.10's own 23.0.1 cannot install torch from PyTorch's index
 
 # By CUDA major version: Linux, Windows. Source: uv's backend.rs.
@@ -156,9 +185,9 @@ class Xformers(NamedTuple):
     newest_python: str | None = None  # from 0.0.31 on, one wheel serves every Python
 
 
-# By torch release, then by series. 0.0.36 is left out: its attention moved to mslk, which the default index
-# holds only as an empty placeholder. Source: the changelog, wheels.yml and the Windows wheels' contents.
-_STABLE_XFORMERS = Xformers("0.0.35", (*_CU_OLD, "rocm7.1"))
+# Up to torch 2.9.1 each is built for one release. 0.0.36 is left out: its attention moved to mslk, which the default
+# index holds only as an empty placeholder. Source: the changelog, wheels.yml and the Windows wheels' contents.
+XFORMERS_STABLE, XFORMERS_STABLE_LEAST_TORCH = Xformers("0.0.35", (*_CU_OLD, "rocm7.1")), (2, 10)
 XFORMERS = {
     "2.5.1": Xformers("0.0.29.post1", ("cu118", "cu121", "cu124"), 50, 2, newest_python="3.12"),
     "2.6.0": Xformers("0.0.29.post3", ("cu118", "cu124", "cu126"), 50, 2, newest_python="3.12"),
@@ -167,7 +196,6 @@ XFORMERS = {
     "2.8.0": Xformers("0.0.32.post2", ("cu126", "cu128", "cu129"), 75, 3, True),
     "2.9.0": Xformers("0.0.33.post1", _CU_OLD, 75, 3),
     "2.9.1": Xformers("0.0.33.post2", _CU_OLD, 75, 3),
-    **dict.fromkeys(("2.10", "2.11", "2.12", "2.13", "2.14"), _STABLE_XFORMERS),
 }
 XFORMERS_LINUX_ONLY = ("cu118", "cu121")
 # From the first of these and before the second, xformers holds a copy of flash-attn 3 that registers the same
@@ -194,3 +222,12 @@ SAGE_URL = (
 
 # Below this glibc, pip would take the pure-Python wheel, which has no kernel. Source: the wheels' metadata.
 KITCHEN_VERSION, KITCHEN_LEAST_DRIVER, KITCHEN_LEAST_GLIBC = "0.2.44", (580,), (2, 27)
+KITCHEN_LEAST_ROCM = (7,)  # both wheels link to HIP 7
+KITCHEN_COMFYUI_INDEX = "cu130"  # below it, ComfyUI turns the library's CUDA backend off. Source: comfy/quant_ops.py.
+
+
+def index_options(index: str | None, pytorch: str | None = PYTORCH) -> list[str]:
+    """pip's options for one of PyTorch's indexes, or AMD's. With `pytorch` None, pip uses its own."""
+    if index == AMD_INDEX:  # its `rocm` comes only as source, which compiles nothing
+        return ["--no-binary", "rocm", *["--index-url", AMD] * bool(pytorch)]
+    return ["--index-url", f"{pytorch.rstrip('/')}/{index}"] if index and pytorch else []

@@ -7,12 +7,14 @@ from . import table
 from .machine import Gpu, Machine, Torch, numbers
 
 LEAST_TORCH = (2, 5)
+_ONGOING = ("cu130", "cpu", None)  # the kinds of build that go on past the table
 
 
 @dataclass(frozen=True)
 class TorchBuild:
     requirements: tuple[str, ...]
-    index: str | None  # on PyTorch's package index; None is the default index
+    index: str | None  # on PyTorch's package index, or table.AMD_INDEX; None is the default index
+    version: str  # that the requirements most likely give
 
 
 def has_code_for(torch: Torch, gpu: Gpu) -> bool:
@@ -76,14 +78,14 @@ def fault(machine: Machine) -> str | None:
 def best(machine: Machine) -> TorchBuild | str:
     """The build to install, or why there is none. The card decides first, the driver second."""
     cards = _cards_to_serve(machine)
-    if not _series_on(machine, None):
-        return f"no build is known for Python {machine.python}, so use an older Python or see pytorch.org"
     if not cards:
         if machine.driver:
             return "an NVIDIA driver is loaded but nvidia-smi lists no card, so repair the driver first"
         return _build(machine, "cpu" if machine.system == "Linux" else None)
-    if machine.architecture != "x86_64" or (cards[0].vendor == "amd" and machine.system != "Linux"):
+    if machine.architecture != "x86_64" or machine.system not in ("Linux", "Windows"):
         return f"no build is known for {machine.system} on {machine.architecture}, so see pytorch.org"
+    if cards[0].vendor == "amd" and machine.system == "Windows":
+        return _from_amd(machine, cards)
     if cards[0].vendor == "amd":
         known = _series_on(machine, table.ROCM_INDEX)
         return _build(machine, table.ROCM_INDEX) if known else _no_build_for_python(machine)
@@ -120,6 +122,38 @@ def best(machine: Machine) -> TorchBuild | str:
     return _build(machine, same_version[0] if same_version else max(runnable, key=newest_series))
 
 
+def kitchen_is_off(machine: Machine) -> bool:
+    """Whether ComfyUI would turn off the installed comfy-kitchen's CUDA backend, for a card that could run it."""
+    fits = any(gpu.sm in table.CUDA_INDEXES[table.KITCHEN_COMFYUI_INDEX] for gpu in usable_gpus(machine))
+    return bool(machine.torch and fits and "comfy-kitchen" in machine.packages and cuda_major(machine.torch) < 13)
+
+
+def for_kitchen(machine: Machine) -> TorchBuild | str:
+    """The build on which ComfyUI leaves comfy-kitchen's CUDA backend on, or what stands in its way."""
+    index = table.KITCHEN_COMFYUI_INDEX
+    if older := [gpu for gpu in _cards_to_serve(machine) if gpu.sm not in table.CUDA_INDEXES[index]]:
+        return f"{index} has no code for the {older[0]}, so give that card an environment of its own"
+    if not driver_runs(machine, 13):
+        return f"update the NVIDIA driver to {least_driver(machine, 13)} or newer first"
+    return _build(machine, index)
+
+
+def _from_amd(machine: Machine, cards: list[Gpu]) -> TorchBuild | str:
+    served = [gpu for gpu in cards if gpu.arch or re.search(table.OTHER_RADEONS, gpu.name, re.I)]
+    if not served:
+        return f"AMD has no torch for the {cards[0]} on Windows"
+    if machine.python not in table.AMD_PYTHONS:
+        return f"AMD's torch needs Python {table.AMD_PYTHONS[0]} to {table.AMD_PYTHONS[-1]}, so use one of those"
+    targets = sorted({gpu.arch for gpu in served}) if all(gpu.arch for gpu in served) else ["all"]
+    extras = f"[{','.join(f'device-{target}' for target in targets)}]"
+    requirements = tuple(
+        f"{name}{extras * (name != 'torchaudio')}=={version}+rocm{table.AMD_ROCM}"
+        for name, version in table.AMD_TORCH.items()
+        if name == "torch" or name in machine.packages
+    )
+    return TorchBuild(requirements, table.AMD_INDEX, table.AMD_TORCH["torch"])
+
+
 def _cards_to_serve(machine: Machine) -> list[Gpu]:
     # An AMD part beside an NVIDIA card is usually the processor's own graphics.
     return [gpu for gpu in machine.gpus if gpu.vendor == "nvidia"] or list(machine.gpus)
@@ -127,11 +161,9 @@ def _cards_to_serve(machine: Machine) -> list[Gpu]:
 
 def _series_on(machine: Machine, index: str | None) -> list[str]:
     """The torch series that have a wheel on this index for the machine's Python, oldest first."""
-    return [
-        name
-        for name, series in table.TORCH.items()
-        if index in (*series.indexes, "cpu", None) and numbers(machine.python) <= numbers(series.newest_python)
-    ]
+    on_index = [name for name, series in table.TORCH.items() if index in (*series.indexes, "cpu", None)]
+    fitting = [name for name in on_index if numbers(machine.python) <= numbers(table.TORCH[name].newest_python)]
+    return fitting or on_index[-1:] * (index in _ONGOING)  # a later torch will serve a later Python
 
 
 def _no_build_for_python(machine: Machine) -> str:
@@ -142,6 +174,14 @@ def _build(machine: Machine, index: str | None) -> TorchBuild:
     torch, known = machine.torch, _series_on(machine, index)
     keep = torch is not None and torch.series in known and re.fullmatch(r"\d+\.\d+\.\d+", torch.release)
     version = torch.release if torch and keep else table.TORCH[known[-1]].newest
+    wanted, last = f"=={version}", table.TORCH[known[-1]]
+    if index in _ONGOING:  # past the table, pip finds the nearest release that there is
+        if torch and numbers(torch.series) > numbers(known[-1]):
+            version = ".".join(map(str, numbers(torch.version)[:3]))
+            wanted = f">={last.newest},<={version}"
+        elif numbers(machine.python) > numbers(last.newest_python):
+            wanted = f">={version}"
+        index = table.LATER_CUDA_INDEX if index == "cu130" and wanted.startswith(">") else index
     pins = {"torchaudio": f"torchaudio=={version}"} if numbers(version) < table.TORCHAUDIO_STABLE else {}
     companions = (pins.get(name, name) for name in table.TORCH_COMPANIONS if name in machine.packages)
-    return TorchBuild((f"torch=={version}", *companions), index)
+    return TorchBuild((f"torch{wanted}", *companions), index, version)

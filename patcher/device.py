@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 import platform
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from packaging.version import Version
 
 from .errors import InputError
+from .reasons import Reason
 
 # Distributions whose version can change which kernel is right or fastest.
 KERNEL_DISTRIBUTIONS = (
@@ -20,6 +22,8 @@ KERNEL_DISTRIBUTIONS = (
     "mslk",
     "triton",
     "triton-windows",
+    "triton-rocm",
+    "pytorch-triton-rocm",
     "sageattention",
     "comfy-kitchen",
 )
@@ -39,6 +43,17 @@ class Device:
 
     def version_of(self, distribution: str) -> str | None:
         return dict(self.libraries).get(distribution)
+
+
+def aotriton_advice(device: Device) -> Reason | None:
+    """What to tell the user if torch's fused attention on this AMD card needs a variable that is unset."""
+    # From AOTriton's isArchExperimentallySupported, in the release that each torch comes with.
+    some = {"gfx1100": device.torch == (2, 9), "gfx1151": device.torch < (2, 13), "gfx1201": device.torch == (2, 7)}
+    experimental = some.get(device.arch, device.arch.startswith(("gfx110", "gfx115", "gfx1200")))
+    variable = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
+    if experimental and os.environ.get(variable) != "1":
+        return Reason("aotriton_off", card=device.name, variable=variable)
+    return None
 
 
 def version_pair(text: str) -> tuple[int, int]:
@@ -132,6 +147,7 @@ EXAMPLES = {
     "RTX 5090 (Blackwell)": _card("RTX 5090", 120),
     "RTX 5090 (Blackwell), Windows": _card("RTX 5090", 120, "Windows"),
     "Radeon RX 7900 XTX (ROCm)": Device("rocm", "Radeon RX 7900 XTX", arch="gfx1100"),
+    "Radeon RX 9070 XT (ROCm), Windows": Device("rocm", "Radeon RX 9070 XT", system="Windows", arch="gfx1201"),
     "Apple silicon (MPS)": Device("mps", "MPS arm64", system="Darwin"),
     "CPU": Device("cpu", "CPU"),
 }

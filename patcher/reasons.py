@@ -59,6 +59,7 @@ _TEXTS = {
     "needs_sparse": "it is sparse, so {how.sparse} to allow it",
     "needs_float32": "it needs fast precision and a float32 call without gradients",
     "switched_off": "the caller switched off torch's kernels: {kernels}",
+    "kitchen_off": "ComfyUI turns comfy-kitchen's sparse kernel off on a torch below cu130, so update torch",
     "self_test": "it failed its self-test: {why}",
     "slower": "it took {times:.2f}x as long as the fastest",
     "no_block": "{route} takes no block of this call",
@@ -85,6 +86,8 @@ _TEXTS = {
     "over_budget": "{route} had an error of {error:.2%}, over the budget of {budget:.2%}{where}. "
     "That call was redone exactly.",
     "in_pieces": "Memory was short, so some calls ran on {route} a few heads at a time.",
+    "aotriton_off": "torch's attention is slow and takes much memory on the {card} unless {variable}=1 is set. "
+    "Set it before Python starts, as ComfyUI does for itself.",
     "mask_unread": "Memory ran out while reading a mask, so some calls skipped none of its hidden keys.",
     "unknown_step": "The denoising step is unknown for calls in {components}, which got no timestep. "
     "The choice of steps could not be followed there. {how.tell_step}",

@@ -4,6 +4,7 @@ A name that a release of torch drops becomes its fallback, or a function that sa
 """
 
 import contextlib
+import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
@@ -54,6 +55,19 @@ _force_keys = _find("torch:_C._ForceDispatchKeyGuard")
 _profiler_config = _find("torch:_C._profiler._ExperimentalConfig")
 _enable_profiler = _find("torch:autograd._enable_profiler_legacy")
 _disable_profiler = _find("torch:autograd._disable_profiler_legacy")
+
+
+@functools.cache
+def operator_changes(name: str, positional: str, keywords: str) -> tuple[str, ...]:
+    """Why aten's operator would misread these arguments, named with spaces between them. Empty if it would not."""
+    try:
+        schema = getattr(torch.ops.aten, name).default._schema
+    except AttributeError:
+        return (f"torch {torch.__version__} has no {name}; update attnswitch",)
+    names, first, given = [a.name for a in schema.arguments], positional.split(), {*f"{positional} {keywords}".split()}
+    required = {a.name for a in schema.arguments if not a.has_default_value()}
+    fits = names[: len(first)] == first and required <= given <= {*names} and len(schema.returns) > 1
+    return () if fits else (f"torch {torch.__version__} has changed {name}; update attnswitch",)
 
 
 def in_forward_ad() -> bool:

@@ -31,7 +31,8 @@ def _examine(device: torch.device, job: Job, form: dict[str, Any]) -> None:
     for finding in diagnosis.examine(device, machine):
         findings.append(finding)
         chains = diagnosis.chains(described, frozenset(f.backend for f in findings if f.status == "broken"))
-        job.view = render("machine", findings=findings, chains=chains, **about)
+        summary = diagnosis.summary(described, machine, findings) if len(findings) == len(BACKENDS) else []
+        job.view = render("machine", findings=findings, chains=chains, summary=summary, **about)
         job.say("Trying each backend", len(findings) / len(BACKENDS))
 
 
@@ -39,7 +40,8 @@ def _other_card(name: str) -> str:
     """What the installer would put on a machine with this card, and what would run there afterwards."""
     setup = suggestions.new_setup(EXAMPLES[name])
     device = dataclasses.replace(EXAMPLES[name], libraries=tuple(setup.machine.packages.items()))
-    return render("other_card", setup=setup, quantised=table.FAST, chains=diagnosis.chains(device))
+    chains, sparse = diagnosis.chains(device), diagnosis.on_sparse(device)
+    return render("other_card", setup=setup, quantised=table.FAST, chains=chains, sparse=sparse)
 
 
 def build(runner: Runner, device: torch.device, tab: Any) -> None:

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from ..call import Options, stored
-from ..torch_private import cpu_flash_attention
+from ..torch_private import cpu_flash_attention, operator_changes
 from .base import FLOATS, Backend
+
+_OPERATOR = "_scaled_dot_product_flash_attention_for_cpu", "query key value dropout_p is_causal", "attn_mask scale"
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -25,4 +27,5 @@ BACKEND = Backend(
     dtypes=FLOATS,
     features=frozenset({"bias", "any_bias", "causal", "biased_causal", "grad", "dead_rows"}),
     dense=_dense,
+    limits=lambda device, spec: operator_changes(*_OPERATOR),
 )

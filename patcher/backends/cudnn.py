@@ -9,7 +9,10 @@ from torch import Tensor
 from .. import device as devices
 from ..call import Options
 from ..device import Device
+from ..torch_private import operator_changes
 from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec, needs_grad
+
+_OPERATOR = "_scaled_dot_product_cudnn_attention", "query key value attn_bias", "compute_log_sumexp is_causal scale"
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -42,6 +45,7 @@ def _with_strides(strides: tuple[int, ...], tensor: Tensor) -> Tensor:
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    yield from operator_changes(*_OPERATOR)
     if device.cudnn < 90000:
         yield "it needs cuDNN 9 or newer, in the version that torch was built for"
     if spec.deterministic:

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
+from ..torch_private import operator_changes
 from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec, Packing, needs_grad
+
+_EITHER = "compute_log_sumexp dropout_p scale"
+_DENSE = "_scaled_dot_product_efficient_attention", "query key value attn_bias", f"{_EITHER} is_causal"
+_OFFSETS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+_VARLEN = "_efficient_attention_forward", "query key value", f"{_EITHER} {_OFFSETS} bias custom_mask_type"
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -53,6 +59,11 @@ def kernel_limits(device: Device, spec: CallSpec) -> Iterator[str]:
         yield "before torch 2.13 it misreads a mask of more than 2^32 scores"
 
 
+def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    yield from operator_changes(*(_VARLEN if spec.strategy == "varlen" else _DENSE))
+    yield from kernel_limits(device, spec)
+
+
 BACKEND = Backend(
     "efficient",
     "torch's memory-efficient kernel",
@@ -66,5 +77,5 @@ BACKEND = Backend(
     head_multiple=8,
     max_grid=CUDA_GRID,
     max_offset=INT32_MAX,
-    limits=kernel_limits,
+    limits=_limits,
 )

@@ -1,5 +1,6 @@
 """comfy-kitchen's int8 attention, the one quantised kernel that takes a bias."""
 
+import sys
 from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
@@ -9,12 +10,27 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
+from ..reasons import Reason
 from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec
 from .quantised import MIN_KEYS, exactly, few_keys
 
 
 def _load() -> ModuleType:
     return import_module("comfy_kitchen")
+
+
+def card_limits(device: Device) -> Iterator[str]:
+    """The wheel's attention for AMD cards needs their matrix cores."""
+    if device.arch and not device.arch.startswith(("gfx11", "gfx120")):
+        yield f"it needs RDNA3 or RDNA4, and this GPU is {device.arch}"
+
+
+def sparse_limits(device: Device) -> Iterator[str]:
+    """The sparse kernel goes through the library's registry, where a host can turn it off. The dense one does not."""
+    yield from card_limits(device)
+    library = sys.modules.get("comfy_kitchen")  # nobody has turned off what nobody has imported
+    if library and device.kind == "nvidia" and library.list_backends().get("cuda", {}).get("disabled"):
+        yield Reason("kitchen_off")
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
@@ -25,7 +41,8 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
-    return few_keys(spec)
+    yield from card_limits(device)
+    yield from few_keys(spec)
 
 
 def _suits(device: Device, queries: int, keys: int, options: Options) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..device import Device
 from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec
+from .kitchen import sparse_limits
 from .quantised import few_keys
 
 _HEAD_SIZES = (64, 96, 128, 256)  # that the CUDA wheel is built for
@@ -43,6 +44,7 @@ def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float) -> Te
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    yield from sparse_limits(device)
     if spec.head_dim not in _HEAD_SIZES:
         yield f"it takes head sizes {', '.join(map(str, _HEAD_SIZES))}, not {spec.head_dim}"
     if spec.queries != spec.keys:

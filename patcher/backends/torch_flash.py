@@ -7,8 +7,12 @@ from torch import Tensor
 
 from ..call import Options
 from ..device import Device
+from ..torch_private import operator_changes
 from .base import CUDA_GRID, HALF, Backend, CallSpec, Packing
 from .flash_family import FlashKernels, version_2_limits
+
+_POSITIONAL = "query key value cum_seq_q cum_seq_k max_q max_k"
+_KEYWORDS = "dropout_p is_causal return_debug_mask scale window_size_left window_size_right"
 
 
 def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options) -> Tensor:
@@ -33,6 +37,7 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
+    yield from operator_changes("_flash_attention_forward", _POSITIONAL, _KEYWORDS)
     if not device.torch_flash:
         yield "this build of torch has no flash kernel"
     if spec.grad and spec.deterministic:

@@ -15,7 +15,7 @@ from ..call import Call
 from ..checks import proof
 from ..checks.checker import Checker
 from ..context import Context, Host
-from ..device import Device
+from ..device import Device, aotriton_advice
 from ..errors import BackendUnavailable, is_out_of_memory, must_propagate
 from ..execution import kinds
 from ..execution.offers import in_pieces, offers, sparse_obstacle, stock_hazard
@@ -110,6 +110,8 @@ class Planner:
         spec, facts = kinds.spec_of(call, layout), facts_of(call, host, device)
         chain = FallbackChain(kinds.key_of(call, layout, spec))
         facts = facts._replace(sdpa_is_math=_sdpa_is_math(call, spec, device))
+        if facts.sdpa_is_math and not (facts.small or facts.math_chosen) and (advice := aotriton_advice(device)):
+            self.tally.note(advice)
         if facts.stock_is_unsafe:
             chain.refused[STOCK] = _hazard(call, host, device)
         elif layout.whole and (call.mask is None or layout.form == "bias"):

@@ -33,14 +33,17 @@ def test_advice_names_the_running_python_and_other_cards_get_the_installers_plan
 
         pick(page, CARD, "GTX 1080 (Pascal)")
         expect(other.locator(".plan")).to_have_text("torch 2.14.1+cu126")
+        expect(other).to_contain_text("nothing to install beyond torch")
         pick(page, CARD, "RTX 5090 (Blackwell)")
         expect(other.locator(".plan")).to_contain_text("torch 2.14.1+cu130, which brings Triton")
         expect(other.locator(".chains")).to_contain_text("triton")
+        expect(other.locator(".sparse")).to_contain_text("Sparse attention works, with a kernel made for it")
         pick(page, CARD, "RTX 4090 (Ada), Windows")
         expect(other.locator(".plan")).to_contain_text("flash-attn 2.8.3, built by mjun0812")
         expect(other.locator(".remedy code")).to_have_text("python install.py --trust mjun0812 --trust woct0rdho")
 
         expect(status(page, "machine", "done")).to_be_visible()
+        expect(page.locator(".summary")).to_contain_text("Sparse attention works")
         advice = page.locator(".remedy", has_text="GTX 1080").first
         if "does not see it" not in advice.inner_text():  # unless the tests run on a torch that fits this card
             expect(advice).to_contain_text(f"{shlex.quote(sys.executable)} ")

@@ -1,10 +1,15 @@
 import ast
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import attnswitch
 import pytest
+import torch
 from attnswitch.patcher import torch_private
+from attnswitch.patcher.backends import BACKENDS
+from attnswitch.patcher.backends.base import CallSpec
+from attnswitch.patcher.device import EXAMPLES
 
 ROOT = Path(attnswitch.__file__).parent
 # The installer's question runs in another environment, where attnswitch cannot be imported.
@@ -43,6 +48,41 @@ def test_an_api_that_has_gone_is_named():
     assert missing == ["torch:_C._no_such_function"]
     with pytest.raises(RuntimeError, match="has no torch:_C._no_such_function"):
         gone()
+
+
+@pytest.mark.parametrize(
+    "backend, strategy, name",
+    [
+        ("cpu", "dense", "_scaled_dot_product_flash_attention_for_cpu"),
+        ("cudnn", "dense", "_scaled_dot_product_cudnn_attention"),
+        ("efficient", "dense", "_scaled_dot_product_efficient_attention"),
+        ("efficient", "varlen", "_efficient_attention_forward"),
+        ("flash", "varlen", "_flash_attention_forward"),
+    ],
+)
+def test_a_backend_refuses_once_its_operator_has_changed(backend, strategy, name):
+    real = str(getattr(torch.ops.aten, name).default._schema)
+    device = EXAMPLES["CPU" if backend == "cpu" else "RTX 4090 (Ada)"]
+
+    def refusals(schema):
+        operator = SimpleNamespace(default=SimpleNamespace(_schema=torch._C.parse_schema(schema))) if schema else None
+        torch_private.operator_changes.cache_clear()
+        try:
+            with mock.patch.object(torch.ops.aten, name, operator):
+                return BACKENDS[backend].refusals(device, CallSpec(strategy=strategy))
+        finally:
+            torch_private.operator_changes.cache_clear()
+
+    assert refusals(real) == refusals(real.replace(") ->", ", int? novelty=None) ->")) == []
+    for changed in (
+        real.replace(" scale=", " softmax_scale="),
+        real.replace("Tensor key, Tensor value", "Tensor value, Tensor key"),
+        real.replace(") ->", ", int novelty) ->"),
+        real.partition("->")[0] + "-> Tensor",
+        None,
+    ):
+        (reason,) = refusals(changed)
+        assert f"{name}; update attnswitch" in reason
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A real environment with a real pip, and a package index on loopback."""
+"""A real environment with a real pip or uv, and a package index on loopback."""
 
 import base64
 import hashlib
@@ -15,9 +15,14 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from urllib.parse import unquote
 
-ROOT = Path(__file__).parents[2]
+import pytest
 
-# Stands in for a CUDA build of torch and its card.
+ROOT = Path(__file__).parents[2]
+# pip takes a second to start, so a test gets uv unless it depends on what the tool says or does.
+with_pip = pytest.mark.parametrize("tool", ["pip"])
+with_either = pytest.mark.parametrize("tool", ["pip", "uv"])
+
+# A fake CUDA build of torch and its card.
 TORCH = """
 from types import SimpleNamespace as N
 __version__ = {version!r}
@@ -28,8 +33,8 @@ cuda = N(is_available=lambda: bool(version.cuda), device_count=lambda: 1,
 _C = N(_GLIBCXX_USE_CXX11_ABI=True, _cuda_getArchFlags=lambda: "sm_80 sm_90")
 """
 
-# Stands in for the kernel's run on that card.
-PROOF = """
+# A fake of the kernel's run on that card.
+SELF_TEST = """
 import importlib, json, sys
 def main():
     assert sys.argv[2] == "cuda:0"
@@ -104,20 +109,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Scratch:
-    def __init__(self, folder, index):
+    def __init__(self, folder, index, tool):
         self.index, self.prefix, self.clone = index, folder / "my énv", folder / "attn-switch clôné"
         venv.create(self.prefix, symlinks=True)
         self.python, self.bin = self.prefix / "bin/python", folder / "bin"
         (self.site,) = self.prefix.glob("lib/*/site-packages")
-        for made in (self.bin, folder / "tools", self.clone / "patcher/checks"):
+        for made in (self.bin, folder / "tools", self.clone):
             made.mkdir(parents=True)
         (folder / "tools/pip").symlink_to(Path(PathFinder.find_spec("pip").origin).parent)
-        (self.site / "tools.pth").write_text(str(folder / "tools"))
-        shutil.copytree(ROOT / "installer", self.clone / "installer")
-        of_patcher = ("patcher/__init__.py", "patcher/old_paths.py", "patcher/checks/child.py")
-        for file in ("__init__.py", "install.py", *of_patcher):
+        self.has_tool(tool)
+        for package in ("installer", "patcher"):
+            shutil.copytree(ROOT / package, self.clone / package)
+        for file in ("__init__.py", "install.py"):
             shutil.copy(ROOT / file, self.clone / file)
-        (self.clone / "patcher/checks/proof.py").write_text(PROOF)
+        (self.clone / "patcher/checks/proof.py").write_text(SELF_TEST)
         (folder / "tmp dir").mkdir()
         self.env = {
             "HOME": str(folder),
@@ -128,6 +133,8 @@ class Scratch:
             "PIP_RETRIES": "0",
             "UV_DEFAULT_INDEX": f"{index.url}/simple",
             "UV_NO_CONFIG": "1",
+            "UV_NO_CACHE": "1",
+            "UV_HTTP_RETRIES": "0",
             "HTTPS_PROXY": index.url,  # which serves no HTTPS, so nothing can leave this machine
         }
         self.mirrors = ["--pytorch-mirror", f"{index.url}/whl", "--github-mirror", f"{index.url}/github"]
@@ -139,6 +146,12 @@ class Scratch:
     def has_card(self, line="A100, 570.86, 40960, 8.0"):
         (self.bin / "nvidia-smi").write_text(f"#!/bin/sh\necho '{line}'\n")
         (self.bin / "nvidia-smi").chmod(0o755)
+
+    def has_tool(self, tool):
+        if tool == "pip":
+            (self.site / "tools.pth").write_text(str(self.prefix.parent / "tools"))
+        else:
+            (self.bin / "uv").symlink_to(shutil.which("uv") or pytest.importorskip("uv").find_uv_bin())
 
     def has_real_torch(self):
         (self.site / "real.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))

@@ -1,4 +1,5 @@
 import ast
+import dataclasses
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from attnswitch.installer import machine
 from attnswitch.installer.main import main
+from attnswitch.installer.plan import Request, torch_step
 from installer_machines import described
 
 ROOT = Path(__file__).parents[2]
@@ -88,6 +90,22 @@ def test_reads_nvidia_smi_of_new_and_old_drivers(new, old, driver, gpus, monkeyp
     monkeypatch.setattr(machine.child, "run", run)
     found = machine.detect()
     assert (found.driver, [(gpu.name, gpu.sm, gpu.memory_mib) for gpu in found.gpus]) == (driver, gpus)
+
+
+@pytest.mark.parametrize(
+    "names, words",
+    [
+        ("AMD Radeon(TM) Graphics\r\nAMD Radeon RX 7800 XT", "torch[device-gfx1101]=="),
+        ("AMD Radeon(TM) 780M Graphics\r\nAMD Radeon RX 9060 XT", "torch[device-gfx1103,device-gfx1200]=="),
+        ("AMD Radeon RX 6800M", "torch[device-all]=="),
+        ("Radeon RX 580 Series", "AMD has no torch for the Radeon RX 580"),
+        ("AMD Radeon(TM) Graphics\r\nNVIDIA GeForce GTX 860M", "from the default index"),
+    ],
+)
+def test_radeons_on_windows_are_known_by_name(names, words, monkeypatch):
+    monkeypatch.setattr(machine.child, "run", lambda command, _: subprocess.CompletedProcess(command, 0, names, ""))
+    windows = dataclasses.replace(described("", None, "Windows"), gpus=machine._ask_windows())
+    assert words in torch_step(windows, Request()).reason
 
 
 def test_an_error_in_a_bug_report_names_no_home_folder():

@@ -66,6 +66,7 @@ MACHINES = {
         "include and libs",
     ),
     "4090, future torch": (described("RTX 4090", "2.16.0+cu134"), [], "no known build for torch 2.16.0"),
+    "H100, future torch": (described("H100", "2.20.0+cu134"), ["flash-attn-3==3.0.0 cu130"], "would gain nothing"),
     "4090, nightly": (described("RTX 4090", "2.10.0.dev20251101+cu128"), [], "no known build"),
     "4090, free-threaded": (described("RTX 4090", "2.8.0+cu128", python="3.13t"), [], "free-threaded"),
     "4090, broken torch": (described("RTX 4090", Torch("2.9.1", error="boom")), [], "does not import (boom)"),
@@ -90,7 +91,8 @@ MACHINES = {
         [],
         "driver to 525",
     ),
-    "3090, future Python": (described("RTX 3090", None, python="3.19"), [], "for Python 3.19"),
+    "3090, future Python": (described("RTX 3090", None, python="3.19"), ["torch>=2.14.1 cu132"], ""),
+    "1070 Ti, future Python": (described("GTX 1070 Ti", None, python="3.19"), [], "for Python 3.19"),
     "4090, no libs": (described("RTX 4090", "2.13.0+cu130", "Windows", python_libs=False), [], "lacks the libs folder"),
     "GH200": (described("H100", "2.8.0+cu129", architecture="aarch64"), [], "Linux on aarch64"),
     "B200": (described("B200", "2.10.0+cu128"), [official("2.8.1", 12, "2.10")], "to sm_90, not the B200"),
@@ -104,10 +106,14 @@ MACHINES = {
     ),
     "1070 Ti and 4090, no torch": (described("GTX 1070 Ti, RTX 4090", None), ["torch==2.14.1 cu126"], ""),
     "1070 Ti and 5090": (described("GTX 1070 Ti, RTX 5090", "2.14.1+cu130"), [], "no build serves all"),
-    "Radeon": (described("gfx1100", "2.11.0+rocm7.1"), [], "no ROCm wheel"),
+    "Radeon": (described("gfx1100", "2.11.0+rocm7.1"), [], "is quantised; add --fast"),
+    "Radeon, ROCm 6": (described("gfx1100", "2.9.1+rocm6.4", packages={"pytorch-triton-rocm": "3.5.1"}), [], "ROCm 7"),
+    "Radeon, RDNA2": (described("gfx1030", "2.13.0+rocm7.2"), [], "it needs RDNA3 or RDNA4, not the gfx1030"),
+    "Radeon, Windows": (described("gfx1201", None, "Windows"), ["torch[device-gfx1201]==2.14.0+rocm10.1.0 AMD"], ""),
+    "Radeon, Windows, Python 3.10": (described("gfx1201", None, "Windows", "3.10"), [], "needs Python 3.11 to 3.14"),
     "Radeon, no torch": (described("gfx1100", None), ["torch==2.13.0 rocm7.2"], ""),
     "Radeon, CUDA torch": (described("gfx1100", "2.12.1+cpu"), [], "--replace-torch"),
-    "Mac": (described("", "2.14.1", "Darwin", architecture="aarch64"), [], "needs an NVIDIA GPU"),
+    "Mac": (described("", "2.14.1", "Darwin", architecture="aarch64"), [], "needs an NVIDIA or AMD GPU"),
     "Mac, no torch": (described("", None, "Darwin", architecture="aarch64"), ["torch==2.14.1"], ""),
     "server, no torch": (described("", None), ["torch==2.14.1 cpu"], ""),
     "image build, no GPU": (described("", "2.8.0+cu128"), [], "name flash2 to install"),
@@ -130,6 +136,62 @@ def test_each_torch_that_is_picked_can_have_the_kernels_that_are_recommended(sys
         wanted = {"torch", "triton", "flash2"} | ({"kitchen"} if driver > "580" else set())
         wanted |= {"sage"} if system == "Windows" else {"flash3"} if card == "H100" else set()
         assert {step.name for step in plan if step.action in ("install", "check")} == wanted, (card, driver)
+
+
+SAGE_13 = SAGE + "sageattention-2.2.0+cu130torch2.10.0andhigher.post6-cp310-abi3-win_amd64.whl"
+
+
+@pytest.mark.parametrize(
+    "card, torch, system, named, expected",
+    [
+        ("RTX 4090", "2.15.0+cu130", "Windows", "triton~=3.9.0", ["triton-windows>=3.8,<3.10", SAGE_13, KITCHEN]),
+        ("RTX 4090", "2.20.0+cu134", "Windows", None, ["triton-windows>=3.8", SAGE_13, KITCHEN]),
+        ("RTX 4090", "2.17.0.dev20270101+cu132", "Windows", None, ["triton-windows>=3.8", SAGE_13, KITCHEN]),
+        ("RTX 4090", "2.20.0+cu134", "Linux", "triton~=4.1.0", ["triton==4.1.*", KITCHEN]),
+        ("RTX 4090", "2.20.0+cu134", "Linux", "triton==4.1.2", ["triton==4.1.2", KITCHEN]),
+        ("RTX 4090", "2.21.0.dev1+cu134", "Linux", "triton==4.2.0+git12ab", [KITCHEN]),
+        ("gfx1100", "2.20.0+rocm8.0", "Linux", "triton-rocm==4.1.0", [KITCHEN]),
+        ("gfx1201", "2.14.0+rocm10.1.0", "Windows", None, [KITCHEN]),
+    ],
+)
+def test_only_wheels_that_are_built_for_one_torch_need_to_know_it(card, torch, system, named, expected):
+    assert installs(described(card, torch, system, triton=named, packages={}), EVERYTHING) == expected
+
+
+@pytest.mark.parametrize(
+    "system, present, fits",
+    [
+        ("Linux", "4.1.3", 1),
+        ("Linux", "4.0.0", 0),
+        ("Windows", "4.0.0", 1),
+        ("Windows", "4.2.0", 0),
+        ("Windows", "3.7", 0),
+    ],
+)
+def test_an_installed_triton_is_judged_by_torchs_metadata(system, present, fits):
+    machine = described("RTX 4090", "2.20.0+cu134", system, triton="triton~=4.1.0", packages={"triton": present})
+    assert (builds.triton_mismatch(machine) is None) == fits
+
+
+@pytest.mark.parametrize(
+    "card, expected", [("RTX 4090", "torch>=2.14.1,<=2.20.1 cu132"), ("GTX 1070 Ti", "torch==2.14.1 cu126")]
+)
+def test_a_cpu_torch_from_the_future_keeps_its_version_where_the_card_allows(card, expected):
+    assert installs(described(card, "2.20.1+cpu", "Windows"), Request(replace_torch=True)) == [expected]
+
+
+def test_a_working_torch_moves_to_cu130_only_for_comfy_kitchen_and_on_both_flags():
+    machine = described("RTX 4090", "2.11.0+cu128", packages={"triton": "3.6.0", "comfy-kitchen": "0.2.44"})
+    assert installs(machine, Request(fast=True)) == installs(machine, Request(replace_torch=True)) == []
+    assert installs(machine, Request(fast=True, replace_torch=True)) == ["torch==2.11.0 cu130"]
+
+
+@pytest.mark.parametrize("torch", ["2.10.0+cu128", "2.20.0+cu134"])
+@pytest.mark.parametrize("backend", table.PACKAGES)
+def test_a_broken_package_always_gets_a_command(backend, torch):
+    name = table.PACKAGES[backend].distributions[0]
+    advice = remedy(backend, described("RTX 4090", torch, packages={name: "0.2.41"}), "something new")
+    assert "run `" in advice and (backend != "kitchen" or "--no-deps comfy-kitchen==0.2.41`" in advice)
 
 
 def test_an_installed_triton_on_a_python_without_libs_is_pointed_out():
@@ -267,7 +329,9 @@ def test_no_plan_breaks_a_promise(machine, request):
         assert any(80 <= sm <= 90 for sm in sms)
     if machine.torch:
         assert "torch" not in chosen
-        assert not chosen or machine.torch.series not in ("2.15", "3.0")
+        assert "flash2" not in chosen or machine.torch.series not in ("2.15", "3.0")
+        if machine.torch.rocm:
+            assert chosen.keys() <= {"kitchen", "xformers"}
         if "flash2" in chosen:
             url = chosen["flash2"].requirements[0]
             assert f"torch{machine.torch.series}" in url and f"+{machine.torch.index[:4]}" in url

@@ -1,12 +1,14 @@
-"""install.py as a user runs it, with a real pip against wheels served on loopback."""
+"""install.py as a user runs it, with a real pip or uv against wheels served on loopback."""
 
 import importlib.metadata
+import io
 import platform
 import shutil
 import sys
+import tarfile
 
 import pytest
-from installer_scratch import Index, Scratch, torch_wheel, wheel
+from installer_scratch import TORCH, Index, Scratch, torch_wheel, wheel, with_either, with_pip
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the scratch machine is Linux on x86-64"
@@ -18,10 +20,15 @@ UNLINKED = "raise ImportError('undefined symbol: _ZN3c105ErrorC2E')"
 
 
 @pytest.fixture
-def empty(tmp_path):
+def tool():
+    return "uv"
+
+
+@pytest.fixture
+def empty(tmp_path, tool):
     with Index() as index:
         index.publish(wheel("einops", "0.8.1"))
-        yield Scratch(tmp_path, index)
+        yield Scratch(tmp_path, index, tool)
         index.shutdown()
 
 
@@ -32,6 +39,7 @@ def scratch(empty):
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="the authors built no wheel for this Python")
+@with_pip
 def test_installs_the_matching_wheel_once_and_uninstalls_it(scratch):
     cp = "cp{}{}".format(*sys.version_info)
     name = f"flash_attn-2.8.3+cu12torch2.8cxx11abiTRUE-{cp}-{cp}-linux_x86_64.whl"
@@ -59,17 +67,15 @@ def test_installs_the_matching_wheel_once_and_uninstalls_it(scratch):
 
 
 @pytest.mark.parametrize(
-    "bad, words",
+    "tool, bad, words",
     [
-        pytest.param(wheel("flash_attn", "2.8.3", UNLINKED, ["einops"]), "undefined symbol", id="import"),
-        pytest.param(wheel("flash_attn", "2.8.3", "import os; os.kill(os.getpid(), 9)"), "signal 9", id="crash"),
-        pytest.param(wheel("flash_attn", "2.8.3", "status = 'refused'"), "rolled back", id="not for the card"),
-        pytest.param(wheel("flash_attn", "2.8.3", "", ["torch==2.9.0"]), "torch==2.9.0", id="another torch"),
-        pytest.param(
-            wheel("flash_attn", "2.8.3", "", ["greedy"]), "installed torch 2.8.0", id="another torch, indirectly"
-        ),
-        pytest.param(GOOD[:300], "invalid", id="half a download"),
-        pytest.param(None, "404", id="no such file"),
+        pytest.param("uv", wheel("flash_attn", "2.8.3", UNLINKED, ["einops"]), "undefined symbol", id="import"),
+        pytest.param("uv", wheel("flash_attn", "2.8.3", "import os; os.kill(os.getpid(), 9)"), "signal 9", id="crash"),
+        pytest.param("uv", wheel("flash_attn", "2.8.3", "status = 'refused'"), "rolled back", id="not for the card"),
+        pytest.param("pip", wheel("flash_attn", "2.8.3", "", ["torch==2.9.0"]), "torch==2.9.0", id="another torch"),
+        pytest.param("pip", wheel("flash_attn", "2.8.3", "", ["greedy"]), "installed torch 2.8.0", id="indirectly"),
+        pytest.param("pip", GOOD[:300], "invalid", id="half a download"),
+        pytest.param("pip", None, "404", id="no such file"),
     ],
 )
 def test_a_bad_wheel_leaves_everything_as_it_was(bad, words, scratch):
@@ -132,12 +138,8 @@ def test_installed_packages_that_clash_and_a_triton_for_another_torch_are_named(
     assert "installed   triton 3.4.*, in place of triton 3.5.0" in empty.install("triton")[1]
 
 
-@pytest.mark.parametrize("tool", ["pip", "uv"])
-def test_a_package_that_a_new_torch_needs_newer_is_moved_and_comes_back_if_that_torch_fails(tool, empty):
-    if tool == "uv":
-        (empty.site / "tools.pth").unlink()
-        (empty.bin / "uv").symlink_to(shutil.which("uv") or pytest.importorskip("uv").find_uv_bin())
-        empty.env["UV_NO_CACHE"] = "1"
+@with_either
+def test_a_package_that_a_new_torch_needs_newer_is_moved_and_comes_back_if_that_torch_fails(empty):
     empty.has_card()
     empty.has(wheel("setuptools", "65.5.0"), wheel("einops", "0.7.0"))
     needs = ["setuptools>=77", "einops", "triton"]
@@ -176,7 +178,7 @@ def test_uninstall_leaves_a_package_that_the_user_changed_since(scratch):
     assert scratch.contents() == before
 
 
-@pytest.mark.parametrize("pip_was_cut_short", [False, True])
+@pytest.mark.parametrize("tool, pip_was_cut_short", [("uv", False), ("pip", True)])
 def test_a_killed_run_is_repaired_by_the_next_one_offline(pip_was_cut_short, scratch):
     scratch.has(OLD)
     before = scratch.contents()
@@ -249,9 +251,65 @@ def test_a_new_torch_needs_companions_that_import_and_names_what_it_strands(empt
     assert code == 1 and "torchaudio does not import" in said and empty.contents() == before
 
     empty.index.publish(wheel("torchaudio", "2.11.0"))
-    assert "Now mine 1 has requirement torch<2.5" in empty.install("--replace-torch", "flash2")[1]
+    assert "Now mine requires torch<2.5" in empty.install("--replace-torch", "flash2")[1]
 
 
+def test_a_torch_from_the_future_gets_the_triton_that_it_names_unless_that_breaks_its_compiler(empty):
+    compiler = "import importlib.util\nif importlib.util.find_spec('triton'): from triton import descriptor"
+    requires, files = ['triton~=4.1.0; platform_system == "Linux"'], {"torch/_inductor/compile_fx.py": compiler}
+    empty.has(torch_wheel("2.20.0+cu134", "13.4", requires=requires, files=files))
+    for data in (wheel("triton", "4.1.0"), wheel("triton", "4.2.0")):
+        empty.index.publish(data)
+    before = empty.contents()
+    assert "torch's compiler does not import beside it" in empty.install("triton")[1] and empty.contents() == before
+
+    empty.index.publish(wheel("triton", "4.1.1", "descriptor = 1"))
+    assert empty.install("triton")[0] == 0 and (empty.site / "triton-4.1.1.dist-info").is_dir()
+    (empty.site / "triton/__init__.py").write_text(UNLINKED)
+    assert "installed   triton 4.1.*, in place of triton 4.1.1" in empty.install("triton")[1]
+
+
+def source_of_rocm():
+    """AMD publishes `rocm` only as source."""
+    name, archive = "rocm-10.1.0-py3-none-any.whl", io.BytesIO()
+    backend = f"import shutil\nbuild_wheel = lambda to, *_, **__: shutil.copy({name!r}, to) and {name!r}"
+    files = {
+        "pyproject.toml": b'[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+        "backend.py": backend.encode(),
+        name: wheel("rocm", "10.1.0"),
+    }
+    with tarfile.open(fileobj=archive, mode="w:gz") as out:
+        for path, data in files.items():
+            entry = tarfile.TarInfo(f"rocm-10.1.0/{path}")
+            entry.size = len(data)
+            out.addfile(entry, io.BytesIO(data))
+    return archive.getvalue()
+
+
+@with_either
+def test_a_radeon_on_windows_gets_amds_torch_with_the_code_for_that_card(empty):
+    with (empty.clone / "installer/table.py").open("a") as table:
+        table.write(f"AMD = '{empty.index.url}/amd'\nimport platform\nplatform.system = lambda: 'Windows'\n")
+    (empty.bin / "powershell").write_text("#!/bin/sh\necho 'AMD Radeon RX 9070 XT'\n")
+    (empty.bin / "powershell").chmod(0o755)
+    version, extra = (
+        "2.14.0+rocm10.1.0",
+        'amd-torch-device-gfx1201; extra == "device-gfx1201"\nProvides-Extra: device-gfx1201',
+    )
+    empty.index.files["rocm-10.1.0.tar.gz"] = source_of_rocm()
+    empty.index.publish(wheel("amd_torch_device_gfx1201", version))
+    empty.index.publish(wheel("torch", version, UNLINKED, ["rocm", extra]))
+    before = empty.contents()
+    assert "rolled back" in empty.install()[1] and empty.contents() == before
+
+    on_rocm = "version = N(cuda=None, hip='7.16.1')\ncuda.is_available = lambda: True\ncard.gcnArchName = 'gfx1201'"
+    empty.index.publish(wheel("torch", version, TORCH.format(version=version, cuda=None) + on_rocm, ["rocm", extra]))
+    code, said = empty.install()
+    assert code == 0 and "comfy-kitchen 0.2.44 matches" in said, said
+    assert (empty.site / "amd_torch_device_gfx1201").is_dir() and "/amd/rocm/" in empty.index.asked
+
+
+@with_pip
 def test_downloads_go_through_the_users_proxy(scratch):
     url = scratch.index.publish(GOOD)
     scratch.env["HTTP_PROXY"] = scratch.index.url
@@ -270,11 +328,11 @@ def test_a_second_run_at_the_same_time_is_turned_away(scratch):
 
 
 def test_an_environment_without_pip_uses_uv(scratch):
-    (scratch.site / "tools.pth").unlink()
+    (scratch.bin / "uv").unlink()
     url, before = scratch.index.publish(GOOD), scratch.contents()
     assert "neither pip nor uv" in scratch.install("--wheel", url)[1]
 
-    (scratch.bin / "uv").symlink_to(shutil.which("uv") or pytest.importorskip("uv").find_uv_bin())
+    scratch.has_tool("uv")
     code, said = scratch.install("--wheel", url)
     assert code == 0 and (scratch.site / "einops").is_dir(), said
     code, said = scratch.install("--wheel", scratch.index.publish(wheel("xformers", "0.0.34", "", ["torch==2.9.0"])))
@@ -282,7 +340,7 @@ def test_an_environment_without_pip_uses_uv(scratch):
     assert scratch.install("--uninstall")[0] == 0 and scratch.contents() == before
 
 
-def test_with_the_real_torch_and_the_real_proof(empty):
+def test_with_the_real_torch_and_the_real_self_test(empty):
     empty.has_real_torch()
     interface = {"flash_attn/flash_attn_interface.py": "flash_attn_func = flash_attn_varlen_func = print"}
     sound = wheel("flash_attn", "2.8.3", "from .flash_attn_interface import *", ["torch"], interface)

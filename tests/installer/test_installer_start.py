@@ -8,13 +8,13 @@ import subprocess
 import sys
 
 import pytest
-from installer_scratch import ROOT, Index, Scratch, torch_wheel, wheel
+from installer_scratch import ROOT, Index, Scratch, torch_wheel, wheel, with_either
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the scratch machine is Linux on x86-64"
 )
 
-# Stands in for building attnswitch and fetching the app's packages.
+# In place of building attnswitch and fetching the app's packages.
 PROJECT = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
 BACKEND = """
 import shutil
@@ -26,9 +26,14 @@ MAIN = "import sys, torch; print('running', *sys.argv[1:], 'on', torch.__version
 
 
 @pytest.fixture
-def clone(tmp_path):
+def tool():
+    return "uv"
+
+
+@pytest.fixture
+def clone(tmp_path, tool):
     with Index() as index:
-        scratch = Scratch(tmp_path, index)
+        scratch = Scratch(tmp_path, index, tool)
         shutil.copy(ROOT / "start.py", scratch.clone)
         (scratch.clone / "pyproject.toml").write_text(PROJECT)
         (scratch.clone / "backend.py").write_text(BACKEND)
@@ -56,11 +61,13 @@ def start(scratch):
     return done.returncode, done.stdout + done.stderr
 
 
-def test_the_first_command_gets_the_torch_for_the_card_and_never_settles_for_another(clone):
+@with_either
+def test_the_first_command_gets_the_torch_for_the_card_and_never_settles_for_another(tool, clone):
     clone.has_card()
     clone.index.publish(torch_wheel("2.13.0", None))
     code, said = start(clone)
     assert code == 1 and "no working torch for this card" in said
+    assert (clone.clone / ".venv/setup.log").read_text() in said and "torch==2.14.1" in said
     assert "/simple/torch/" not in clone.index.asked
 
     clone.index.publish(torch_wheel("2.14.1+cu126", "12.6", requires=["setuptools>=77", "triton"]))
@@ -68,6 +75,9 @@ def test_the_first_command_gets_the_torch_for_the_card_and_never_settles_for_ano
     code, said = start(clone)
     assert code == 0 and "running doctor on 2.14.1+cu126" in said, said
     assert (clone.clone / ".venv/bin/python").is_symlink()
+    assert len(said.splitlines()) <= 7 and "installed   torch==2.14.1" in said
+    assert {"pip": "Collecting triton", "uv": "+ triton==3.8.0"}[tool] in (clone.clone / ".venv/setup.log").read_text()
+    assert start(clone) == (0, "running doctor on 2.14.1+cu126\n")
 
 
 def test_where_the_installer_knows_no_torch_it_goes_on_with_the_default_one(clone):
@@ -78,3 +88,16 @@ def test_where_the_installer_knows_no_torch_it_goes_on_with_the_default_one(clon
     (clone.clone / ".venv/bin/python").chmod(0o755)
     code, said = start(clone)
     assert code == 0 and "no known build has code for the GTX 780" in said and "running doctor on 2.13.0" in said, said
+
+
+def test_uv_looks_where_pips_settings_say(clone, tmp_path):
+    (tmp_path / "wheels").mkdir()
+    (tmp_path / "wheels/torch-2.13.0+cpu-py3-none-any.whl").write_bytes(torch_wheel("2.13.0+cpu", None))
+    clone.index.publish(torch_wheel("2.13.0", "13.0"))
+    clone.has_tool("pip")
+    clone.env["PIP_FIND_LINKS"] = str(tmp_path / "wheels")
+    del clone.env["UV_DEFAULT_INDEX"]
+    code, said = start(clone)
+    assert code == 0 and "running doctor on 2.13.0+cpu" in said, said
+    assert "+ torch==2.13.0+cpu" in (clone.clone / ".venv/setup.log").read_text()
+    assert "/simple/torch/" in clone.index.asked
