@@ -14,11 +14,12 @@ from ..patcher.checks import reference
 from ..patcher.device import describe
 from ..patcher.errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
 from ..patcher.execution import kinds
-from ..patcher.execution.offers import offers, sparse_offers
+from ..patcher.execution.offers import offers
 from ..patcher.execution.stock import run_sdpa
 from ..patcher.hosts.functions import attention, report, varlen_attention
 from ..patcher.masks.lowering import lower
 from ..patcher.route import DOWNCAST, STOCK
+from ..patcher.sparse import route as sparse
 from . import peers
 from .measure import Prepared, Tick, no_tick, paired, with_peak_memory
 from .workloads import Case
@@ -89,7 +90,7 @@ class _Bench:
             return ""
         backend, device, spec = BACKENDS[name], describe(self.device), kinds.spec_of(self.call, self.layout)
         if self.case.precision == "sparse":
-            routes, why = sparse_offers(backend, device, spec)
+            routes, why = sparse.offers(backend, device, spec, settings.DEFAULT_SPARSE_BUDGET)
             if routes or backend.sparse:
                 return why
         return offers(backend, device, spec, self.layout.whole, self.case.precision != "exact")[1]

@@ -49,5 +49,5 @@ def measure(name: str, device: torch.device, seconds: float) -> Outcome:
         times = own.ms / _CALLS, own.spread_ms / _CALLS, own.speedup_over(stock)
         outcome.results.append(Result(name, label, "ok", f"adds {added:.0f} microseconds", *times))
         if most := _MOST_MICROSECONDS.get(label):
-            outcome.targets.append(Target(name, f"{most} microseconds/{label}", 1.0, most / added))
+            outcome.targets.append(Target.at_most(name, f"microseconds added: {label}", most, added))
     return outcome

@@ -1,7 +1,9 @@
 """What attnswitch is measured against: the ways to make the same call without it."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -100,10 +102,23 @@ def _by_hand(kernel: Callable[..., Tensor], call: Call, layout: Layout) -> Atten
     return attend
 
 
-def _bare_sage(call: Call) -> Tensor:
+def bare_sage(call: Call) -> Tensor:
     from sageattention import sageattn
 
     return sageattn(call.q, call.k, call.v)
+
+
+def sol(call: Call, density: float) -> Tensor:
+    """comfy-kitchen's Sol-Attn: its kernel, with its key order where the library has one, or on a CPU its reference."""
+    from comfy_kitchen import sol_attn
+
+    q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
+    attend = partial(sol_attn, scale=call.options.scale, topk_ratio=min(density, 0.999))
+    if not q.is_cpu:
+        ordered = {"key_order_from": 0} if "key_order_from" in inspect.signature(sol_attn).parameters else {}
+        return attend(q, k, v, **ordered).transpose(1, 2)
+    heads = zip(*(x.split(1, 2) for x in (q, k, v)), strict=True)  # the reference builds all scores
+    return torch.cat([attend(*head) for head in heads], 2).transpose(1, 2)
 
 
 def _loop(call: Call) -> Tensor:
@@ -126,5 +141,5 @@ def hand_written(call: Call, layout: Layout, precision: str) -> dict[str, Attend
     if layout.form == "padding" and not layout.dead and kernels:
         return {"hand varlen": _by_hand([*kernels.values()][-1], call, layout)}
     if precision == "fast" and call.mask is None and device.version_of("sageattention"):
-        return {"bare sage": _bare_sage}
+        return {"bare sage": bare_sage}
     return {}

@@ -1,44 +1,33 @@
-"""Sparse attention's speed and true error, beside the usual methods at the same speed."""
+"""Sparse attention's speed and true error on trained models, beside comfy-kitchen's Sol."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..patcher import timing
 from ..patcher.backends import BACKENDS
 from ..patcher.call import Call
+from ..patcher.context import Context, Run
 from ..patcher.device import describe
-from ..patcher.errors import BackendUnavailable
+from ..patcher.errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
 from ..patcher.execution.kinds import spec_of
-from ..patcher.execution.offers import sparse_offers
 from ..patcher.execution.stock import run_sdpa
-from ..patcher.execution.strategies import KernelRoute
-from ..patcher.hosts.functions import attention, report
-from ..patcher.masks.block_lists import BlockLists, ExtraKeys
 from ..patcher.masks.layout import NONE
 from ..patcher.settings import DEFAULT_SPARSE_BUDGET
-from ..patcher.sparse import run
+from ..patcher.sparse.route import offers
 from ..pipelines.loading import load_pipeline
-from . import generation, trained
+from . import generation, peers, trained
 from .calls import Result
-from .measure import Times, paired, with_peak_memory
+from .measure import paired, with_peak_memory
+from .sampler import Sampler
 from .targets import Outcome, Target
 from .workloads import Workload, default_dtype
 
-_QUERY_BLOCK, _KEY_BLOCK = 128, 64  # of the usual methods
-_VIDEO_DENSITY = 0.15
-_LEARNING_CALLS, _NOISE_CALLS = 24, 128
-
-
-def _timed(works: Mapping[str, Callable[[], object]], device: torch.device, seconds: float) -> dict[str, Times]:
-    return paired({name: partial(partial, work) for name, work in works.items()}, device, seconds)
-
-
-def _result(name: str, label: str, times: dict[str, Times], detail: str = "", error: float | None = None) -> Result:
-    own = times[label]
-    return Result(name, label, "ok", detail, own.ms, own.spread_ms, own.speedup_over(times["stock"]), error=error)
+FIRST_STEP = "sparse, first step"
+_VIDEO_LAYERS = (5, 11, 17)
+_NOISE_STEPS = 8
 
 
 def head_errors(outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
@@ -47,94 +36,135 @@ def head_errors(outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
     return torch.cat([(norm(out - right) / norm(right)).flatten() for out, right in zip(outputs, exact, strict=True)])
 
 
-def _block_route(call: Call) -> KernelRoute:
-    """The sparse route on block lists that this device is likeliest to pick."""
-    backends = sorted((b for b in BACKENDS.values() if b.automatic and not b.sparse), key=lambda b: not b.blocks)
-    for backend in backends:
-        for route in sparse_offers(backend, describe(call.q.device), spec_of(call, NONE))[0]:
-            return route
-    raise BackendUnavailable("No backend here runs block lists.")
+def at_density(call: Call, density: float) -> Tensor:
+    """Our own sparse route with this share of the blocks exact, whatever error that gives."""
+    own = sorted((b for b in BACKENDS.values() if b.automatic and b.name != "sol"), key=lambda b: b.name != "triton")
+    for backend in own:
+        for route in offers(backend, describe(call.q.device), spec_of(call, NONE), 1.0)[0]:
+            return replace(route, density=density)(call, NONE, Context(Run())).out
+    raise BackendUnavailable("No backend here runs sparse attention.")
 
 
-def consecutive_blocks(call: Call, density: float, pooled: bool) -> Tensor:
-    """The usual methods: tokens stay in order, and the key blocks that score lowest are dropped or pooled."""
-    q, k, v, queries = call.q[0], call.k[0], call.v[0], call.q.shape[2]
-    whole = k.shape[1] // _KEY_BLOCK * _KEY_BLOCK
-    q = torch.cat([q, q[:, queries - (-queries % _QUERY_BLOCK) :]], 1)
-    means = [x[:, :whole].unflatten(1, (-1, _KEY_BLOCK)).mean(2) for x in (k, v)]
-    scores = q.unflatten(1, (-1, _QUERY_BLOCK)).mean(2) @ means[0].mT
-    best = scores.topk(max(1, round(density * scores.shape[2]))).indices
-    bias = scores.new_zeros(*scores.shape[:2], k.shape[1] - whole, dtype=torch.float32)
-    extra = ExtraKeys(k[:, whole:], v[:, whole:], bias)
-    if pooled:
-        mass = torch.full_like(scores, _KEY_BLOCK, dtype=torch.float32).log_().scatter_(2, best, -torch.inf)
-        extra = ExtraKeys(
-            torch.cat([means[0], extra.k], 1), torch.cat([means[1], extra.v], 1), torch.cat([mass, bias], 2)
+class Methods:
+    """Ways to compute the same calls, side by side. Each is judged on all rows against stock."""
+
+    def __init__(self, name: str, calls: Sequence[Call]) -> None:
+        self.name, self.calls, self.device = name, calls, calls[0].q.device
+        self.results: dict[str, Result] = {}
+        self.worst: dict[str, float] = {}  # the largest error of any head
+        self._works: dict[str, Callable[[], object]] = {}
+        self._exact = [run_sdpa(call) for call in calls]
+        self.add("stock", run_sdpa)
+
+    def add(self, label: str, attend: peers.Attend, timed: bool = True) -> Result:
+        return self._add(label, lambda: [attend(call) for call in self.calls], timed)
+
+    def add_patched(self, label: str, first_step: bool = False, **options: object) -> Result:
+        """As the layers of a patched model: in a run's first step, or else from its second step on."""
+        sampler = Sampler(self.calls, **options)
+        result = self._add(label, sampler.first_step if first_step else sampler.next_step, timed=True)
+        if result.status == "ok":
+            result.detail, result.density = sampler.latest()
+        return result
+
+    def add_peer(self, label: str, distribution: str, attend: peers.Attend, timed: bool = True) -> Result:
+        if describe(self.device).version_of(distribution):
+            return self.add(label, attend, timed)
+        return self.results.setdefault(label, Result(self.name, label, "refused", f"{distribution} is not installed"))
+
+    def add_sol(self, density: float) -> None:
+        on_cpu = self.device.type == "cpu"
+        result = self.add_peer(
+            f"Sol at {density:.0%}", "comfy-kitchen", partial(peers.sol, density=density), not on_cpu
         )
-    counts = torch.full_like(best[..., 0], best.shape[2]).int()
-    lists = BlockLists(_QUERY_BLOCK, _KEY_BLOCK, best.int(), counts, extra if extra.k.shape[1] else None)
-    k, v = k[:, :whole].contiguous(), v[:, :whole].contiguous()
-    return run.block_kernel(_block_route(call))(q, k, v, lists, call.options.scale)[None, :, :queries]
+        if on_cpu and result.status == "ok":
+            result.detail = "its reference, which has no key order"
+
+    def _add(self, label: str, work: Callable[[], list[Tensor]], timed: bool) -> Result:
+        result = self.results[label] = Result(self.name, label)
+        try:
+            first = errors = head_errors(work(), self._exact)  # this also tunes and compiles
+            if timed:
+                outputs, result.peak_mb = with_peak_memory(work, self.device)
+                errors = head_errors(outputs, self._exact)
+        except Exception as error:
+            if must_propagate(error):
+                raise
+            result.status, result.detail = "failed", "out of memory" if is_out_of_memory(error) else first_line(error)
+            return result
+        result.error, self.worst[label] = float(errors.mean()), float(first.maximum(errors).max())
+        if timed:
+            self._works[label] = work
+        return result
+
+    def time(self, seconds: float) -> list[Result]:
+        times = paired({label: partial(partial, work) for label, work in self._works.items()}, self.device, seconds)
+        for label, own in times.items():
+            result = self.results[label]
+            result.ms, result.spread_ms, result.speedup = own.ms, own.spread_ms, own.speedup_over(times["stock"])
+        return list(self.results.values())
+
+    def faster(self, ours: str, theirs: str, goal: float) -> list[Target]:
+        """No target where the peer did not run. A failure of ours misses it."""
+        other = self.results[theirs].speedup
+        return [Target(self.name, f"{ours}/{theirs}", goal, (self.results[ours].speedup or 0) / other)] if other else []
+
+    def within(self, label: str, budget: float) -> Target:
+        measure = f"worst head's error, in budgets of {budget:g}"
+        return Target.at_most(self.name, measure, 1.25, self.worst.get(label, 1.0) / budget)
 
 
-def _density_at_equal_speed(call: Call, pooled: bool, seconds: float) -> float:
-    works = {str(density): partial(consecutive_blocks, call, density, pooled) for density in (0.1, 0.3)}
-    low, high = (times.ms / 1e3 for times in _timed(works, call.q.device, 0).values())
-    return min(1.0, max(0.01, 0.1 + 0.2 * (seconds - low) / max(high - low, 1e-9)))
+def _sparse_beside_stock(name: str, calls: Sequence[Call]) -> Methods:
+    methods = Methods(name, calls)
+    methods.add_patched("sparse", precision="sparse")
+    methods.add_patched(FIRST_STEP, first_step=True, precision="sparse")
+    return methods
 
 
-def compare(name: str, calls: list[Call], goal: float, seconds: float) -> Outcome:
-    """All of `calls` as one piece of work, on stock and sparse at the default budget."""
-    device, budget = calls[0].q.device, DEFAULT_SPARSE_BUDGET
-
-    def each(attend: Callable[[Call], Tensor]) -> Callable[[], list[Tensor]]:
-        return lambda: [attend(call) for call in calls]
-
-    sparse = each(lambda call: attention(call.q, call.k, call.v, scale=call.options.scale, precision="sparse"))
-    exact = each(run_sdpa)()
-    sparse()  # tunes, and learns which calls have no structure
-    report(reset=True)
-    errors = head_errors(sparse(), exact)
-    rows = report().calls
-    works = {"stock": each(run_sdpa), "sparse": sparse}
-    details = {"sparse": ", ".join(f"{r.route}{f' at {r.density:.0%}' if r.density else ''}" for r in rows)}
-    mean_errors = {"sparse": float(errors.mean())}
-    for label, pooled in (("dropped blocks", False), ("pooled consecutive blocks", True)):
-        density = _density_at_equal_speed(calls[0], pooled, timing.seconds(sparse, device) / len(calls))
-        works[label] = each(partial(consecutive_blocks, density=density, pooled=pooled))
-        details[label], mean_errors[label] = f"at {density:.0%}", float(head_errors(works[label](), exact).mean())
-    times = _timed(works, device, seconds)
-    results = [_result(name, label, times, details.get(label, ""), mean_errors.get(label)) for label in works]
-    first = calls[0]
-    results[1].peak_mb = with_peak_memory(lambda: attention(first.q, first.k, first.v, precision="sparse"), device)[1]
-    targets = [
-        Target(name, "sparse/stock", goal, results[1].speedup or 0),
-        Target(name, "share of heads within budget", 0.9, float((errors <= budget).float().mean())),
-        Target(name, "1.5 budgets/worst head's error", 1.0, min(99.0, float(1.5 * budget / errors.max()))),
-    ]
-    return Outcome(results, targets)
+def _judged(methods: Methods, goal: float, seconds: float) -> Outcome:
+    results = methods.time(seconds)
+    speeds = [*methods.faster("sparse", "stock", goal), *methods.faster(FIRST_STEP, "stock", 1.0)]
+    return Outcome(results, [*speeds, methods.within("sparse", DEFAULT_SPARSE_BUDGET)])
 
 
 def _dinov2(
     frames: int, layers: Sequence[int], goal: float, name: str, device: torch.device, seconds: float
 ) -> Outcome:
-    return compare(name, trained.calls(frames, layers, device, default_dtype(device)), goal, seconds)
+    calls = trained.calls(frames, layers, device, default_dtype(device))
+    return _judged(_sparse_beside_stock(name, calls), goal, seconds)
+
+
+def _vjepa2(name: str, device: torch.device, seconds: float) -> Outcome:
+    methods = _sparse_beside_stock(name, trained.video_calls(_VIDEO_LAYERS, device, default_dtype(device)))
+    strict = methods.add_patched("sparse, budget 0.05", precision="sparse", error_budget=0.05)
+    fixed = methods.add("sparse at 10%", partial(at_density, density=0.1), timed=False)
+    methods.add_sol(0.1)
+    methods.add_sol(0.2)
+    results, targets, *_ = _judged(methods, 1.8, seconds)
+    mean = Target.at_most(
+        name, "mean error with 10% of blocks exact", 0.11, 1.0 if fixed.error is None else fixed.error
+    )
+    return Outcome(results, [*targets, methods.within(strict.backend, 0.05), mean])
 
 
 def _noise(name: str, device: torch.device, seconds: float) -> Outcome:
+    """Whole runs are timed, since a median of single calls would leave out those that try again."""
     call = Workload("", (1, 12, 32760, 32760, 128), (1, 2, 8192, 8192, 64)).case(name, device).call
-    sparse = partial(attention, call.q, call.k, call.v, precision="sparse")
-    for _ in range(_LEARNING_CALLS):
-        sparse()
-    works = {"stock": lambda: partial(run_sdpa, call), "sparse": lambda: sparse}
-    *_, samples = timing.in_turns(works, device, _NOISE_CALLS, _NOISE_CALLS)
-    # Totals, since a median would leave out the few calls that try again.
-    stock, ours = (1e3 * sum(samples[label]) / _NOISE_CALLS for label in works)
+    sampler = Sampler([call], precision="sparse")
+    sampler.first_step()
+
+    def run(first: Callable[[], object], later: Callable[[], object]) -> None:
+        for step in (first, *[later] * (_NOISE_STEPS - 1)):
+            step()
+
+    stock = partial(run_sdpa, call)
+    runs = {"stock": partial(run, stock, stock), "sparse": partial(run, sampler.first_step, sampler.next_step)}
+    times = paired({label: partial(partial, work) for label, work in runs.items()}, device, seconds)
     results = [
-        Result(name, label, ms=ms, spread_ms=Times(samples[label]).spread_ms, speedup=stock / ms)
-        for label, ms in zip(works, (stock, ours), strict=True)
+        Result(name, label, ms=own.ms, spread_ms=own.spread_ms, speedup=own.speedup_over(times["stock"]))
+        for label, own in times.items()
     ]
-    return Outcome(results, [Target(name, "sparse/stock", 0.95, stock / ours)])
+    return Outcome(results, [Target(name, "sparse/stock", 0.95, results[1].speedup or 0)])
 
 
 def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:
@@ -158,7 +188,8 @@ def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:
 # They need a download or take minutes, so they run only when named.
 WORKLOADS: dict[str, tuple[str, Callable[[str, torch.device, float], Outcome]]] = {
     "sparse-photo": ("dinov2's 12 calls on a photograph, 8,031 tokens", partial(_dinov2, 1, range(12), 2.2)),
-    "sparse-frames": ("Three of dinov2's calls on four frames, 32,124 tokens", partial(_dinov2, 4, (2, 6, 10), 4.0)),
-    "sparse-noise": ("Sparse attention on random tensors, which have no structure", _noise),
+    "sparse-frames": ("Three of dinov2's calls on four frames, 32,124 tokens", partial(_dinov2, 4, (2, 6, 10), 4.4)),
+    "sparse-video": ("Three of V-JEPA 2's calls on a clip, 8,192 tokens", _vjepa2),
+    "sparse-noise": ("A run of 8 steps on random tensors, which have no structure", _noise),
     "sparse-ddpm": ("ddpm-cifar10-32 at 192x192, 10 steps, the whole run", _whole_run),
 }

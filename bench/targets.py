@@ -1,8 +1,8 @@
-"""The speed targets, judged from one run's results."""
+"""The targets, judged from one run's results."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..patcher.backends import BACKENDS
 from ..patcher.masks.lowering import lower
@@ -13,13 +13,22 @@ from .workloads import Case
 @dataclass
 class Target:
     workload: str
-    ratio: str  # "a/b" is a's speed over b's
+    ratio: str  # what is measured; "a/b" is a's speed over b's
     least: float
     measured: float
+    most: float | None = None
+
+    @classmethod
+    def at_most(cls, workload: str, measure: str, most: float, measured: float) -> "Target":
+        return cls(workload, measure, 0.0, measured, most)
 
     @property
     def met(self) -> bool:
-        return self.measured >= self.least
+        return self.measured >= self.least and (self.most is None or self.measured <= self.most)
+
+    @property
+    def goal(self) -> str:
+        return f"at least {self.least:.3g}" if self.most is None else f"at most {self.most:.4g}"
 
 
 class Outcome(NamedTuple):
@@ -27,6 +36,8 @@ class Outcome(NamedTuple):
 
     results: list[Result]
     targets: list[Target]
+    counts: Sequence[dict[str, Any]] = ()  # of one that times nothing
+    shown: str = ""  # the same as a table
 
     def judge(self, results: list[Result]) -> list[Target]:
         return self.targets

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ..bench import capture, models, overhead, scaling, sparse, targets
+from ..bench import capture, cost, models, overhead, scaling, sparse, targets, wan
 from ..bench.calls import Result, measure_case
 from ..bench.workloads import WORKLOADS, Case
 from ..patcher import cache, settings
@@ -24,22 +24,28 @@ from ..patcher.report import table, wrapped
 Judge = Callable[[list[Result]], Iterable[targets.Target]]
 _DESCRIPTIONS = {name: w.description for name, w in WORKLOADS.items()} | {n: m[0] for n, m in models.MODELS.items()}
 _DESCRIPTIONS[scaling.NAME] = scaling.DESCRIPTION
-_BY_NAME_ONLY = {**sparse.WORKLOADS, "overhead": ("What a patch adds to each call", overhead.measure)}
+_BY_NAME_ONLY = {
+    **sparse.WORKLOADS,
+    **wan.WORKLOADS,
+    **cost.WORKLOADS,
+    "overhead": ("What a patch adds to each call", overhead.measure),
+}
 _DESCRIPTIONS |= {name: description for name, (description, _) in _BY_NAME_ONLY.items()}
 _LINE = "  {:<28}{:>18}{:>9}{:>10}{:>9}{:>9}{:>9}  {}"
 
 
 def _line(result: Result) -> str:
-    if result.ms is None:
+    if result.status != "ok":
         return f"  {result.backend:<28}{result.status}: {result.detail}"
     columns = zip(
         (result.speedup, result.of_floor, result.tflops, result.peak_mb, result.error),
-        ("{:.2f}x", "{:.2f}x", "{:.3g}", "{:.0f}", "{:.0e}"),
+        ("{:.2f}x", "{:.2f}x", "{:.3g}", "{:.0f}", "{:.2g}"),
         strict=True,
     )
     cells = ("" if value is None else pattern.format(value) for value, pattern in columns)
     route = result.detail if result.density is None else f"{result.detail} at {result.density:.0%}"
-    return _LINE.format(result.backend, f"{result.ms:.2f} +-{result.spread_ms:.2f}", *cells, route).rstrip()
+    ms = "" if result.ms is None else f"{result.ms:.2f} +-{result.spread_ms:.2f}"
+    return _LINE.format(result.backend, ms, *cells, route).rstrip()
 
 
 def _growth_table(growths: list[scaling.Growth]) -> str:
@@ -72,7 +78,10 @@ def _notes(options: argparse.Namespace) -> Iterator[str]:
         )
 
 
-def _sections(options: argparse.Namespace, device: torch.device) -> Iterator[tuple[str, Iterable[Result], Judge]]:
+def _sections(
+    options: argparse.Namespace, device: torch.device, counts: dict[str, object]
+) -> Iterator[tuple[str, Iterable[Result], Judge]]:
+    """`counts` gets those of the workloads that time nothing."""
     for name in options.workloads or _DESCRIPTIONS:
         if name == scaling.NAME:
             routed = argparse.Namespace(**{**vars(options), "backend": options.backend or "auto"})
@@ -82,7 +91,8 @@ def _sections(options: argparse.Namespace, device: torch.device) -> Iterator[tup
         elif name in _BY_NAME_ONLY:
             if options.workloads:
                 outcome = _BY_NAME_ONLY[name][1](name, device, options.seconds)
-                yield f"{name}: {_DESCRIPTIONS[name]}", outcome.results, outcome.judge
+                counts |= {name.replace("-", "_"): outcome.counts} if outcome.counts else {}
+                yield f"{name}: {_DESCRIPTIONS[name]}\n{outcome.shown}".strip(), outcome.results, outcome.judge
         elif name in models.MODELS:
             if options.workloads or importlib.util.find_spec("diffusers"):
                 results = models.measure_model(name, device, seconds=options.seconds)
@@ -122,9 +132,11 @@ def main(options: argparse.Namespace) -> int:
         show(wrapped(note))
     everything: list[Result] = []
     verdicts: list[targets.Target] = []
-    for title, stream, judge in _sections(options, device):
+    counts: dict[str, object] = {}
+    for title, stream, judge in _sections(options, device, counts):
         show(f"\n{title}")
-        show(_LINE.format("", "ms", "vs stock", "vs floor", "TFLOP/s", "peak MB", "error", "route"))
+        if stream:
+            show(_LINE.format("", "ms", "vs stock", "vs floor", "TFLOP/s", "peak MB", "error", "route"))
         results = []
         for result in stream:
             results.append(result)
@@ -132,9 +144,7 @@ def main(options: argparse.Namespace) -> int:
         everything += results
         verdicts += judge(results)
     if verdicts:
-        cells = [
-            [t.workload, t.ratio, f"{t.least:.2f}", f"{t.measured:.2f}", "met" if t.met else "MISSED"] for t in verdicts
-        ]
+        cells = [[t.workload, t.ratio, t.goal, f"{t.measured:.4g}", "met" if t.met else "MISSED"] for t in verdicts]
         show("\n" + table(("workload", "measure", "target", "measured", ""), cells))
     growths = list(scaling.growths(everything))
     if growths:
@@ -146,6 +156,7 @@ def main(options: argparse.Namespace) -> int:
             "results": [asdict(result) for result in everything],
             "targets": [{**asdict(target), "met": target.met} for target in verdicts],
             "growth": [{**asdict(growth), "flagged": growth.flagged} for growth in growths],
+            **counts,
         }
         print(json.dumps(data, indent=1))
     return 0

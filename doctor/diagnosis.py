@@ -37,6 +37,9 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
         installed = any(map(described.version_of, backend.distributions))
         if installed:  # even where it cannot run: a broken install also breaks diffusers and ComfyUI
             result = proof.prove(name, device, fresh=True)
+            if backend.stages and result.status != "broken" and not refusal:
+                sparse_result = proof.prove(proof.of_stages(name), device, fresh=True)
+                result = result if result.status == sparse_result.status else sparse_result
         elif refusal:
             result = proof.Proof(name, "refused", refusal)
         elif not backend.automatic and described.kind == "cpu":
@@ -83,7 +86,7 @@ def sparse_backends(device: Device, without: frozenset[str] = frozenset()) -> li
 def on_sparse(device: Device, without: frozenset[str] = frozenset()) -> str:
     """A sentence on whether sparse attention works on this device."""
     names = sparse_backends(device, without)
-    if kernels := [name for name in names if BACKENDS[name].sparse or BACKENDS[name].blocks]:
+    if kernels := [name for name in names if BACKENDS[name].sparse or BACKENDS[name].stages]:
         return f"Sparse attention works, with a kernel made for it: {', '.join(kernels)}."
     if not names:
         return "Sparse attention does not work, because no backend can run it on this device."

@@ -154,7 +154,7 @@ def prepare(target: Any, chosen: settings.Settings) -> None:
     if chosen.exact_layers and (reason := unknown_layers(chosen, [name for _, name, _ in _attention_layers(models)])):
         raise InputError(reason)
     if torch.cuda.device_count() and chosen.backends[:1] != (STOCK,):
-        proof.prepare(_likely_gpu(models.values()), approximate=chosen.fast)
+        proof.prepare(_likely_gpu(models.values()), chosen.fast, chosen.sparse)
 
 
 def _likely_gpu(models: Iterable[nn.Module]) -> torch.device:

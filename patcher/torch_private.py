@@ -47,7 +47,8 @@ register_script_builtin = _find("torch.jit._builtins:_register_builtin", lambda 
 version_of = _find("torch:Tensor._version.__get__")
 base_of = _find("torch:Tensor._base.__get__", lambda _: None)  # what a view is a view of; None for other tensors
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)
-_disable_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
+DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
 _dispatch_key = _find("torch:_C.DispatchKey")
 _excluded_keys = _find("torch:_C._dispatch_tls_local_exclude_set")
 _included_keys = _find("torch:_C._dispatch_tls_local_include_set")
@@ -77,7 +78,7 @@ def in_forward_ad() -> bool:
 
 def unrecorded() -> contextlib.AbstractContextManager[object]:
     """Hides ops from dispatch modes. Selective checkpointing replays what it saw, and tuning runs only once."""
-    return _disable_dispatch_modes() if _dispatch_modes() else contextlib.nullcontext()
+    return without_dispatch_modes() if _dispatch_modes() else contextlib.nullcontext()
 
 
 def with_autograd() -> contextlib.AbstractContextManager[object]:

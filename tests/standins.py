@@ -36,7 +36,7 @@ def card(name, *backends, versions=None, **changes):
 
 def _prove(name, device, fresh=False):
     """A child process would see the real CPU."""
-    return Proof(name, "working") if name in LIBRARIES else Proof(name, "refused", "it has no stand-in")
+    return Proof(name, "working") if name in (*LIBRARIES, "sol") else Proof(name, "refused", "it has no stand-in")
 
 
 @contextmanager

@@ -25,6 +25,7 @@ BACKENDS: dict[str, Backend] = {
         sol.BACKEND,
         sage.BACKEND,
         kitchen.BACKEND,
+        triton_backend.INT8,
         flash4.BACKEND,
         flash3.BACKEND,
         flash2.BACKEND,

@@ -12,6 +12,7 @@ from ..call import Call, Options
 from ..device import Device
 from ..masks.block_lists import BlockLists
 from ..masks.layout import Layout
+from .stages import Stages
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
@@ -64,8 +65,10 @@ VarlenKernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
 FusedKernel = Callable[[Call, Layout, Tensor], None]
 # (q, k, v, lists, scale) -> output, all contiguous [heads, tokens, size]: reads the lists with no gather.
 BlockKernel = Callable[[Tensor, Tensor, Tensor, BlockLists, float], Tensor]
-# (q, k, v, scale, density) -> output, all [batch, heads, tokens, size]: chooses that share of the scores itself.
-SparseKernel = Callable[[Tensor, Tensor, Tensor, float, float], Tensor]
+# (q, k, v, scale, density, usual tokens) -> output, all [batch, heads, tokens, size]: chooses that share
+# of the blocks itself. Tokens after the usual ones are dense.
+SparseKernel = Callable[[Tensor, Tensor, Tensor, float, float, int], Tensor]
+SPARSE_KERNEL_BLOCK = 64
 
 _FEATURE_NAMES = {
     "bias": "takes no mask or bias",
@@ -111,6 +114,7 @@ class Backend:
     fused: FusedKernel | None = None
     blocks: BlockKernel | None = None
     sparse: SparseKernel | None = None
+    stages: Callable[[], Stages] | None = None  # of our own sparse attention
     min_sm: int = 0
     max_sm: int = 999
     max_head_dim: int = 65536

@@ -12,22 +12,16 @@ from ..call import Options
 from ..device import Device
 from ..reasons import Reason
 from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec
-from .quantised import MIN_KEYS, exactly, few_keys
+from .quantised import MIN_KEYS, exactly, few_keys, has_enough_keys, matrix_cores
 
 
 def _load() -> ModuleType:
     return import_module("comfy_kitchen")
 
 
-def card_limits(device: Device) -> Iterator[str]:
-    """The wheel's attention for AMD cards needs their matrix cores."""
-    if device.arch and not device.arch.startswith(("gfx11", "gfx120")):
-        yield f"it needs RDNA3 or RDNA4, and this GPU is {device.arch}"
-
-
 def sparse_limits(device: Device) -> Iterator[str]:
     """The sparse kernel goes through the library's registry, where a host can turn it off. The dense one does not."""
-    yield from card_limits(device)
+    yield from matrix_cores(device)
     library = sys.modules.get("comfy_kitchen")  # nobody has turned off what nobody has imported
     if library and device.kind == "nvidia" and library.list_backends().get("cuda", {}).get("disabled"):
         yield Reason("kitchen_off")
@@ -41,12 +35,8 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
-    yield from card_limits(device)
+    yield from matrix_cores(device)
     yield from few_keys(spec)
-
-
-def _suits(device: Device, queries: int, keys: int, options: Options) -> bool:
-    return keys >= MIN_KEYS
 
 
 BACKEND = Backend(
@@ -65,6 +55,6 @@ BACKEND = Backend(
     load=_load,
     exact=False,
     min_version=(0, 2, 29),  # the first with int8 attention
-    suits=_suits,
+    suits=has_enough_keys,
     limits=_limits,
 )

@@ -6,9 +6,19 @@ from torch import Tensor
 
 from .. import torch_private
 from ..call import Options
+from ..device import Device
 from .base import CallSpec
 
 MIN_KEYS = 256
+
+
+def matrix_cores(device: Device) -> Iterator[str]:
+    if device.arch and not device.arch.startswith(("gfx11", "gfx120")):
+        yield f"it needs RDNA3 or RDNA4, and this GPU is {device.arch}"
+
+
+def has_enough_keys(device: Device, queries: int, keys: int, options: Options) -> bool:
+    return keys >= MIN_KEYS
 
 
 def few_keys(spec: CallSpec) -> Iterator[str]:

@@ -5,10 +5,11 @@ from importlib import import_module
 from types import ModuleType
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from ..device import Device
-from .base import CUDA_GRID, HALF, INT32_MAX, Backend, CallSpec
+from .base import CUDA_GRID, HALF, INT32_MAX, SPARSE_KERNEL_BLOCK, Backend, CallSpec
 from .kitchen import sparse_limits
 from .quantised import few_keys
 
@@ -29,23 +30,26 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float) -> Tensor:
-    """Each block of 64 queries gets `density` of the key blocks, and always its own and its two neighbours."""
-    kitchen, heads, size = _load(), q.shape[1], q.shape[3]
-    if not kitchen.sol_attn_is_available(q.device, size):
+def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float, usual: int) -> Tensor:
+    """Each block of queries gets `density` of the key blocks, and always its own and its two neighbours."""
+    kitchen, (tokens, size) = _load(), q.shape[2:]
+    if not kitchen.sol_attn_is_available(q.device, *([] if size == 128 else [size])):  # older ones take no size
         raise RuntimeError(f"this comfy-kitchen has no Sol-Attn kernel for this GPU at head size {size}")
-    if k.shape[1] != heads:
-        k, v = (tensor.repeat_interleave(heads // k.shape[1], 1) for tensor in (k, v))
     share = min(max(density, _LEAST_SHARE), 1 - _LEAST_SHARE)
+    dense = [usual // SPARSE_KERNEL_BLOCK, -(-tokens // SPARSE_KERNEL_BLOCK)]
     with torch.cuda.device_of(q):
-        # Regrouping from token 0 on puts similar keys into one block. The output is in the caller's order.
-        out = kitchen.sol_attn(*map(_readable, (q, k, v)), scale=scale, topk_ratio=share, key_order_from=0)
+        out = kitchen.sol_attn(
+            *map(_readable, (q, k, v)), scale=scale, topk_ratio=share, sink_blocks=dense, sink_q=dense
+        )
     return out.transpose(1, 2)
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     yield from sparse_limits(device)
-    if spec.head_dim not in _HEAD_SIZES:
+    version = device.version_of("comfy-kitchen") or "0"
+    if Version(version).release < (0, 2, 44) and (spec.head_dim != 128 or 0 < device.sm < 80):
+        yield f"comfy-kitchen {version} needs head size 128 and sm_80 or newer; 0.2.44 takes more"
+    elif spec.head_dim not in _HEAD_SIZES:
         yield f"it takes head sizes {', '.join(map(str, _HEAD_SIZES))}, not {spec.head_dim}"
     if spec.queries != spec.keys:
         yield "it needs as many queries as keys"
@@ -64,7 +68,7 @@ BACKEND = Backend(
     max_grid=CUDA_GRID,
     max_offset=INT32_MAX,
     distributions=("comfy-kitchen",),
-    min_version=(0, 2, 44),
+    min_version=(0, 2, 39),
     load=_load,
     exact=False,
     limits=_limits,

@@ -12,13 +12,19 @@ import torch
 from .. import cache
 from .. import device as devices
 from ..backends import BACKENDS
+from ..route import SPARSE
 from . import child
 from .samples import Proof, is_the_machines_fault, run_here, try_device
 
-__all__ = ["Proof", "main", "prepare", "prove", "run_here"]
+__all__ = ["Proof", "main", "of_stages", "prepare", "prove", "run_here"]
 
 _log = logging.getLogger("attnswitch")
 _proofs: dict[tuple[Path, str], Proof] = {}  # by cache file and backend, the verdicts that are not in that file
+
+
+def of_stages(name: str) -> str:
+    """The self-test of a backend's sparse stages. They take a while to compile, which only their users should pay."""
+    return f"{name}/{SPARSE}"
 
 
 def prove(name: str, device: torch.device, fresh: bool = False) -> Proof:
@@ -27,7 +33,7 @@ def prove(name: str, device: torch.device, fresh: bool = False) -> Proof:
     return known or _keep(_run_in_child([name], device, announce=not fresh)[0], device)
 
 
-def prepare(device: torch.device, approximate: bool = True) -> None:
+def prepare(device: torch.device, approximate: bool = True, sparse: bool = False) -> None:
     """Proves every installed third-party backend that has no verdict, ahead of a job that will fill the card.
 
     It starts no CUDA context in this process. `approximate=False` leaves out those that an exact job never runs.
@@ -35,7 +41,8 @@ def prepare(device: torch.device, approximate: bool = True) -> None:
     unopened, described = _is_unopened(device), _described(device)
     names = [
         name
-        for name, backend in BACKENDS.items()
+        for backend in BACKENDS.values()
+        for name in [backend.name, *[of_stages(backend.name)] * bool(sparse and backend.stages)]
         if backend.load
         and any(map(described.version_of, backend.distributions))
         and (backend.exact or approximate)

@@ -12,12 +12,16 @@ from .. import timing
 from ..backends import BACKENDS
 from ..backends.base import Backend, CallSpec
 from ..call import Call, Options
+from ..context import Context, Run
 from ..errors import first_line, is_out_of_memory
 from ..execution import kinds, strategies
 from ..execution.offers import offers
 from ..execution.stock import run_sdpa
 from ..masks.block_lists import BlockLists, ExtraKeys
+from ..masks.layout import NONE
 from ..masks.lowering import lower
+from ..route import SPARSE, is_sparse
+from ..sparse.route import SparseRoute
 from . import reference
 
 _APPROXIMATE_ERROR = 0.1
@@ -68,12 +72,12 @@ def try_device(device: torch.device) -> None:
 
 def run_here(name: str, device: torch.device) -> Proof:
     """Proves a backend in this process."""
-    backend, ran, speedup = BACKENDS[name], False, None
+    backend, ran, speedup = BACKENDS[name.partition("/")[0]], False, None
     refusals: list[str] = []
     try:
         if backend.load:
             backend.load()
-        for sample in _samples(backend, device, refusals):
+        for sample in _samples(backend, device, refusals, is_sparse(name)):
             verdict = reference.judge(sample.call, sample.run())
             if not (verdict.exact if sample.exact else verdict.error <= _APPROXIMATE_ERROR):
                 return Proof(name, "broken", f"{sample.name} failed its check: {verdict}")
@@ -96,10 +100,10 @@ def _dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.float16
 
 
-def _samples(backend: Backend, device: torch.device, refusals: list[str]) -> Iterator[_Sample]:
-    """Every route for the sample calls, then the sparse kernels. `refusals` gets the reasons for any left out."""
+def _samples(backend: Backend, device: torch.device, refusals: list[str], stages: bool) -> Iterator[_Sample]:
+    """Every route for the sample calls and the sparse kernels, or else the stages. `refusals` says why not."""
     described = devices.describe(device)
-    for call in _calls(device) if backend.dense or backend.varlen or backend.fused else ():
+    for call in _calls(device) if (backend.dense or backend.varlen or backend.fused) and not stages else ():
         layout = lower(call)
         routes, refusal = offers(backend, described, kinds.spec_of(call, layout), layout.whole, not backend.exact)
         refusals.append(refusal)
@@ -107,7 +111,7 @@ def _samples(backend: Backend, device: torch.device, refusals: list[str]) -> Ite
             yield _Sample(route.name, call, partial(strategies.run, route, call, layout), route.exact)
     dtype = _dtype(device) if _dtype(device) in backend.dtypes else backend.dtypes[0]
     for strategy, make in (("blocks", _block_sample), ("sparse", _sparse_sample)):
-        if getattr(backend, strategy):
+        if strategy == SPARSE if stages else getattr(backend, strategy):
             reasons = backend.refusals(described, CallSpec(dtype, 128, 128, 16384, 16384, strategy=strategy))
             refusals += reasons
             if not reasons:
@@ -151,11 +155,13 @@ def _block_sample(backend: Backend, device: torch.device, dtype: torch.dtype) ->
 
 def _sparse_sample(backend: Backend, device: torch.device, dtype: torch.dtype) -> _Sample:
     """Clusters of tokens that attend to themselves, so that any sound choice of half the scores loses little."""
-    kernel, generator = backend.sparse, torch.Generator().manual_seed(0)
-    assert kernel is not None
+    generator = torch.Generator().manual_seed(0)
     centres = torch.randn(1, 16, 2, 128, generator=generator).repeat_interleave(256, 1)
     q, k, v = (
         (centres + torch.randn(centres.shape, generator=generator) / 2).to(device, dtype).transpose(1, 2) for _ in "qkv"
     )
     call = Call(q, k, v, None, Options(128**-0.5))
-    return _Sample(f"{backend.name}/sparse", call, partial(kernel, q, k, v, 128**-0.5, 0.5), False)
+    if backend.sparse:
+        return _Sample(f"{backend.name}/sparse", call, partial(backend.sparse, q, k, v, 128**-0.5, 0.5, 3968), False)
+    route = SparseRoute(backend, None, _APPROXIMATE_ERROR / 2)
+    return _Sample(route.name, call, lambda: route(call, NONE, Context(Run(), tuning=True)).out, False)

@@ -9,9 +9,9 @@ import torch
 from ..backends import BACKENDS
 from ..backends.base import CUDA_GRID, Backend, CallSpec
 from ..device import Device
-from ..masks.layout import Layout, count
+from ..masks.layout import Block, Layout, count
 from ..reasons import Reason
-from ..route import DOWNCAST, SPARSE, STOCK, Route
+from ..route import DOWNCAST, STOCK, Route
 from .strategies import KernelRoute
 
 LAST_RESORT = "chunked"
@@ -42,7 +42,7 @@ def _strategies(backend: Backend, device: Device, spec: CallSpec, whole: bool) -
             yield spec._replace(strategy="trim", bias=True)
 
 
-def _casts(backend: Backend, device: Device, dtype: torch.dtype, fast: bool) -> list[torch.dtype | None]:
+def casts(backend: Backend, device: Device, dtype: torch.dtype, fast: bool) -> list[torch.dtype | None]:
     if backend.name == LAST_RESORT or not backend.exact:
         return [None]
     if device.kind == "nvidia" and device.sm < {torch.bfloat16: 80, torch.float16: 70}.get(dtype, 0):
@@ -60,7 +60,7 @@ def offers(
         return [], next(backend.device_refusals(device), Reason("needs_fast"))
     fast = fast and not (spec.grad or spec.exact_only or spec.dropout or spec.softcap)
     routes, objections = [], []
-    for cast in _casts(backend, device, spec.dtype, fast):
+    for cast in casts(backend, device, spec.dtype, fast):
         for variant in _strategies(backend, device, spec._replace(dtype=cast or spec.dtype), whole):
             if reasons := backend.refusals(device, variant):
                 objections.append(reasons)
@@ -82,25 +82,13 @@ def sparse_obstacle(spec: CallSpec) -> str:
     return ""
 
 
+def is_long(block: Block) -> bool:
+    return min(count(block.queries), count(block.keys)) >= FEWEST_SPARSE_TOKENS
+
+
 def has_long_block(layout: Layout) -> bool:
     """Whether the mask of a call that is long enough for sparse attention leaves a block that is."""
-    sizes = (min(count(block.queries), count(block.keys)) for block in layout.blocks)
-    return layout.whole or layout.derived("long", lambda: max(sizes, default=0) >= FEWEST_SPARSE_TOKENS)
-
-
-def sparse_offers(backend: Backend, device: Device, spec: CallSpec) -> tuple[list[KernelRoute], str]:
-    """The backend's sparse route for such a call, or why it has none."""
-    if obstacle := sparse_obstacle(spec):
-        return [], obstacle
-    gathers = not (backend.sparse or backend.blocks)
-    if gathers and not (backend.exact and backend.dense and not backend.replans):
-        return [], "it cannot run gathered blocks"
-    reasons: list[str] = []
-    for cast in _casts(backend, device, spec.dtype, fast=False):
-        variant = spec._replace(dtype=cast or spec.dtype, strategy=SPARSE, bias=gathers)
-        if not (reasons := backend.refusals(device, variant)):
-            return [KernelRoute(backend, SPARSE, cast)], ""
-    return [], "; ".join(reasons)
+    return layout.whole or layout.derived("long", lambda: any(map(is_long, layout.blocks)))
 
 
 def chain(device: Device, spec: CallSpec, fast: bool = False) -> list[str]:

@@ -50,5 +50,5 @@ def in_key_splits(q: Tensor, k: Tensor, v: Tensor, scale: float, splits: int) ->
         torch_private.efficient_attention(q.expand(len(some_k), -1, -1, -1), some_k, some_v, None, True, scale=scale)
         for some_k, some_v in batches
     ]
-    outputs, log_sums = (torch.cat([part[index] for part in parts]) for index in (0, 1))
+    outputs, log_sums = (torch.cat([part[i] for part in parts]) if parts[1:] else parts[0][i] for i in (0, 1))
     return (outputs * log_sums[:, :, : q.shape[1], None].softmax(0)).sum(0)

@@ -167,11 +167,15 @@ class Planner:
         if names is None:
             names = [n for n, b in BACKENDS.items() if b.automatic and (not b.devices or device.kind in b.devices)]
         routes, failed = [], self._failed.get(chain.kind, {})
+
+        def works(name: str) -> bool:
+            return proof.prove(proof.of_stages(name), request.call.q.device).status == "working"
+
         for name in names:
             backend = BACKENDS[name]
             offered: list[Any]
             if are_sparse:
-                offered, refusal = sparse.offers(backend, device, spec, self.settings.error_budget)
+                offered, refusal = sparse.offers(backend, device, spec, self.settings.error_budget, works)
             else:
                 offered, refusal = offers(backend, device, spec, request.layout.whole, self.settings.fast)
             if offered and automatic and not switched.allow(name):
@@ -180,7 +184,8 @@ class Planner:
                 offered = [in_pieces(route) for route in offered]
                 if spec.grad and request.facts.stock_is_unsafe:
                     offered, refusal = [], "torch has no fused kernel here, and would keep all scores for gradients"
-            if offered and backend.load and (result := proof.prove(name, request.call.q.device)).status != "working":
+            test = proof.of_stages(name) if are_sparse and backend.stages else name
+            if offered and backend.load and (result := proof.prove(test, request.call.q.device)).status != "working":
                 request.complete &= result.status == "broken"
                 offered, refusal = [], Reason("self_test", why=result.detail)
             if refusal and (not are_sparse or backend.sparse):  # any other has its reason as a dense backend

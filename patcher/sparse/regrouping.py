@@ -1,128 +1,107 @@
-"""Orders each head's tokens so that every block holds similar ones."""
+"""Orders each head's tokens so that every block holds similar ones, with the outliers last."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-KEY_BLOCK = 32  # blocks of 64 have a third more error
-_FEATURES = 32
-_SAMPLED_TOKENS = 256
-_TOKENS_PER_DIRECTION = 64
+from ..backends.stages import ANCHORS, FEATURES, KEY_BLOCK, LAST_BUCKET, Heads, Order, Projection, Stages
+from ..execution.strategies import WORKSPACE_BYTES
 
-
-class Projection(NamedTuple):
-    matrix: Tensor  # [heads, size, features]
-    offset: Tensor
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        return torch.baddbmm(self.offset, tokens, self.matrix)
+T = TypeVar("T", bound=tuple)
+_SAMPLED = 256
+_ISOLATION = 0.5  # the share of an anchor's own distance that counts for the tokens that it is nearest to
 
 
 class Regrouping(NamedTuple):
-    """Each has the heads on its first axis."""
-
-    queries: Tensor  # the old position of each token, in the new order
-    keys: Tensor
-    query_matrix: Tensor  # turns a token into its features, the strongest first
-    key_matrix: Tensor
+    of_q: Order
+    of_k: Order
+    projection: Projection  # of the queries
 
 
-def query_block(queries: int, device: torch.device) -> int:
-    """Larger blocks run faster and err more. In a long sequence they are still close together."""
-    if device.type == "cpu":  # torch's CPU kernel widens its tiles at 192 queries, and again at 768
-        return 768 if queries >= 30000 else 256 if queries >= 16384 else 192
-    return 256 if queries >= 16384 else 128
+def of_heads(data: T, heads: slice) -> T:
+    """The same record for some of its heads."""
+    return type(data)(*(x[heads] if isinstance(x, Tensor) else x for x in data))
 
 
-def spread(total: int, wanted: int, device: torch.device) -> Tensor:
-    """One position in each of `wanted` equal stretches, at offsets that fall into step with no image width."""
-    steps = torch.arange(wanted, device=device)
-    return (steps * total + steps * steps * 7919 % 1009 * total // 1009) // wanted
+def groups(heads: Heads, bytes_each: int) -> Iterator[slice]:
+    """Even groups of heads that fit in the workspace, beside what is kept of all heads for the whole call."""
+    count, queries, size = heads.q.shape
+    kept = count * (4 * (queries + heads.k.shape[1]) + 4096 * (size + FEATURES))  # the orders and the sampled rows
+    # On a CPU, small tensors stay in the cache and need no fresh pages.
+    allowed = WORKSPACE_BYTES // 32 if heads.q.is_cpu else WORKSPACE_BYTES - 2**24 - kept
+    number = -(-count // max(1, allowed // bytes_each))
+    return (slice(count * index // number, count * (index + 1) // number) for index in range(number))
 
 
-def _unit(matrices: Tensor) -> Tensor:
-    return matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp_(min=1e-30)
+@functools.lru_cache(maxsize=64)
+def _sampled_places(total: int, device: torch.device) -> Tensor:
+    """Out of step with any image width. Text and audio come first or last, and must not count as usual."""
+    steps, span = torch.arange(_SAMPLED, device=device), total * 3 // 4
+    return total // 8 + (steps * span + steps * steps * 7919 % 1009 * span // 1009) // _SAMPLED
 
 
-def _orthonormal(columns: Tensor) -> Tensor:
-    """A basis of the columns' span, by Cholesky: unlike QR and eigh, it is one launch and needs no host wait."""
-    columns = columns / columns.norm(dim=1, keepdim=True).clamp(min=1e-20)
-    gram = columns.mT @ columns
-    gram.diagonal(dim1=1, dim2=2).add_(1e-4)
-    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L.mT, columns, upper=True, left=False)
+def _sample(q: Tensor, k: Tensor) -> Tensor:
+    """The queries' heads, then the keys'."""
+    return torch.cat([x.index_select(1, _sampled_places(x.shape[1], x.device)) for x in (q, k)]).float()
 
 
-def _leading_span(matrix: Tensor) -> Tensor:
-    """Roughly the leading left singular vectors, the strongest first."""
-    span = matrix[:, :, :: matrix.shape[2] // _FEATURES][:, :, :_FEATURES]
-    for factor in (matrix.mT, matrix):
-        span = factor @ _orthonormal(span)
-    return _orthonormal(span)
+def looks_like_noise(q: Tensor, k: Tensor) -> bool:
+    """Whether every head's scores have about the effective rank of random ones, so that no tokens are alike."""
+    sample = _sample(q, k)
+    q, k = (sample - sample.mean(1, keepdim=True)).chunk(2)
+    product = (q.mT @ q) @ (k.mT @ k)
+    ranks = product.diagonal(dim1=1, dim2=2).sum(1).square() / (product * product.mT).sum((1, 2))
+    return bool(ranks.min() > max(FEATURES / 2, 0.85 / (1 / q.shape[2] + 2 / _SAMPLED)))
 
 
-def effective_rank(q: Tensor, k: Tensor) -> float:
-    """How many directions the scores of a few heads vary in. Noise has nearly as many as the head size."""
-    some_q, some_k = (x[: min(4, len(k)), :: x.shape[1] // 128].float().nan_to_num(0, 0, 0) for x in (q, k))
-    some_q, some_k = (x - x.mean(1, keepdim=True) for x in (some_q, some_k))
-    scores = some_q @ some_k.mT
-    scores = scores / scores.norm(dim=(1, 2), keepdim=True)
-    return float((1 / (scores @ scores.mT).square().sum((1, 2))).mean().nan_to_num(1, 1, 1))
+def _projections(stages: Stages, heads: Heads) -> Projection:
+    """Features in which two queries are close if they score keys alike, and two keys if they are scored alike."""
+    sample, count = _sample(heads.q, heads.k), len(heads.q)
+    deviation, mean = torch.std_mean(sample, 1, keepdim=True)
+    gain = deviation.norm(dim=2, keepdim=True).reciprocal_()
+    centred = (sample - mean).mul_(gain)
+    # What all keys share changes no softmax, but what all queries share does.
+    others = torch.cat([centred[count:], sample[:count] * gain[:count]])
+    scores = others @ centred[:, :: _SAMPLED // FEATURES].mT
+    matrix = others.mT @ (scores @ stages.whiten(scores.mT @ scores))
+    matrix /= (centred @ matrix).std((1, 2), keepdim=True)
+    anchors = centred[:, :: _SAMPLED // ANCHORS].contiguous()
+    norms = anchors.square().sum(2)
+    distances = torch.baddbmm(norms[:, None], anchors, anchors.mT, alpha=-2).topk(3, largest=False).values[..., 2]
+    return Projection(mean, gain, matrix, anchors, norms.add(distances + norms, alpha=_ISOLATION))
 
 
-def _projections(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor) -> tuple[Projection, Projection]:
-    """Coordinates in which two queries are close if they score keys alike, and two keys if they are scored alike."""
-    some_q = q[:, queries[spread(len(queries), _SAMPLED_TOKENS, q.device)]].float()
-    some_k = k[:, keys[spread(len(keys), _SAMPLED_TOKENS, q.device)]].float()
-    centred_k = some_k - some_k.mean(1, keepdim=True)
-    scores = some_q @ centred_k.mT
-    for_keys, for_queries = _leading_span(torch.cat([scores, (scores - scores.mean(1, keepdim=True)).mT])).chunk(2)
-
-    def projection(matrix: Tensor, sample: Tensor) -> Projection:
-        # Centred and of unit size, so that half precision keeps its digits and cannot overflow.
-        matrix = _unit(matrix)
-        return Projection(matrix.to(q.dtype), (-sample.mean(1, keepdim=True) @ matrix).to(q.dtype))
-
-    return projection(centred_k.mT @ for_queries, some_q), projection(some_q.mT @ for_keys, some_k)
-
-
-def _along_leading_direction(points: Tensor) -> Tensor:
-    """For [sets, tokens, features], each token's place along the direction in which its set varies most."""
-    some = points[:, :: max(1, points.shape[1] // _TOKENS_PER_DIRECTION)].float()
-    some = some - some.mean(1, keepdim=True)
-    power = _unit(some.mT @ some)
-    power = power @ power
-    power = power @ power
-    direction = _unit(power.sum(1, keepdim=True) @ power)
-    return direction.to(points.dtype) @ points.mT
-
-
-def order(points: Tensor, chosen: Tensor, block: int) -> Tensor:
-    """For [heads, tokens, features], the chosen tokens in an order in which each run of `block` is close together.
-
-    Sets are halved again and again. Each holds a power of two of blocks, but for the last of each level.
-    """
-    (heads, length, width), tokens = points.shape, len(chosen)
-    flat = points.reshape(-1, width)
-    first = torch.arange(heads, device=points.device)[:, None] * length
-    places = first + chosen
-    size = block << (-(-tokens // block) - 1).bit_length()
-    room = points.new_empty(heads * size, width)
+def _order(stages: Stages, tokens: Tensor, projection: Projection, block: int, exact: Tensor | None) -> list[Tensor]:
+    features, buckets = stages.project(tokens, projection)
+    if exact is not None:
+        buckets.masked_fill_(exact, LAST_BUCKET)
+    order, size = stages.split(buckets, block), 1 << (tokens.shape[1] - 1).bit_length()
     while size > block:
-        # A last set that is over half full is filled up with repeats, which sort to its end.
-        stop = (tokens + size // 2 - 1) // size * size
-        repeats = max(0, stop - tokens)
-        sets = torch.cat([places[:, :stop], places[:, tokens - repeats :]], 1).view(-1, size)
-        gathered = torch.index_select(flat, 0, sets.flatten(), out=room[: sets.numel()])
-        along = _along_leading_direction(gathered.view(-1, size, width)).view(heads, -1)
-        along.nan_to_num_()[:, tokens:] = torch.inf
-        places[:, :stop] = sets.gather(1, along.view(-1, size).argsort(stable=True)).view(heads, -1)[:, :tokens]
-        size //= 2
-    return places - first
+        order, size = stages.halve(features, order, size), size // 2
+    return [order.tokens, order.usual, *([] if block == KEY_BLOCK else [stages.stray(features, order)])]
 
 
-def regroup(q: Tensor, k: Tensor, queries: Tensor, keys: Tensor) -> Regrouping:
-    """For q and k of [heads, tokens, size], and the positions of the tokens that take part."""
-    of_q, of_k = _projections(q, k, queries, keys)
-    query_places = order(of_q(q), queries, query_block(len(queries), q.device))
-    return Regrouping(query_places, order(of_k(k), keys, KEY_BLOCK), of_q.matrix, of_k.matrix)
+def regroup(
+    stages: Stages, heads: Heads, exact: tuple[Tensor | None, Tensor | None], block: int, one_order: bool = False
+) -> tuple[Regrouping, Tensor]:
+    """Also returns the queries' `Stages.stray`. `exact` flags the queries and the keys that must be outliers.
+
+    With `one_order`, the keys take the queries' order.
+    """
+    both, count = _projections(stages, heads), len(heads.q)
+
+    def side(tokens: Tensor, projection: Projection, size: int, flags: Tensor | None) -> list[Tensor]:
+        each = tokens.shape[1] * FEATURES * (3 if tokens.itemsize == 2 and not tokens.is_cpu else 5)
+        parts = [_order(stages, tokens[some], of_heads(projection, some), size, flags) for some in groups(heads, each)]
+        return [torch.cat(part) if len(part) > 1 else part[0] for part in zip(*parts, strict=True)]
+
+    projection = of_heads(both, slice(count))
+    tokens, usual, strays = side(heads.q, projection, block, exact[0])
+    of_q = of_k = Order(tokens, usual, block)
+    if not one_order:
+        tokens, usual = side(heads.k, of_heads(both, slice(count, None)), KEY_BLOCK, exact[1])
+        of_k = Order(tokens, usual, KEY_BLOCK)
+    return Regrouping(of_q, of_k, projection), strays

@@ -14,7 +14,7 @@ VERSIONS = {
     "flash-attn-4": "4.0.0b43",
     "xformers": "0.0.35",
     "sageattention": "1.0.6",
-    "comfy-kitchen": "0.2.44",
+    "comfy-kitchen": os.environ.get("TESTED_KITCHEN", "0.2.44"),
 }
 _PIP_OPTIONS = {
     "flash-attn": ["--no-build-isolation", "--use-pep517", "--no-cache-dir"],

@@ -1,15 +1,20 @@
 """The Sol-Attn adapter on comfy-kitchen's real Python layer, with its CPU reference for the compiled kernel."""
 
+import inspect
+import os
+import subprocess
+import sys
 from contextlib import ExitStack
-from types import SimpleNamespace
 from unittest import mock
 
+import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.backends.sol import BACKEND
 from attnswitch.patcher.execution.offers import offers
-from exact import exact, tensors
+from exact import exact, scene, tensors
+from fakes import Attend
 from standins import card, posing_as
 
 H100 = card("H100", "kitchen")
@@ -17,82 +22,64 @@ H100 = card("H100", "kitchen")
 
 @pytest.fixture
 def launches():
-    """What reached the kernel. The library's own checks, key features and count of blocks run before it."""
+    """What reached the kernel. The library's own operator runs before it."""
     with posing_as(H100), ExitStack() as stack:
-        kitchen = BACKEND.load()
-        cuda, reference, seen = kitchen.backends.cuda, kitchen.backends.eager.sol_attn, []
+        kitchen, seen = BACKEND.load(), []
 
-        def kernel(q, k, v, out, _workspace, _batch, tokens, _heads, _size, _tau, scale, *sinks, **options):
-            seen.append(SimpleNamespace(q=q, sinks=sinks[:4], **options))
-            order = options["order"].long().transpose(1, 2)[..., None].expand_as(q)
-            share = options["topk_count"] / -(-tokens // 64)
-            out.scatter_(1, order, reference(*(x.gather(1, order) for x in (q, k, v)), scale=scale, topk_ratio=share))
+        def kernel(*inputs, **options):
+            seen.append(options)
+            return kitchen.backends.eager.sol_attn(*inputs, **options)
 
-        def group_rows(features):
-            """Compiled too. Each row goes beside the first that is like it; the last row is padding."""
-            rows = features[:, :-1].float()
-            return (rows @ rows.mT > 0.85).int().argmax(-1).argsort(stable=True)
+        def is_available(*arguments):
+            inspect.signature(real).bind(*arguments)
+            return arguments[1:] in ((), (64,))
 
-        def plan(_batch, tokens, *_, **__):
-            return {"total": 0, "NTB": -(-tokens // 64)}
-
-        for context in (
-            mock.patch.multiple(
-                cuda,
-                _C=SimpleNamespace(sol_attn=kernel, sol_attn_plan=plan),
-                _group_rows=group_rows,
-                _wrap_for_dlpack=lambda tensor: tensor,
-                _sol_attn_head_dims_rule=kitchen.constraints.sol_attn_head_dims_call_rule((64, 128)),
-            ),
-            mock.patch.object(kitchen.registry, "get_implementation", lambda *_, **__: cuda.sol_attn),
-            mock.patch.object(kitchen, "sol_attn_is_available", lambda _, size: size in (64, 128)),
-        ):
-            stack.enter_context(context)
+        real = kitchen.sol_attn_is_available
+        stack.enter_context(mock.patch.object(kitchen.registry, "get_implementation", lambda *_, **__: kernel))
+        stack.enter_context(mock.patch.object(kitchen, "sol_attn_is_available", is_available))
         yield seen
-
-
-def clustered(tokens=1024, clusters=16):
-    """Tokens of a few kinds in no order, each of which attends mostly to its own kind."""
-    q, k, v = tensors(2, 2, tokens, tokens, 64)
-    generator = torch.Generator().manual_seed(1)
-    centres = torch.randn(clusters, 64, generator=generator)[torch.randperm(tokens, generator=generator) % clusters]
-    return [x.half() for x in (q / 4 + centres, k / 4 + centres, v)]
 
 
 def error(out, expected):
     return float((out.double() - expected).norm() / expected.norm())
 
 
-def test_regrouping_finds_scattered_tokens_and_the_output_is_in_the_callers_order(launches):
-    q, k, v = clustered()
-    out, expected = BACKEND.sparse(q, k, v, 0.17, 0.25), exact(q, k, v, scale=0.17)
-    in_place = BACKEND.load().backends.eager.sol_attn(*(x.transpose(1, 2) for x in (q, k, v)), 1, 0.17, topk_ratio=0.25)
-    assert error(out, expected) < 0.1 < 0.5 < error(in_place.transpose(1, 2), expected)
-    (launch,) = launches
-    assert (launch.topk_count, launch.tail, launch.sinks) == (4, 2, (0, 0, 0, 0))
-    assert launch.q.data_ptr() == q.data_ptr()
+def test_it_keeps_the_budget_and_the_exact_tokens_on_scattered_tokens(launches):
+    inputs, text = scene(1, 1, 2304, 128, torch.float16), slice(-70, None)
+    handle = attnswitch.patch(model := Attend(), "sol", "sparse", exact_tokens=[(-70, None)])
+    out, expected, (row,) = model(*inputs), exact(*inputs), handle.report().calls
+    assert row.route == "sol/sparse" and error(out, expected) < 1.1 * row.error < 0.11
+    assert error(out[:, :, text], expected[:, :, text]) < 2e-3
+    as_they_lie = BACKEND.sparse(*inputs, 128**-0.5, launches[-1]["topk_ratio"], 2304)
+    assert error(as_they_lie, expected) > 3 * error(out, expected)
 
 
-@pytest.mark.parametrize(("density", "blocks"), [(0.0, 1), (0.5, 4), (1.0, 7)])
-def test_any_density_becomes_a_count_of_blocks_and_never_the_threshold(launches, density, blocks):
-    BACKEND.sparse(*clustered(500), 0.125, density)
-    assert launches[0].topk_count == blocks
+@pytest.mark.parametrize("density", [0.0, 1.0])
+def test_any_density_is_a_share_of_blocks_and_never_the_threshold(launches, density):
+    BACKEND.sparse(*tensors(1, 1, 500, 500, 128, torch.float16), 0.125, density, 448)
+    assert 0 < launches[0]["topk_ratio"] < 1
 
 
 @pytest.mark.parametrize("strides", ["head-major", "transposed", "misaligned"])
-def test_gqa_and_any_strides_give_dense_attention_where_every_block_is_a_neighbour(launches, strides):
+def test_any_strides_give_dense_attention_where_every_block_is_a_neighbour(launches, strides):
     arrange = {
         "head-major": torch.Tensor.contiguous,
         "transposed": lambda x: x.mT.contiguous().mT,
         "misaligned": lambda x: torch.nn.functional.pad(x, (3, 0))[..., 3:],
     }[strides]
-    q, k, v = map(arrange, tensors(2, 4, 100, 100, 128, torch.float16, key_heads=2))
-    assert error(BACKEND.sparse(q, k, v, 0.17, 0.5), exact(q, k, v, scale=0.17)) < 1e-3
+    q, k, v = map(arrange, tensors(2, 4, 100, 100, 128, torch.float16))
+    assert error(BACKEND.sparse(q, k, v, 0.17, 0.5, 64), exact(q, k, v, scale=0.17)) < 1e-3
+
+
+def test_it_works_on_the_oldest_version_that_comfyui_pins():
+    """In a process of its own, since two versions cannot both register their operators."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "keeps_the_budget"]
+    subprocess.run(command, env=os.environ | {"TESTED_KITCHEN": "0.2.39"}, check=True)
 
 
 def test_a_build_without_the_kernel_says_so_before_the_library_falls_back(launches):
     with pytest.raises(RuntimeError, match="no Sol-Attn kernel for this GPU at head size 96"):
-        BACKEND.sparse(*tensors(1, 1, 256, 256, 96, torch.float16), 0.1, 0.5)
+        BACKEND.sparse(*tensors(1, 1, 256, 256, 96, torch.float16), 0.1, 0.5, 256)
     assert not launches
 
 
@@ -102,6 +89,7 @@ def test_a_build_without_the_kernel_says_so_before_the_library_falls_back(launch
         (card("Volta", "kitchen"), {}, "needs sm_75"),
         (card("H100"), {}, "comfy-kitchen is not installed"),
         (card("H100", versions={"comfy-kitchen": "0.2.29"}), {}, "too old"),
+        (card("H100", versions={"comfy-kitchen": "0.2.41"}), {}, "needs head size 128"),
         (H100, {"dtype": torch.float32}, "not float32"),
         (H100, {"head_dim": 40, "value_dim": 40}, "head sizes 64, 96, 128, 256, not 40"),
         (H100, {"keys": 512}, "as many queries as keys"),
@@ -121,4 +109,7 @@ def test_it_takes_self_attention_but_fast_mode_never_turns_sparse(machine):
     device = card(machine, "kitchen")
     assert BACKEND.refusals(device, CallSpec()) == []
     for fast in (False, True):
-        assert offers(BACKEND, device, CallSpec(), True, fast) == ([], 'it is sparse, so it needs precision="sparse"')
+        assert offers(BACKEND, device, CallSpec(), True, fast) == (
+            [],
+            'it is sparse, so pass precision="sparse" to allow it',
+        )

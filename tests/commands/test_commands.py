@@ -10,7 +10,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench import capture, models, overhead, sparse, trained, workloads
+from attnswitch.bench import capture, models, overhead, trained, wan, workloads
 from attnswitch.bench.calls import measure_case
 from attnswitch.cli.main import main
 from attnswitch.patcher.call import Call, Options
@@ -242,31 +242,23 @@ def test_the_overhead_workload_judges_both_targets_and_says_what_it_ignores(caps
     assert "ignore --precision: overhead" in printed.err
 
 
-def test_sparse_attention_is_measured_beside_the_usual_methods(capsys, monkeypatch):
+def test_sparse_attention_is_measured_in_a_runs_first_step_and_in_later_ones(capsys, monkeypatch):
     call = Call(*scene(1, 1, 2048, 16), None, Options(0.25))
     monkeypatch.setattr(trained, "calls", lambda *_: [call])
     with WINS():
         found = json.loads(command(capsys, "bench", "sparse-photo", "--seconds", "0", "--json"))
-    rows = {row["backend"]: row for row in found["results"]}
-    assert list(rows) == ["stock", "sparse", "dropped blocks", "pooled consecutive blocks"]
-    assert rows["sparse"]["detail"].startswith("cpu/sparse at ") and 0.01 < rows["sparse"]["error"] <= 0.1
-    assert [target["met"] for target in found["targets"][1:]] == [True, True]
+    stock, *rows = found["results"]
+    assert [row["backend"] for row in rows] == ["sparse", "sparse, first step"] and stock["error"] == 0
+    assert all(row["detail"] == "cpu/sparse" and row["density"] < 0.5 and 0.01 < row["error"] <= 0.1 for row in rows)
+    assert found["targets"][-1]["met"]
 
 
-def test_a_video_shape_is_measured_with_its_regrouping_apart():
-    results = sparse._video(8 * 2048, "video", CPU, 0).results
-    assert [result.backend for result in results] == ["stock", "auto", "sparse", "regrouping alone"]
-    assert results[2].detail == "cpu/sparse"
-
-
-def test_noise_is_judged_by_the_total_time_so_that_retries_count():
-    samples = {"stock": [1.0] * 128, "sparse": [1.0] * 127 + [33.0]}
-    with (
-        mock.patch.object(sparse, "_LEARNING_CALLS", 0),
-        mock.patch.object(sparse.timing, "in_turns", return_value=[samples]),
-    ):
-        (target,) = sparse._noise("noise", CPU, 0).targets
-    assert target.measured == pytest.approx(0.8)
+def test_a_video_shape_runs_sparse_through_the_public_api():
+    with WINS():
+        results, (error,) = wan.measure(wan.Wan("", 1, (3, 24, 32), 1.0), "video", CPU, 0)
+    rows = {result.backend: result for result in results}
+    assert rows["sparse"].detail == "cpu/sparse" and error.met
+    assert rows["auto"].error < 1e-5 < rows["sparse"].error
 
 
 def test_a_model_that_cannot_be_downloaded_gives_one_line(capsys):
@@ -328,3 +320,14 @@ def test_a_crash_in_a_proof_is_a_result_that_is_remembered(tmp_path, monkeypatch
     monkeypatch.setattr(proof, "_proofs", {})
     monkeypatch.setattr(proof.child, "run_proofs", None)
     assert "no kernel image" in proof.prove("flash2", CPU).detail
+
+
+def test_what_a_gpu_call_costs_is_counted_without_one(capsys):
+    """Counts are no timings, so their limits can be held here."""
+    pytest.importorskip("triton")
+    assert main(["bench", "sparse-cost", "guard-cost", "--json"]) == 0
+    data = json.loads(capsys.readouterr().out)
+    assert [row["tokens"] for row in data["sparse_cost"]] == [32760, 75600]
+    assert all(row["launches"] > 50 and row["bytes"] > 1e9 and row["waits"] == 1 for row in data["sparse_cost"])
+    assert [row["waits"] for row in data["guard_cost"]] == [1] * 4
+    assert [target for target in data["targets"] if not target["met"] and "estimated" not in target["ratio"]] == []

@@ -5,15 +5,18 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.sparse import consecutive_blocks, head_errors
+from attnswitch.bench.sparse import head_errors
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.backends.base import CallSpec
+from attnswitch.patcher.backends.stages import Heads
 from attnswitch.patcher.call import Call, Options
+from attnswitch.patcher.context import Context, Run
 from attnswitch.patcher.execution import gather
-from attnswitch.patcher.execution.offers import sparse_offers
-from attnswitch.patcher.sparse import methods, outliers, regrouping
+from attnswitch.patcher.masks.layout import NONE
+from attnswitch.patcher.sparse import regrouping, route
+from attnswitch.patcher.sparse.torch_stages import TorchStages
 from exact import assert_exact, exact, scene, tensors
-from fakes import REAL, Attend, backend_as, keep
+from fakes import Attend, backend_as, keep
 from standins import card
 
 BUDGET = 0.10
@@ -68,20 +71,85 @@ def test_a_smaller_budget_buys_a_smaller_error_with_a_higher_density():
     assert densities[0] < densities[1] < densities[2] < 1
 
 
-def test_regrouping_beats_consecutive_blocks_of_the_same_density():
-    inputs = scene(1, 2, 4096, 32)
-    ours, call = errors(sparse(*inputs), exact(*inputs)), Call(*inputs, None, Options(32**-0.5))
-    for pooled in (False, True):
-        assert (3 * ours < errors(consecutive_blocks(call, sparse_rows()[0].density, pooled), exact(*inputs))).all()
-        assert_exact(consecutive_blocks(call, 1.0, pooled), exact(*inputs))
+@pytest.mark.parametrize("queries,keys", [(300, 257), (1000, 1024), (2049, 777)])
+def test_regrouping_gives_each_token_one_place(queries, keys):
+    q, k, v = (x[0] for x in tensors(1, 3, queries, keys, 8))
+    q[1], k[2, 5] = 0, torch.nan
+    found, _ = regrouping.regroup(TorchStages(BACKENDS["cpu"]), Heads(q, k, v, q, 1.0), (None, None), 128)
+    for order, tokens in zip(found, (queries, keys), strict=False):
+        assert torch.equal(order.tokens.sort().values, torch.arange(tokens).expand(3, -1))
+        assert not (order.usual % order.block).any()
 
 
-@pytest.mark.parametrize("tokens", [1, 31, 32, 33, 100, 257, 1000])
-def test_regrouping_gives_each_token_one_place(tokens):
-    points = torch.randn(3, 2 * tokens, 8, generator=torch.Generator().manual_seed(tokens))
-    points[2] = 0
-    chosen = torch.arange(tokens) * 2
-    assert torch.equal(regrouping.order(points, chosen, 32).sort().values, chosen.expand(3, -1))
+def with_objects(inputs, head, objects, size, loudness):
+    """Small scattered groups of tokens that attend to themselves."""
+    generator = torch.Generator().manual_seed(objects)
+    places = torch.randperm(inputs[0].shape[2], generator=generator)[: objects * size].view(objects, size)
+    looks, values = torch.randn(2, objects, 1, inputs[0].shape[3], generator=generator)
+    inputs[0][0, head, places] = inputs[1][0, head, places] = 1.6 * looks
+    inputs[2][0, head, places] = loudness * values
+    return inputs
+
+
+@pytest.mark.parametrize("heads,objects,size,loudness", [(1, 8, 6, 3), (5, 8, 1, 30), (2, 40, 2, 3), (2, 1, 3, 100)])
+@pytest.mark.parametrize("seed", range(2))
+def test_the_budget_holds_on_small_loud_objects_in_any_head(heads, objects, size, loudness, seed):
+    inputs = with_objects(scene(1, heads, 2304, 64, seed=seed), heads - 1, objects, size, loudness)
+    true = errors(sparse(*inputs), exact(*inputs))
+    assert true[-1] > 0 and true.max() <= min(BUDGET, 1.25 * sparse_rows()[0].error)
+
+
+def test_exact_tokens_are_dense_as_queries_and_as_keys():
+    q, k, v = scene(1, 2, 2400, 32)
+    mask, ranges = torch.arange(2400)[None] % 50 > 0, [(0, 100), (-64, None)]
+    chosen = torch.cat([torch.arange(100), torch.arange(2336, 2400)])
+    found = {}
+    for given in (ranges, None):
+        with attnswitch.patch(model := Attend(), "cpu", "sparse", exact_tokens=given) as handle:
+            found[bool(given)] = model(q, k, v, mask) - exact(q, k, v, mask)
+        assert sparse_rows(handle.report())
+    assert found[True][:, :, chosen].abs().max() < 1e-5 < 1e-2 < found[False][:, :, chosen].abs().max()
+    with mock.patch.object(TorchStages, "rate", autospec=True, side_effect=TorchStages.rate) as rate:
+        attnswitch.patch(model, "cpu", "sparse", exact_tokens=ranges)
+        model(q, k, v)
+    of_k = rate.call_args.args[3]
+    assert (of_k.tokens.argsort()[:, chosen] >= of_k.usual).all()
+
+
+def steps_of(model, handle, inputs):
+    for step, tensors_of_step in enumerate(inputs):
+        handle.set_step(step, len(inputs))
+        assert errors(model(*tensors_of_step), exact(*tensors_of_step)).max() <= handle.plan.settings["error_budget"]
+    return handle.report().layers
+
+
+def test_a_layer_that_fails_in_one_step_is_sparse_in_the_next_and_noise_is_not_tried_twice():
+    handle = attnswitch.patch(model := Attend(), "cpu", "sparse", error_budget=0.1, fast_steps=(0, None))
+    noise, picture = tensors(1, 1, 2048, 2048, 64), scene(1, 1, 2048, 64)
+    with mock.patch.object(route.steering, "regroup", wraps=route.steering.regroup) as tried:
+        rows = steps_of(model, handle, [noise, picture, noise, noise, picture])
+    assert [row.route == "cpu/sparse" for row in rows] == [False, True, False, False, True]
+    assert tried.call_count == 4
+
+
+def test_the_density_follows_the_error_from_step_to_step():
+    handle = attnswitch.patch(model := Attend(), "cpu", "sparse", error_budget=0.015, fast_steps=(0, None))
+    q, k, v = scene(1, 1, 4096, 32)
+    easy, hard = (q, k, v + 3), (q, k, v)
+    with mock.patch.object(TorchStages, "probe", autospec=True, side_effect=TorchStages.probe) as probe:
+        first, second, *_, last = (row.density for row in steps_of(model, handle, [easy, hard, easy, easy, easy]))
+    assert second > 1.3 * first and last == first and probe.call_count == 6
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_default_dtype_changes_nothing(dtype):
+    inputs = scene(1, 1, 2051 + dtype.itemsize, 16)  # a length of its own, for which nothing is cached
+    try:
+        torch.set_default_dtype(dtype)
+        out = sparse(*inputs)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(out, sparse(*inputs)) and sparse_rows()[0].count == 2
 
 
 def test_a_head_without_structure_runs_dense_beside_the_others():
@@ -92,7 +160,9 @@ def test_a_head_without_structure_runs_dense_beside_the_others():
     assert (found[:2] < 1e-5).all() and (found[2:] > 1e-2).all() and (found[2:] <= BUDGET).all()
 
 
-@pytest.mark.parametrize("count,first,spread", [(7, True, 1.0), (160, False, 1.0), (300, True, 0.1), (77, False, 0.01)])
+@pytest.mark.parametrize(
+    "count,first,spread", [(7, True, 1.0), (160, False, 1.0), (300, True, 0.1), (77, False, 0.01), (560, True, 1)]
+)
 def test_text_tokens_get_the_budget_as_a_group(count, first, spread):
     generator = torch.Generator().manual_seed(1)
     centre, noise = (
@@ -106,7 +176,6 @@ def test_text_tokens_get_the_budget_as_a_group(count, first, spread):
     assert sparse_rows()[0].density < 0.5
     assert errors(out[:, :, text], expected[:, :, text]).max() <= BUDGET
     assert errors(out, expected).max() <= BUDGET
-    assert set(range(3000 + count)[text]) <= set(outliers.find(inputs[0][0]).outliers.tolist())
 
 
 def regional(tokens):
@@ -162,27 +231,30 @@ def test_degenerate_input_gives_what_stock_gives(spoil, which):
 
 
 @pytest.mark.parametrize(
-    "fault", [lambda out: out.index_fill(1, torch.tensor([5]), torch.nan), lambda out: out.flip(1)]
+    "fault", [lambda out: out.index_fill(2, torch.tensor([5]), torch.nan), lambda out: out.flip(2)]
 )
-def test_a_faulty_block_kernel_never_reaches_the_picture(fault):
+def test_a_faulty_kernel_never_reaches_the_picture(fault):
     inputs = scene(1, 1, 2048, 16)
-    with backend_as("triton", REAL, blocks=lambda *arguments: fault(gather.attend(BACKENDS["cpu"], *arguments))):
-        assert_exact(sparse(*inputs, backend="triton"), exact(*inputs))
+    with backend_as("sol", None, sparse=lambda q, k, v, *_: fault(exact(q, k, v).float()), exact=False):
+        assert_exact(sparse(*inputs, backend="sol"), exact(*inputs))
 
 
-def test_a_kernel_that_picks_its_own_blocks_is_held_to_the_budget():
-    inputs, asked = scene(1, 2, 2048, 16), []
-    inputs[2][:, 1, 0, 0] = 7  # marks the harder head
+def test_a_kernel_that_picks_its_own_blocks_gets_heads_of_like_density_together_and_remembers_them():
+    inputs, asked = scene(1, 3, 2048, 16), []
+    inputs[2][:, 1, :, 0] = 7  # marks the harder head
 
-    def kernel(q, k, v, scale, density):
+    def kernel(q, k, v, scale, density, usual):
         asked.append((q.shape[1], density))
-        hardness = torch.where(v[:, :, :1, :1] == 7, 0.02, 0.004)
-        return (exact(q, k, v, scale=scale) * (1 + hardness / density)).float()
+        right = exact(q, k, v, scale=scale).float()
+        noise = torch.randn(right.shape, generator=torch.Generator().manual_seed(0)) * right.std((2, 3), keepdim=True)
+        return right + noise * torch.where(v[:, :, :1, :1] == 7, 0.008, 0.004) / (density + 0.05) ** 1.67
 
     with backend_as("sol", None, sparse=kernel, exact=False):
-        found = errors(sparse(*inputs, backend="sol", strict=True), exact(*inputs))
-    assert asked == [(2, 0.08), (1, 0.3)]
-    assert found.tolist() == pytest.approx([0.05, 0.0667], rel=0.02)
+        handle = attnswitch.patch(model := Attend(), "sol", "sparse", error_budget=0.1, fast_steps=(0, None))
+        with mock.patch.object(regrouping, "WORKSPACE_BYTES", 2**32):
+            rows = steps_of(model, handle, [inputs] * 2)
+    assert [heads for heads, _ in asked] == [3, 1, 2, 1] and asked[3][1] >= 0.85 * asked[1][1] > 1.3 * asked[0][1]
+    assert all(row.route == "sol/sparse" and row.density < 0.3 for row in rows)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="older compilers cannot trace a patch")
@@ -193,14 +265,12 @@ def test_it_runs_under_torch_compile():
     assert [row.count for row in sparse_rows(handle.report())] == [2]
 
 
-def test_memory_does_not_grow_with_the_heads():
-    def beyond_the_output(heads):
-        inputs = [x.expand(-1, heads, -1, -1) for x in scene(1, 1, 2048, 64)]
-        out, peak = with_peak_memory(lambda: sparse(*inputs), torch.device("cpu"))
-        return peak - out.nbytes / 2**20
-
-    with mock.patch.object(methods, "bytes_at_once", lambda _: 2**22):
-        assert beyond_the_output(12) < 1.2 * beyond_the_output(4) < 64
+def test_a_very_long_head_stays_within_the_workspace():
+    inputs = scene(1, 1, 119000, 128)
+    with mock.patch.object(gather, "on_kernel", lambda backend, q, *rest: torch.ones_like(q)):  # it would take minutes
+        own, call = route.SparseRoute(BACKENDS["cpu"], None, BUDGET, density=0.15), Call(*inputs, None, Options(0.1))
+        result, peak = with_peak_memory(lambda: own(call, NONE, Context(Run())), torch.device("cpu"))
+    assert 100 < peak - result.out.nbytes / 2**20 < 256
 
 
 @pytest.mark.parametrize(
@@ -213,9 +283,10 @@ def test_memory_does_not_grow_with_the_heads():
             "sol/sparse efficient/sparse triton/sparse chunked/sparse",
         ),
         (card("Radeon"), torch.float16, "sdpa/sparse chunked/sparse"),
+        (card("9070", versions={"triton-windows": "3.7.1"}), torch.float16, "triton/sparse sdpa/sparse chunked/sparse"),
         (card("Apple"), torch.float16, "mps/sparse chunked/sparse"),
     ],
 )
 def test_every_device_has_a_sparse_route(device, dtype, expected):
-    routes = [route for backend in BACKENDS.values() for route in sparse_offers(backend, device, CallSpec(dtype))[0]]
-    assert sorted(route.name for route in routes) == sorted(expected.split())
+    routes = [own for backend in BACKENDS.values() for own in route.offers(backend, device, CallSpec(dtype), 0.1)[0]]
+    assert sorted(own.name for own in routes) == sorted(expected.split())

@@ -10,6 +10,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
+from attnswitch.patcher.execution.stock import run_sdpa
 from attnswitch.patcher.route import Result
 from attnswitch.patcher.routing import tuner
 from attnswitch.patcher.sparse.route import SparseRoute
@@ -140,7 +141,7 @@ def missing(heads):
     """A sparse route that is right in the other heads."""
 
     def run(route, call, layout, context):
-        out, errors = exact(*call.tensors).float(), [0.01] * call.q.shape[:2].numel()
+        out, errors = run_sdpa(call), [0.01] * call.q.shape[:2].numel()
         for head, error in heads.items():
             out[divmod(head, call.q.shape[1])], errors[head] = torch.nan, error
         return Result(out, errors, [0.1] * len(errors))
@@ -161,7 +162,7 @@ def test_heads_that_miss_go_to_the_fastest_dense_route(mask):
         backend_as("sage", quantised, exact=False),
         missing({1: math.inf, 2: 0.11, 3: math.nan, 11: math.inf}),
         racing(lambda name, probe: probe.flops * {"cpu/sparse": 0.1}.get(name, 0.5 if "sage" in name else 1.0)),
-        mock.patch.object(tuner._Timing, "_forward", lambda _, trial: exact(*trial.probe.tensors).float()),
+        mock.patch.object(tuner._Timing, "_forward", lambda _, trial: run_sdpa(trial.probe)),
     ):
         out = attnswitch.attention(*inputs, mask, enable_gqa=True, precision="sparse")
     assert_exact(out, exact(*inputs, mask))

@@ -14,11 +14,15 @@ from unittest import mock
 import torch
 import triton
 from attnswitch.patcher import device
+from attnswitch.patcher.backends.stages import Heads
 from attnswitch.patcher.backends.triton import launch as triton_launch
 from attnswitch.patcher.backends.triton import tiles as triton_tiles
+from attnswitch.patcher.backends.triton import triton_stages
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.block_lists import BlockLists, ExtraKeys
 from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
+from attnswitch.patcher.sparse import steering
+from attnswitch.patcher.sparse.densities import Goal, Memory
 from exact import tensors
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
@@ -34,11 +38,16 @@ class Usage(NamedTuple):
 
 @contextlib.contextmanager
 def card(sm):
-    """Launches go through Triton's own specialisation and compiler, then are listed instead of run."""
+    """Launches go through Triton's own specialisation and compiler, then are listed instead of run.
+
+    `sm` may be an AMD card's architecture.
+    """
+    on_amd = isinstance(sm, str)
+    described = device.Device("rocm", "absent", arch=sm) if on_amd else device.Device("nvidia", "absent", sm)
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{sm}",
         get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", sm, 32),
+        get_current_target=lambda: GPUTarget("hip" if on_amd else "cuda", sm, 32),
     )
     run, kernels = jit.JITFunction.run, []
 
@@ -48,7 +57,7 @@ def card(sm):
     with (
         mock.patch.object(jit, "driver", SimpleNamespace(active=driver)),
         mock.patch.object(jit.JITFunction, "run", compile_only),
-        mock.patch.object(device, "describe", lambda _: device.Device("nvidia", "absent", sm)),
+        mock.patch.object(device, "describe", lambda _: described),
     ):
         yield kernels
 
@@ -84,7 +93,23 @@ def compiled_blocks(sm, size, dtype=torch.float16, *, block=(128, 32), extra=77,
     return kernels[0]
 
 
+def compiled_sparse(sm, size, dtype=torch.bfloat16, *, heads=40, queries=75600, keys=75600, dense=True):
+    """Each different kernel of a sparse call, and then of a dense int8 one."""
+    q, k = (torch.empty(tokens, heads, size, dtype=dtype, device="meta").transpose(0, 1) for tokens in (queries, keys))
+    inputs = Heads(q, k, k, torch.empty_like(q), size**-0.5)
+    with card(sm) as kernels:
+        steering.on_stages(triton_stages.TritonStages(), inputs, (None, None), Goal(0.1, 0.5), Memory())
+        if dense:
+            triton_stages.attend_densely(inputs)
+    return list({kernel.hash: kernel for kernel in kernels}.values())
+
+
 def usage(kernel):
+    if "amdgcn" in kernel.asm:
+        found = (
+            re.search(rf"\.{name}: +(\d+)", kernel.asm["amdgcn"])[1] for name in ("vgpr_count", "vgpr_spill_count")
+        )
+        return Usage(int(next(found)), 4 * int(next(found)), kernel.metadata.shared)
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(kernel.asm["cubin"])

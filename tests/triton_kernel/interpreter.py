@@ -36,7 +36,7 @@ def _teach_bfloat16(interpreter):
 
     def widened(value):
         if value.dtype.scalar != tl.bfloat16:
-            return handle(value.data.astype(numpy.float32), tl.float32)
+            return handle(value.data.astype(numpy.float32), tl.float32)  # sums of int8 products stay exact in it
         return handle((value.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
 
     def rounding_cast(self, value, kind):
@@ -46,7 +46,11 @@ def _teach_bfloat16(interpreter):
             return handle(torch.tensor(value.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
         return cast(self, value, kind)
 
-    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    def widened_dot(self, a, b, total, *rest):
+        result = dot(self, widened(a), widened(b), widened(total), *rest)
+        return handle(result.data.astype(total.data.dtype), total.dtype.scalar)
+
+    builder.create_dot = widened_dot
     builder.cast_impl = rounding_cast
 
 

@@ -8,7 +8,7 @@ from attnswitch.patcher.backends.triton import tiles as triton_tiles
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from triton_kernel.ahead_of_time import compiled, compiled_blocks, usage
+from triton_kernel.ahead_of_time import compiled, compiled_blocks, compiled_sparse, usage
 
 # The most shared memory that one program may ask for.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -53,6 +53,24 @@ def test_block_lists_fit_each_card_with_no_spill(sm, size):
 @pytest.mark.parametrize(("sm", "size", "block"), [(86, 128, (64, 64)), (90, 72, (390, 390)), (120, 256, (32, 32))])
 def test_the_blocks_of_a_mask_fit_too(sm, size, block):
     assert_fits_and_is_fast(compiled_blocks(sm, size, block=block), sm, MOST_SPILLED)
+
+
+@pytest.mark.parametrize("sm", [*SHARED_KIB, "gfx1100", "gfx1201"])
+def test_sparse_and_int8_attention_fit_each_card_and_take_the_fast_paths(sm):
+    kernels = compiled_sparse(sm, 128, dense=sm in (89, "gfx1201"))
+    assert all(usage(kernel).shared <= SHARED_KIB.get(sm, 64) * 1024 for kernel in kernels)
+    main = next(kernel for kernel in kernels if kernel.name == "attend")
+    if sm not in SHARED_KIB:
+        assert ("wmma_i32_16x16x16_iu8" in main.asm["amdgcn"]) == (sm == "gfx1201") and not usage(main).spilled
+        return
+    assert {kernel.name for kernel in kernels if usage(kernel).spilled} == set()
+    assert ".s32.s8.s8" in main.asm["ptx"] and (".f16.f16.f16.f16" in main.asm["ptx"]) == (sm in (86, 89, 120))
+    assert re.findall(r"local_alloc : \(\) -> !ttg.memdesc<([23])x64x128x(i8|f16)", main.asm["ttgir"])[3:]
+
+
+def test_other_lengths_and_heads_cause_sparse_attention_no_compile():
+    known = {kernel.hash for kernel in compiled_sparse(89, 128)}
+    assert {kernel.hash for kernel in compiled_sparse(89, 128, heads=7, queries=119001, keys=120003)} == known
 
 
 def test_other_block_lists_cause_no_compile():

@@ -13,13 +13,15 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_SLICED = ("order", "usual", "usual_q", "usual_k", "counts", "gain")  # they can start at any head
 
 
 def unspecialised(function: Callable[..., None]) -> Any:
-    """triton.jit, without its variants for integers that are 1 or a multiple of 16."""
+    """triton.jit, without its variants for integers that are 1 or a multiple of 16, or for aligned small tables."""
     parameters = inspect.signature(function).parameters.values()
+    small = [p.name for p in parameters if p.name in _SLICED]
     integers = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
-    return triton.jit(function, do_not_specialize=integers)
+    return triton.jit(function, do_not_specialize=integers, do_not_specialize_on_alignment=small)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ VECTOR = 8  # halves in 16 bytes
 NO_LIMIT = 2**30  # a window side that reaches every key and cannot overflow int32
 
 
-def _in_vectors(tensor: Tensor) -> Tensor:
+def in_vectors(tensor: Tensor) -> Tensor:
     """The tensor itself if its rows are whole aligned vectors. Else a copy, which beats scalar loads."""
     batch, heads, tokens, size = tensor.shape
     item, head, token, column = tensor.stride()
@@ -54,7 +54,7 @@ def attend(call: Call, layout: Layout, output: Tensor) -> None:
         return
     options, device = call.options, output.device
     q, scale = _with_positive_scale(call.q, float(options.scale))
-    q, k, v, out = map(_in_vectors, (q, call.k, call.v, output))
+    q, k, v, out = map(in_vectors, (q, call.k, call.v, output))
     batch, heads, queries, size = q.shape
     keys = k.shape[2]
     mask = call.mask if layout.whole else None

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ...device import Device
+
 SMALLEST_TILE = 16  # that tensor cores multiply
 
 
@@ -64,3 +66,23 @@ def for_blocks(sm: int, head_size: int, query_block: int, key_block: int) -> Til
     if sum(pieces(head_size)) > 128 and classes(sm) is not _HOPPER:
         keys = SMALLEST_TILE  # more would spill registers
     return Tiles(queries, min(tiles.keys, keys), tiles.warps if queries == tiles.queries else 4, tiles.stages)
+
+
+def for_sparse(card: Device) -> Tiles:
+    """For packed keys, whose tile is always two blocks."""
+    return Tiles(128 if has_fast_int8(card) else 64, 64, 8, 3)
+
+
+def launch_options(card: Device, options: dict[str, int]) -> dict[str, int]:
+    """Without a limit of its own, ptxas spills a few registers to fit one more program. AMD's cards have fewer."""
+    return {"num_warps": 8, **options, "num_stages": 1} if card.arch else {**options, "maxnreg": 255}
+
+
+def has_fast_int8(card: Device) -> bool:
+    """RDNA3 multiplies int8 no faster than half precision."""
+    return not card.arch.startswith("gfx11")
+
+
+def has_fast_half_sums(card: Device) -> bool:
+    """GeForce cards add up float16 products in float16 at twice the speed."""
+    return card.sm in (86, 89) or card.sm >= 120
