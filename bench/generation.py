@@ -1,121 +1,102 @@
-"""One seed of a pipeline, on stock attention and patched."""
+"""The job that `run` and the app compare: a pipeline, its prompts and its sizes."""
 
 import contextlib
 import inspect
-import itertools
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..patcher import files, settings, timing
+from ..comparison import patched
+from ..comparison.results import Comparison
+from ..comparison.runner import Progress, check_request, compare_settings
+from ..comparison.trials import Sample
+from ..patcher import settings, timing
 from ..patcher.call import Call
 from ..patcher.context import Context
 from ..patcher.errors import AttnSwitchError, InputError, first_line, is_out_of_memory
-from ..patcher.hosts import discovery
-from ..patcher.patching import Handle, unpatch
-from ..patcher.plan import Plan
-from ..patcher.reasons import COMMAND_LINE, code_of
-from ..patcher.report import Report
+from ..patcher.hosts.progress_bar import OnStep
+from ..patcher.reasons import COMMAND_LINE, Wording, code_of
 from ..patcher.route import STOCK
-from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
-from ..patcher.verdict import with_verdict
 from ..pipelines import placement, sizes
 from ..pipelines.progress import showing
 from .capture import Capture
-from .measure import psnr, with_peak_memory
+from .measure import with_peak_memory
 
-Progress = Callable[[str, int, int], None]  # (stage, steps done, steps); it may raise Cancelled
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"
-MOST_STEPS = 1000
-MOST_BUDGETS = 8
-_WORDING = COMMAND_LINE._replace(measure="The speed-up above is that of the whole run")
-_NOISE = 0.1  # two runs of the same work on a desktop differ by about this share
+MOST_STEPS, MOST_PROMPTS = 1000, 8
 
 
 @dataclass
 class Job:
-    prompt: str | None = None
+    prompts: Sequence[str] = ()
     steps: int = 20
-    seed: int = 0
+    seeds: Sequence[int] = (0,)
     width: int | None = None
     height: int | None = None
     frames: int | None = None
-
-    def arguments(self, pipe: Any) -> dict[str, Any]:
-        if not 1 <= self.steps <= MOST_STEPS:
-            raise InputError(f"{self.steps} steps were asked for. Give a number from 1 to {MOST_STEPS}.")
-        if not 0 <= self.seed < 2**63:
-            raise InputError(f"The seed is {self.seed}. Give a whole number from 0 to 2^63 - 1.")
-        given: dict[str, Any] = sizes.arguments(pipe, self.size)
-        if "prompt" in inspect.signature(pipe.__call__).parameters:
-            return {**given, "prompt": self.prompt or DEFAULT_PROMPT}
-        if self.prompt:
-            raise InputError(f"{type(pipe).__name__} takes no prompt. Leave it out.")
-        return given
+    negative_prompt: str | None = None
+    guidance_scale: float | None = None
+    image: Any = None  # a PIL image
 
     @property
     def size(self) -> sizes.Size:
         return sizes.Size(self.width, self.height, self.frames)
 
+    def check(self) -> None:
+        """What can be refused before a model is loaded."""
+        check_request(self.seeds, None)
+        if not 1 <= self.steps <= MOST_STEPS:
+            raise InputError(f"{self.steps} steps were asked for. Give a number from 1 to {MOST_STEPS}.")
+        if len(self.prompts) > MOST_PROMPTS:
+            raise InputError(f"{len(self.prompts)} prompts were given. Give up to {MOST_PROMPTS}.")
+        if self.guidance_scale is not None and not 0 <= self.guidance_scale <= 100:
+            raise InputError(f"The guidance scale is {self.guidance_scale}. Give a number from 0 to 100.")
 
-@dataclass
-class Generation:
-    backend: str
-    frames: Tensor  # [frames, height, width, channels] from 0 to 1; an image is one frame
-    seconds: float
-    steps_per_second: float
-    peak_mb: float | None  # beyond the loaded model
-    attention_share: float  # of a step's time
-    speedup: float = 1.0
-    psnr: float | None = None  # against stock, in dB; None where identical
-    largest_difference: float = 0.0
-    report: Report | None = None
-    plan: Plan | None = None
-    contrast: float | None = None  # the picture's standard deviation over stock's; None where stock is flat
-    error_budget: float | None = None  # set where several are compared
-    notes: list[str] = field(default_factory=list)  # what its figures need beside them
+    def arguments(self, pipe: Any) -> list[dict[str, Any]]:
+        """The pipeline's, for each prompt."""
+        self.check()
+        name, parameters = type(pipe).__name__, inspect.signature(pipe.__call__).parameters
+        asked = {key: getattr(self, key) for key in ("negative_prompt", "guidance_scale", "image")}
+        given = {key: value for key, value in asked.items() if value is not None} | sizes.arguments(pipe, self.size)
+        prompts = self.prompts or [DEFAULT_PROMPT] * ("prompt" in parameters)
+        for key in (*given, *["prompt"] * bool(prompts)):
+            if key not in parameters:
+                raise InputError(f"{name} takes no {key.replace('_', ' ')}. Leave it out.")
+        from_image = "image" in parameters and (parameters["image"].default is not None or "Img2" in name)
+        if self.image is None and from_image:
+            raise InputError(f"{name} starts from a picture. Give it one with --image.")
+        return [{**given, "prompt": prompt} for prompt in prompts] or [given]
 
-    @property
-    def label(self) -> str:
-        return self.backend if self.error_budget is None else f"{self.backend} at {100 * self.error_budget:g}%"
+    def generate(self, pipe: Any, seed: int, steps: int | None = None) -> dict[str, list[Any]]:
+        """A result for each prompt. With `steps`, a shorter run of the first prompt."""
+        results = []
+        for arguments in self.arguments(pipe)[: 1 if steps else None]:
+            with self._explaining(pipe), sizes.applied(pipe, self.size):
+                arguments |= {"num_inference_steps": steps or self.steps, "output_type": "np"}
+                results.append(pipe(**arguments, generator=torch.Generator().manual_seed(seed))[0][0])
+        return {"frames": results}
 
-    @property
-    def on_stock(self) -> bool:
-        """Whether every call ran stock attention."""
-        return not self.report or all(row.backend == STOCK for row in self.report.calls)
-
-    def speed_caveat(self, stock: "Generation") -> str:
-        """Why the speed-up should not be taken as it stands, if so. A loss can be real at any share of attention."""
-        if self.speedup < 1 - _NOISE:
-            why = ", although every call stayed on stock: close other programs, and run it again"
-            return "slower than stock" + why * self.on_stock
-        if self.on_stock:
-            return "every call stayed on stock, so this is timing noise"
-        if 1 - 1 / self.speedup > stock.attention_share + _NOISE:
-            return f"attention is only {stock.attention_share:.0%} of a step, so some of this is timing noise"
-        return ""
-
-    def images(self) -> list[Any]:
-        from PIL import Image
-
-        pixels = (self.frames.nan_to_num().clamp(0, 1) * 255).round().byte()
-        return [Image.fromarray(frame.squeeze(-1).numpy()) for frame in pixels]
-
-    def save(self, stem: Path) -> Path:
-        first, *rest = self.images()
-        path = stem.with_name(stem.name + (".webp" if rest else ".png"))
-        animation = {"save_all": True, "append_images": rest, "duration": 62, "lossless": True} if rest else {}
-        with files.replacing(path) as draft:
-            first.save(draft, **animation)
-        return path
+    @contextlib.contextmanager
+    def _explaining(self, pipe: Any) -> Iterator[None]:
+        name = type(pipe).__name__
+        try:
+            yield
+        except AttnSwitchError:
+            raise
+        except (ValueError, TypeError) as error:  # how pipelines refuse a size or an input
+            raise InputError(f"{name} refused the job: {' '.join(str(error).split())}") from error
+        except RuntimeError as error:  # a size that the pipeline let through, and that its model cannot take
+            if not any(self.size) or is_out_of_memory(error) or not re.search(r"(?i)\b(sizes?|shapes?)\b", str(error)):
+                raise
+            advice = sizes.advice(pipe, self.size)
+            raise InputError(f"{name} failed at this size. {advice} ({first_line(error)})") from error
 
 
 @dataclass
@@ -133,136 +114,85 @@ class _Stopwatch:
         return outputs[0]
 
 
-def _generate(pipe: Any, job: Job, steps: int) -> tuple[Tensor, float]:
-    arguments, start, name = job.arguments(pipe), time.perf_counter(), type(pipe).__name__
-    try:
-        generator = torch.Generator().manual_seed(job.seed)
-        with sizes.applied(pipe, job.size):
-            output = pipe(**arguments, num_inference_steps=steps, generator=generator, output_type="np")
-    except AttnSwitchError:
-        raise
-    except (ValueError, TypeError) as error:  # how pipelines refuse a size, or ask for an input image
-        raise InputError(f"{name} refused the job: {' '.join(str(error).split())}") from error
-    except RuntimeError as error:  # a size that the pipeline let through, and that its model cannot take
-        if not any(job.size) or is_out_of_memory(error) or not re.search(r"(?i)\b(sizes?|shapes?)\b", str(error)):
-            raise
-        raise InputError(f"{name} failed at this size. {sizes.advice(pipe, job.size)} ({first_line(error)})") from error
-    frames = torch.as_tensor(output[0][0]).float()
-    return frames if frames.ndim == 4 else frames[None], time.perf_counter() - start
-
-
 def _steps_to_rehearse(chosen: Settings, steps: int) -> list[int]:
     """The steps of the job that the warm-up poses as: one of each kind to tune and compile, then one to measure."""
-    latest = max(0, min(steps, chosen.fast_steps[1] or steps) - 1)
+    latest = max(1, len(range(steps)[: chosen.fast_steps[1]])) - 1
     return [0, latest, latest] if chosen.fast else [0, latest]
 
 
-def _warm_up(pipe: Any, job: Job, router: Router, capture: Capture | None, show: Callable[[int, int], None]) -> float:
-    """Tunes and compiles all that the job will use. Returns attention's share of the last step, which does neither."""
-    stopwatch, posed = _Stopwatch(capture), _steps_to_rehearse(router.settings, job.steps)
-    marks: list[tuple[float, float]] = []  # between steps: the time, and how much of it was attention
+class _Generations:
+    """Runs the job on each setting, after a short warm-up for each kind of setting."""
 
-    def mark() -> None:
-        timing.synchronize(pipe._execution_device)
-        marks.append((time.perf_counter(), stopwatch.seconds))
+    def __init__(self, pipe: Any, job: Job, tick: Callable[[], None]) -> None:
+        self.pipe, self.job, self.tick, self.device = pipe, job, tick, pipe._execution_device
+        self.runs = patched.Patched(pipe, partial(job.generate, pipe))
+        self.stock, self.attention_share = settings.parse(STOCK), 0.0
+        self._warm_peaks: dict[object, float | None] = {}
 
-    def between_steps(done: int, total: int) -> None:
-        router.set_step(posed[min(done, len(posed) - 1)], job.steps)
-        mark()
-        show(done, total)
+    def warm_up(self, chosen: Settings, capture: Capture | None = None) -> Sample:
+        """Tunes and compiles all that the job will use. On stock, it also finds attention's share of a step."""
+        stopwatch, posed = _Stopwatch(capture), _steps_to_rehearse(chosen, self.job.steps)
+        marks: list[tuple[float, float]] = []  # between steps: the time, and how much of it was attention
 
-    router.observer = stopwatch
-    with showing(pipe, between_steps), Handle(router, discovery.models(pipe)):
-        mark()
-        _generate(pipe, job, len(posed))
-    router.observer = None
-    if len(marks) < 3:  # the pipeline has no progress bar
-        mark()
-    (start, before), (end, after) = marks[-2:]
-    return (after - before) / (end - start)
+        def mark() -> None:
+            timing.synchronize(self.device)
+            marks.append((time.perf_counter(), stopwatch.seconds))
 
+        def between_steps(done: int, total: int) -> None:
+            handle.set_step(posed[min(done, len(posed) - 1)], self.job.steps)
+            mark()
+            self.tick()
 
-def _run(
-    pipe: Any, job: Job, backend: str, options: dict[str, Any], capture: Capture | None, progress: Progress
-) -> Generation:
-    device, router = pipe._execution_device, Router(settings.parse(backend, **options))
-    # A CPU's memory cannot be watched without slowing it, so there the warm-up's peak stands for the run's.
-    warm_up = partial(_warm_up, pipe, job, router, capture, partial(progress, f"{backend}, warming up"))
-    share, peak = with_peak_memory(warm_up, device)
-    warm = router.report()
-    router.reset()  # the timed run keeps its choices, even those too close to be cached
-    with (
-        showing(pipe, partial(progress, backend)),
-        contextlib.nullcontext() if backend == STOCK else Handle(router, discovery.models(pipe), pipe) as handle,
-    ):
-        run = partial(_generate, pipe, job, job.steps)
-        (frames, seconds), peak = (run(), peak) if device.type == "cpu" else with_peak_memory(run, device)
-    result = Generation(backend, frames, seconds, job.steps / seconds, peak, share)
-    if handle:
-        result.report, result.plan = with_verdict(handle.report(), router.settings, _WORDING), handle.plan
-        result.report.tuning_seconds += warm.tuning_seconds
-        from_tuning = [note for note in warm.notes if code_of(note) not in ("not_finite", "over_budget")]
-        result.report.notes = list(dict.fromkeys([*from_tuning, *result.report.notes]))
-    return result
+        with showing(self.pipe, between_steps), self.runs.applied(chosen, stopwatch) as handle:
+            mark()
+            _, peak = with_peak_memory(partial(self.job.generate, self.pipe, 0, len(posed)), self.device)
+            if len(marks) < 3:  # the pipeline has no progress bar
+                mark()
+            if chosen is self.stock:
+                (start, before), (end, after) = marks[-2:]
+                self.attention_share = (after - before) / (end - start)
+            self._warm_peaks[chosen.backends, chosen.precision] = peak
+            return Sample(None, 0.0, handle.report())
 
-
-def _checked_stock(pipe: Any, job: Job, stock: Generation) -> Generation:
-    if not stock.frames.isfinite().all():
-        raise InputError(
-            "The model gave NaN instead of a picture, on stock attention. Its weights are damaged, or overflow in "
-            "half precision. Download it again, or try another version of it."
-        )
-    frames, height, width = stock.frames.shape[:3]
-    stock.notes += sizes.changes(job.size, sizes.Size(width, height, frames))
-    if placement.is_offloaded_by_layer(pipe):
-        stock.notes.append("The model is too large for this GPU, so every step also waits for its weights to be sent.")
-    return stock
-
-
-def _compared(result: Generation, stock: Generation) -> Generation:
-    if not result.frames.isfinite().all():
-        raise AttnSwitchError(
-            f"{result.label} gave NaN instead of a picture, where stock did not. "
-            "Choose another backend, or exact precision."
-        )
-    result.speedup, result.psnr = stock.seconds / result.seconds, psnr(result.frames, stock.frames)
-    result.largest_difference = float((result.frames - stock.frames).abs().max())
-    spread = float(stock.frames.std())
-    result.contrast = float(result.frames.std()) / spread if spread else None
-    return result
-
-
-def variants(backends: Sequence[str], budgets: Sequence[float], **options: Any) -> list[tuple[str, dict[str, Any]]]:
-    """Each backend at each error budget, with its options for `patch`. Raises for any that `patch` would refuse."""
-    budgets = list(dict.fromkeys(budgets))
-    if len(budgets) > MOST_BUDGETS:
-        raise InputError(f"{len(budgets)} error budgets were given. Give up to {MOST_BUDGETS}.")
-    if len(budgets) > 1 and not settings.parse(precision=options.get("precision"), plan=options.get("plan")).fast:
-        raise InputError("Exact precision has no error budget to vary. Choose fast or sparse precision.")
-    each = [{**options, "error_budget": budget} for budget in budgets] or [options]
-    runs = list(itertools.product(backends, each))
-    for backend, own in runs:
-        settings.parse(backend, **own)
-    return runs
+    def __call__(self, chosen: Settings | None, seed: int, on_step: OnStep) -> Sample:
+        own = chosen or self.stock
+        warm = None if (own.backends, own.precision) in self._warm_peaks else self.warm_up(own).report
+        with showing(self.pipe, lambda done, total: None):
+            run = partial(self.runs, chosen, seed, on_step)
+            if self.device.type == "cpu":  # its memory cannot be watched without slowing it
+                sample, peak = run(), self._warm_peaks[own.backends, own.precision]
+            else:
+                sample, peak = with_peak_memory(run, self.device)
+        if warm and sample.report:
+            from_tuning = [note for note in warm.notes if code_of(note) not in ("not_finite", "over_budget")]
+            sample.report.notes = list(dict.fromkeys([*from_tuning, *sample.report.notes]))
+            sample.report.tuning_seconds += warm.tuning_seconds
+            sample = sample._replace(seconds=sample.seconds + warm.tuning_seconds)
+        return sample._replace(peak_mb=peak)
 
 
 def compare(
-    pipe: Any,
-    job: Job,
-    backends: Sequence[str] = ("auto",),
-    *,
-    budgets: Sequence[float] = (),
-    capture: Capture | None = None,
-    progress: Progress = lambda stage, done, total: None,
-    **options: Any,
-) -> Iterable[Generation]:
-    """Stock first, then each of `backends` at each of `budgets`, as they finish. `options` are `patch`'s."""
-    job.arguments(pipe)
-    runs = variants(backends, budgets, **options)
-    unpatch(pipe)
-    stock = _checked_stock(pipe, job, _run(pipe, job, STOCK, {}, capture, progress))
-    yield stock
-    for backend, own in runs:
-        result = _run(pipe, job, backend, own, None, progress)
-        result.error_budget = own["error_budget"] if len(runs) > len(backends) else None
-        yield _compared(result, stock)
+    pipe: Any, job: Job, candidates: Mapping[str, Settings], *, search: Settings | None = None,
+    min_psnr: float | None = None, capture: Capture | None = None, wording: Wording = COMMAND_LINE,
+    progress: Callable[[Progress], None] = lambda _: None, on_trial: Callable[[Comparison], None] = lambda _: None,
+    tick: Callable[[], None] = lambda: None,
+) -> Comparison:  # fmt: skip
+    """The arguments are those of `compare_settings`. `tick` is called between a warm-up's steps, and may raise."""
+    prompts = [arguments.get("prompt", "") for arguments in job.arguments(pipe)]
+    generations = _Generations(pipe, job, tick)
+
+    def describe(result: Comparison) -> None:
+        if not result.rows:
+            result.title, result.captions, result.fps = type(pipe).__name__, prompts, patched.frame_rate(pipe)
+            result.attention_share = generations.attention_share
+            frames, height, width, _ = next(iter(result.stock.clips.values())).pixels.shape
+            result.notes += sizes.changes(job.size, sizes.Size(width, height, frames))
+            if placement.is_offloaded_by_layer(pipe):
+                result.notes.append("The model is too large for this GPU, so every step also waits for its weights.")
+        on_trial(result)
+
+    with patched.prepared(pipe, [*candidates.values(), *filter(None, [search])]):
+        return compare_settings(
+            generations, candidates, job.seeds, min_psnr=min_psnr, search=search, progress=progress, wording=wording,
+            warm_up=partial(generations.warm_up, generations.stock, capture), on_trial=describe,
+        )  # fmt: skip

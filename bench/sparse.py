@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..comparison.patched import labelled
 from ..patcher.backends import BACKENDS
 from ..patcher.call import Call
 from ..patcher.context import Context, Run
@@ -169,8 +170,9 @@ def _noise(name: str, device: torch.device, seconds: float) -> Outcome:
 
 def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:
     pipe, job = load_pipeline("google/ddpm-cifar10-32", device), generation.Job(steps=10, width=192, height=192)
-    stock, sparse = generation.compare(pipe, job, precision="sparse")
-    psnr, contrast = sparse.psnr or 99.0, sparse.contrast or 1.0
+    result = generation.compare(pipe, job, labelled(["auto"], None, precision="sparse"))
+    stock, (sparse,) = result.stock, result.rows
+    psnr, contrast = sparse.psnr, sparse.contrast or 1.0
     detail = f"PSNR {psnr:.1f} dB, contrast {contrast:.3f}"
     return Outcome(
         [

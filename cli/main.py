@@ -14,7 +14,8 @@ from ..patcher.typed import layer_patterns, token_ranges
 
 _EXTRAS = {"gradio": "app", "pandas": "app", "scikit-image": "bench"}
 _EXTRAS |= dict.fromkeys(
-    ["diffusers", "transformers", "accelerate", "safetensors", "PIL", "psutil", "tqdm"], "diffusers"
+    ["diffusers", "transformers", "accelerate", "safetensors", "PIL", "psutil", "tqdm", "jinja2", "imageio_ffmpeg"],
+    "diffusers",
 )
 
 
@@ -34,6 +35,13 @@ def _budgets(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number, or numbers such as 0.05,0.1,0.2") from None
 
 
+def _seeds(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or several such as 0,1,2") from None
+
+
 def _token_ranges(text: str) -> list[tuple[int | None, int | None]]:
     try:
         return token_ranges(text)
@@ -45,7 +53,7 @@ def _add_places(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--exact-steps", type=int, metavar="N",
-        help="run the first N steps as exact precision does (default: 0; for sparse, the first fifth is dense)",
+        help="keep the first N steps dense, on an exact kernel or your own Sage (sparse starts a fifth in)",
     )  # fmt: skip
     add("--exact-last-steps", type=int, metavar="N", help="the same for the last N steps; 1 suits turbo LoRAs")
     add(
@@ -68,9 +76,17 @@ def _parser() -> argparse.ArgumentParser:
 
     run = subparsers.add_parser("run", parents=[shared], help="generate with stock and patched attention, and compare")
     run.add_argument("model", help="a hub id, a diffusers folder or a .safetensors checkpoint")
-    run.add_argument("--prompt")
+    run.add_argument("--prompt", action="append", help="give it again for more prompts")
+    run.add_argument("--negative-prompt")
+    run.add_argument("--guidance-scale", type=float, metavar="SCALE", help="default: the model's; 1 for turbo LoRAs")
+    run.add_argument("--image", metavar="FILE", help="the first frame, for an image-to-video model")
+    run.add_argument("--lora", action="append", metavar="FILE[:STRENGTH]", help="give it again for more")
+    run.add_argument(
+        "--transformer", action="append", metavar="FILE",
+        help="a .safetensors or .gguf file in place of the model's own; give it again for Wan 2.2's second",
+    )  # fmt: skip
     run.add_argument("--steps", type=int, default=20, help="default: 20")
-    run.add_argument("--seed", type=int, default=0, help="default: 0")
+    run.add_argument("--seed", type=_seeds, action="extend", help="one, or several such as 0,1,2 (default: 0)")
     run.add_argument("--width", type=int)
     run.add_argument("--height", type=int)
     run.add_argument("--frames", type=int, help="for video models")
@@ -87,12 +103,23 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ERROR",
         help="a layer's limit (default: 0.05 for fast, 0.1 for sparse), or several to compare: 0.05,0.1,0.2",
     )
+    run.add_argument(
+        "--min-psnr",
+        type=float,
+        metavar="DB",
+        help="find the fastest setting that stays this close to stock, such as 35",
+    )
     _add_places(run)
     run.add_argument("--plan", metavar="FILE", help="pin a saved plan, which also gives the options left out")
     run.add_argument("--save-plan", metavar="FILE", help="save the options and the choices made")
     run.add_argument("--capture", metavar="FILE", help="save the model's attention calls, for `bench FILE`")
     run.add_argument("--config", help="for a checkpoint: a hub id or folder with its settings (default: inferred)")
-    run.add_argument("--output", default="attnswitch-output", metavar="FOLDER", help="default: attnswitch-output")
+    run.add_argument(
+        "--output",
+        default="attnswitch-output",
+        metavar="PATH",
+        help="a folder (default: attnswitch-output), or a file such as out.mp4",
+    )
 
     bench = subparsers.add_parser("bench", parents=[shared], help="time every backend on real models' shapes")
     bench.add_argument("workloads", nargs="*", help="names from --list, or capture files (default: all names)")

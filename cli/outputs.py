@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..patcher.errors import InputError
-from ..patcher.routing.plan import Plan
+from ..patcher.plan import Plan
 
 Name = str | os.PathLike[str] | None
 

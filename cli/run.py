@@ -9,129 +9,154 @@ from typing import Any
 from tqdm import tqdm
 
 from ..bench.capture import Capture
-from ..bench.generation import Generation, Job, compare, variants
+from ..bench.generation import Job, compare
+from ..comparison import media, patched, saving
+from ..comparison.results import GUIDE, Comparison
+from ..comparison.runner import Progress, check_request
+from ..comparison.trials import Trial
 from ..patcher.device import choose_device, describe
-from ..patcher.errors import InputError
-from ..patcher.report import table
+from ..patcher.errors import AttnSwitchError, InputError
+from ..patcher.reasons import COMMAND_LINE
+from ..patcher.report import wrapped
+from ..pipelines.extras import open_image
 from ..pipelines.loading import load_pipeline
 from . import outputs
 from .options import places, unused_option_notes
 
-_PSNR_GUIDE = "A higher PSNR is closer to stock. Above about 40 dB, the difference is hard to see."
+_WORDING = COMMAND_LINE._replace(measure="The speed-up above is that of the whole run")
 
 
 class _Bars:
-    bar: Any = None
+    """One for each generation."""
 
-    def __call__(self, stage: str, done: int, total: int) -> None:
-        if not done:
-            self.bar = tqdm(desc=stage, total=total, unit="step")
-        self.bar.update(done - self.bar.n)
-        if done == total:
+    bar: Any = None
+    _shown: object = None
+
+    def __call__(self, progress: Progress) -> None:
+        if (progress.done, progress.seed) != self._shown:
             self.close()
+            self.bar, self._shown = tqdm(desc=str(progress), unit="step"), (progress.done, progress.seed)
+        self.bar.total = progress.steps
+        self.bar.update(progress.step - self.bar.n)
 
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
 
 
-def _figures(result: Generation, path: Path) -> dict[str, Any]:
-    names = ("backend", "seconds", "steps_per_second", "peak_mb", "attention_share")
-    return {"image": str(path), **{name: getattr(result, name) for name in names}}
+def _is_a_file(output: Path) -> bool:
+    return output.suffix.lower() in media.SUFFIXES and not output.is_dir()
 
 
-def _comparison(result: Generation, path: Path) -> dict[str, Any]:
-    names = ("speedup", "psnr", "contrast", "largest_difference")
-    figures = {name: getattr(result, name) for name in names}
-    return {"patched": _figures(result, path), **figures, "report": result.report and result.report.to_dict()}
+def _stock_beside(output: Path) -> Path:
+    return output.with_stem(f"{output.stem}-stock")
 
 
-def _cells(result: Generation, path: Path) -> list[str]:
-    peak = "" if result.peak_mb is None else f"{result.peak_mb:.0f}"
-    times = [f"{result.seconds:.2f}", f"{result.steps_per_second:.2f}"]
-    return [result.label, *times, peak, f"{result.attention_share:.0%}", str(path)]
-
-
-def _print_one(result: Generation, stock: Generation) -> None:
-    caveat = result.speed_caveat(stock)
-    print(f"\nSpeed-up: {result.speedup:.2f}x" + f" ({caveat})" * bool(caveat))
-    if result.psnr is None:
-        print("Difference: none, the two are identical")
-    else:
-        print(f"Difference: PSNR {result.psnr:.1f} dB, at most {255 * result.largest_difference:.3g} of 255 levels")
-        if result.contrast is not None:
-            print(f"Contrast: {result.contrast:.3f} of stock's")
-        print(_PSNR_GUIDE)
-    print(f"\n{result.report}")
-
-
-def _print_budgets(results: list[Generation], stock: Generation) -> None:
-    rows = [
-        [
-            f"{result.error_budget:g}",
-            f"{result.speedup:.2f}x",
-            "identical" if result.psnr is None else f"{result.psnr:.1f} dB",
-            "" if result.contrast is None else f"{result.contrast:.3f}",
-            result.speed_caveat(stock),
-        ]
-        for result in results
-    ]
-    print("\n" + table(("error budget", "speed-up", "PSNR", "contrast", ""), rows), _PSNR_GUIDE, sep="\n")
-    for result in results:
-        print(f"\n{result.label}: {result.report}")
-
-
-def _make_room(options: argparse.Namespace) -> Path:
+def _make_room(options: argparse.Namespace, output: Path) -> None:
     """Makes the folders and checks the names before the job, so that a bad path costs no work."""
-    output = Path(options.output)
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make the folder {error.filename}: {error.strerror}. Choose another.") from None
-    inputs = {"the model itself": options.model, "--plan": options.plan}
-    outputs.prepare({"--capture": options.capture, "--save-plan": options.save_plan}, inputs)
-    return output
+    files = {"--capture": options.capture, "--save-plan": options.save_plan}
+    if _is_a_file(output):
+        files |= {"--output": output, "--output, for stock's result": _stock_beside(output)}
+    else:
+        saving.make_folder(output)
+    outputs.prepare(files, {"the model itself": options.model, "--plan": options.plan, "--image": options.image})
 
 
-def _save(result: Generation, output: Path, name: str) -> Path:
-    try:
-        return result.save(output / (name if result.error_budget is None else f"{name}-{result.error_budget:g}"))
-    except OSError as error:
-        raise InputError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
+def _save(result: Comparison, output: Path, fps: float) -> dict[str, Path]:
+    """The first seed's first result on each setting, by label. One file gets the setting that the headline names."""
+    is_clip = len(next(iter(result.stock.clips.values())).pixels) > 1
+    if _is_a_file(output):
+        if is_clip and output.suffix.lower() in (".jpg", ".jpeg"):
+            output = output.with_suffix(".mp4")
+        paths = {result.stock: _stock_beside(output), result.shown or result.rows[-1]: output}
+    else:
+        suffix, paths = ".webp" if is_clip else ".png", {}
+        for trial in (result.stock, *result.rows):
+            paths[trial] = output / f"{_stem(trial, result)}{suffix}"
+    return {t.label: media.write(next(iter(t.clips.values())).pixels, path, fps) for t, path in paths.items()}
+
+
+def _stem(trial: Trial, result: Comparison) -> str:
+    if trial.settings is None or len(result.rows) == 1:
+        return "patched" if trial.settings else "stock"
+    has_budget = trial.error_budget and trial.sparse == any(other.sparse for other in result.rows)
+    return f"patched-{trial.error_budget:g}" if has_budget else f"patched-{trial.settings.precision}"
+
+
+def _figures(trial: Trial, result: Comparison, options: argparse.Namespace, paths: dict[str, Path]) -> dict[str, Any]:
+    return {
+        "image": str(paths[trial.label]) if trial.label in paths else None,
+        "backend": options.backend if trial.settings else "stock",
+        "seconds": trial.seconds,
+        "steps_per_second": options.steps * len(result.captions) / trial.seconds,
+        "peak_mb": trial.peak_mb,
+        "attention_share": (trial.report and trial.report.attention_share) or result.attention_share,
+    }
+
+
+def _as_json(result: Comparison, options: argparse.Namespace, paths: dict[str, Path]) -> dict[str, Any]:
+    each = [
+        trial.to_dict()
+        | {"patched": _figures(trial, result, options, paths), "psnr": None if trial.identical else trial.psnr}
+        for trial in result.rows
+    ]
+    figures = {"budgets": each} if len(each) > 1 else each[0]
+    return {**result.to_dict(), **figures, "stock": _figures(result.stock, result, options, paths)}
+
+
+def _print(result: Comparison) -> None:
+    trial = result.shown or result.rows[-1]
+    print(*map(wrapped, result.headline), "", result.table(), "", sep="\n")
+    if len(result.rows) == 1:
+        print(f"Speed-up: {trial.speedup:.2f}x" + f" ({trial.caveat})" * bool(trial.caveat))
+        levels = f"PSNR {trial.psnr:.1f} dB, at most {255 * trial.largest_difference:.3g} of 255 levels"
+        print("Difference:", "none, the two are identical" if trial.identical else levels)
+    print(*map(wrapped, [GUIDE, *result.remarks()]), sep="\n")
+    if trial.report:  # the headline has the next step
+        trial.report.verdict[-1:] = [line for line in trial.report.verdict[-1:] if line not in result.headline]
+        print(f"\nWhat ran with {trial.label}:\n{trial.report}")
 
 
 def main(options: argparse.Namespace) -> int:
-    device = choose_device(options.device)
-    routing = {name: getattr(options, name) for name in ("precision", "plan", "strict")}
-    routing["budgets"] = options.error_budget or ()
-    routing |= places(options)
-    several = len(variants([options.backend], **routing)) > 1
-    if several and options.save_plan:
-        raise InputError("A plan holds the choices of one run. Give one error budget with --save-plan.")
-    job = Job(options.prompt, options.steps, options.seed, options.width, options.height, options.frames)
-    output, capture = _make_room(options), Capture() if options.capture else None
-    pipe = load_pipeline(options.model, device, options.config)
-    saved: list[tuple[Generation, Path]] = []
+    device, output, budgets = choose_device(options.device), Path(options.output), options.error_budget
+    routing = {name: getattr(options, name) for name in ("precision", "plan", "strict")} | places(options)
+    check_request(options.seed or [0], options.min_psnr)
+    if options.min_psnr:
+        candidates, search = patched.to_choose_from([options.backend], budgets, **routing)
+    else:
+        candidates, search = patched.labelled([options.backend], budgets, **routing), None
+        if len(candidates) > 1 and options.save_plan:
+            raise InputError("A plan holds one setting. Give one error budget with --save-plan, or add --min-psnr.")
+    job = Job(
+        options.prompt or (), options.steps, options.seed or [0], options.width, options.height, options.frames,
+        options.negative_prompt, options.guidance_scale, options.image and open_image(options.image),
+    )  # fmt: skip
+    job.check()
+    _make_room(options, output)
+    pipe = load_pipeline(options.model, device, options.config, options.transformer or (), options.lora or ())
+    capture = Capture() if options.capture else None
     with contextlib.closing(_Bars()) as bars:
-        for result in compare(pipe, job, [options.backend], capture=capture, progress=bars, **routing):
-            saved.append((result, _save(result, output, "patched" if saved else "stock")))
-    stock, *patched = (result for result, _ in saved)
-    stock.notes.extend(unused_option_notes(options))
+        result = compare(
+            pipe, job, candidates, search=search, min_psnr=options.min_psnr, capture=capture, wording=_WORDING,
+            progress=bars,
+        )  # fmt: skip
     if capture:
         capture.save(options.capture)
-    if options.save_plan and patched[0].plan is not None:
-        outputs.save_plan(patched[0].plan, options.save_plan, options.plan)
+    if not result.rows:
+        raise AttnSwitchError(f"{' '.join(result.remarks())} Choose another backend, or exact precision.")
+    result.title = options.model
+    result.notes += [] if options.min_psnr else unused_option_notes(options)
+    paths = _save(result, output, result.fps)
+    with_plan = bool(options.min_psnr) and not outputs.same_file(options.plan, output / "plan.json")
+    page = None if _is_a_file(output) else saving.save(result, output, result.fps, with_plan)
+    if options.save_plan and (plan := result.plan if options.min_psnr else result.rows[0].plan):
+        outputs.save_plan(plan, options.save_plan, options.plan)
     if options.json:
-        about = {"model": options.model, "device": describe(device).name, "stock": _figures(*saved[0])}
-        each = [{"error_budget": result.error_budget, **_comparison(result, path)} for result, path in saved[1:]]
-        figures = {"budgets": each} if several else _comparison(*saved[1])
-        print(json.dumps({**about, **figures, "notes": stock.notes}, indent=1))
+        about = {"model": options.model, "device": describe(device).name, "page": page and str(page)}
+        print(json.dumps(about | _as_json(result, options, paths), indent=1))
         return 0
-    header = ("attention", "seconds", "steps/s", "peak MB", "attention in a warm-up step", "saved as")
-    print(f"\n{options.model} on {describe(device).name}, {job.steps} steps, seed {job.seed}", *stock.notes, sep="\n")
-    print("\n" + table(header, [_cells(*row) for row in saved]))
-    if several:
-        _print_budgets(patched, stock)
-    else:
-        _print_one(patched[0], stock)
+    seeds = f"seed{'s' * (len(result.seeds) > 1)} {', '.join(map(str, result.seeds))}"
+    print(f"\n{options.model} on {describe(device).name}, {job.steps} steps, {seeds}\n")
+    _print(result)
+    print(f"\nSaved: {', '.join(map(str, paths.values()))}" + f"\nTo see them side by side, open {page}" * bool(page))
     return 0

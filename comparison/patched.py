@@ -15,7 +15,7 @@ from ..patcher import ops, patching, settings, timing
 from ..patcher.errors import InputError
 from ..patcher.hosts import discovery, progress_bar
 from ..patcher.hosts.progress_bar import OnStep
-from ..patcher.routing.router import Router
+from ..patcher.routing.router import Observer, Router
 from ..patcher.settings import BackendArg, Settings
 from .results import DEFAULT_FPS, Comparison
 from .runner import Progress, compare_settings
@@ -34,12 +34,13 @@ class Patched:
         self._routers: dict[int, Router] = {}  # by their settings' id; each keeps its choices from seed to seed
 
     @contextlib.contextmanager
-    def applied(self, chosen: Settings) -> Iterator[patching.Handle]:
+    def applied(self, chosen: Settings, observer: Observer | None = None) -> Iterator[patching.Handle]:
         router = self._routers.get(id(chosen)) or self._routers.setdefault(id(chosen), Router(chosen))
         router.token = ops.CURRENT  # so that one compiled graph serves every setting
         router.compiled = any(other.compiled for other in self._routers.values())
         router.reset()
-        with ops.current(router), patching.Handle(router, discovery.models(self.target), self.target) as handle:
+        router.observer, pipeline = observer, None if observer else self.target  # an observer tells the steps itself
+        with ops.current(router), patching.Handle(router, discovery.models(self.target), pipeline) as handle:
             yield handle
 
     def __call__(self, chosen: Settings | None, seed: int, on_step: OnStep) -> Sample:
@@ -86,10 +87,21 @@ def labelled(backends: Sequence[BackendArg], budgets: Iterable[float] | None, **
     return {label_of(chosen): chosen for chosen in found}
 
 
-def without_sparse(chosen: Settings, error_budget: float | None = None) -> dict[str, Settings]:
-    """The `fast` setting to put beside a sparse one, so that a gain is credited to the right one."""
-    fast = replace(chosen, sparse=False, exact_tokens=(), error_budget=error_budget or settings.DEFAULT_ERROR_BUDGET)
-    return {label_of(fast): fast}
+def to_choose_from(
+    backends: Sequence[BackendArg], budgets: Iterable[float] | None, **options: Any
+) -> tuple[dict[str, Settings], Settings | None]:
+    """The settings to run, and with no budgets, the sparse one whose budget is to be searched for.
+
+    `fast` stands beside the sparse ones, so that a gain is credited to the right one.
+    """
+    options["precision"] = options.get("precision") or "sparse"
+    base, *_ = every = [*labelled(backends, None, **options).values()]
+    if not base.sparse:
+        return labelled(backends, budgets, **options), None
+    budget = options.get("error_budget") or settings.DEFAULT_ERROR_BUDGET
+    fast = (replace(chosen, sparse=False, exact_tokens=(), error_budget=budget) for chosen in every)
+    sparse = {} if budgets is None or budgets in ([], ()) else labelled(backends, budgets, **options)
+    return {label_of(chosen): chosen for chosen in fast} | sparse, base if budgets is None else None
 
 
 @contextlib.contextmanager
@@ -134,17 +146,16 @@ def compare(
         raise InputError("generate is not a function. Pass one that takes a seed and returns the result.")
     if unknown := sorted(options.keys() - inspect.signature(patching.patch).parameters.keys()):
         raise InputError(f"compare has no option {unknown[0]!r}. It takes its own and those of `attnswitch.patch`.")
-    if options.get("precision") is None and (options.get("plan") is None or budgets is not None or min_psnr):
-        options["precision"] = "sparse"
-    (base,) = labelled([backend], None, **options).values()
-    left_open = base.sparse and budgets is None and options.get("error_budget") is None and base.plan is None
-    searched = base if base.sparse and budgets is None and min_psnr else None
-    candidates = {} if searched else labelled([backend], _DEFAULT_BUDGETS if left_open else budgets, **options)
-    if base.sparse:
-        no_budgets = isinstance(budgets, (list, tuple)) and not budgets
-        candidates = without_sparse(base, options.get("error_budget")) | ({} if no_budgets else candidates)
+    if options.get("plan") is not None and budgets is None and not min_psnr:
+        options["precision"] = options.get("precision") or settings.parse(plan=options["plan"]).precision
+    candidates, searched = to_choose_from([backend], budgets, **options)
+    if searched and not min_psnr:
+        left_open = options.get("error_budget") is None and searched.plan is None
+        candidates, searched = to_choose_from(
+            [backend], _DEFAULT_BUDGETS if left_open else [searched.error_budget], **options
+        )
     show = progress if callable(progress) else _printer() if progress else None
-    with prepared(target, [base]):
+    with prepared(target, [*candidates.values(), *filter(None, [searched])]):
         result = compare_settings(
             Patched(target, generate), candidates, seeds, min_psnr=min_psnr, search=searched, progress=show
         )

@@ -32,6 +32,16 @@ COMMAND_LINE = Wording(
     "",
     "lower `--min-psnr`",
 )
+APP = Wording(
+    "set Precision to Sparse",
+    "set Precision to Fast",
+    "raise the error budget",
+    "The table has the speed-up of the whole run",
+    "compare stock with auto",
+    steps="ask for fewer dense first steps",
+    tell_step="",
+    psnr="lower the lowest PSNR",
+)
 
 _MAY_DIFFER = "so another run with the same seed may differ in its last bits. Pin a saved plan to prevent that."
 _TEXTS = {

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..patcher.errors import first_line, is_out_of_memory
 
 PICKLES = (".ckpt", ".pt", ".pth", ".bin", ".pkl")
+_UNREACHABLE = {"LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectError", "ConnectionError"}
 WHAT_TO_GIVE = "Give a hub id such as google/ddpm-cifar10-32, a diffusers folder or a .safetensors checkpoint."
 
 
@@ -52,6 +53,8 @@ def explain(source: str, error: Exception) -> str:
         return f"{source} is gated. Accept its licence at https://huggingface.co/{source}, then {_log_in()}."
     if "RepositoryNotFoundError" in _causes(error):
         return f"There is no folder or public model named {source}. Check the name. If it is private, {_log_in()}."
+    if not os.path.isdir(source) and _UNREACHABLE.intersection(_causes(error)):
+        return f"{source} could not be downloaded, as huggingface.co did not answer. Go online, or give a local folder."
     if re.search(r"file named model_index\.json", text):
         return _not_a_pipeline(source)
     if lacks_weights(error):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..bench.workloads import free_bytes
 from ..installer import commands
 from ..patcher.device import describe, version_pair
 from ..patcher.errors import InputError
-from . import failures, placement
+from . import extras, failures, placement
 from .failures import PICKLES, WHAT_TO_GIVE
 
 VARIANTS = (None, "fp16", "bf16")  # many models come with only files like model.fp16.safetensors
@@ -74,7 +75,7 @@ def _checked(config: dict[str, Any], source: str) -> Any:
     return getattr(diffusers, name)
 
 
-def _from_checkpoint(path: Path, config: str | None, device: torch.device) -> Any:
+def _from_checkpoint(path: Path, config: str | None, device: torch.device, parts: Sequence[Path]) -> Any:
     from diffusers.loaders.single_file_utils import fetch_diffusers_config
     from safetensors.torch import load_file
 
@@ -94,14 +95,22 @@ def _from_checkpoint(path: Path, config: str | None, device: torch.device) -> An
             f"{remedy} Or give a diffusers folder of the same family with --config."
         ) from None
     kind = _checked(index, config)
-    return kind.from_single_file(str(path), config=config, **_dtype_option(kind, device))
+    dtype = _dtype_option(kind, device)
+    return kind.from_single_file(str(path), config=config, **extras.denoisers(parts, config, index, dtype), **dtype)
 
 
-def _from_folder_or_hub(place: str, device: torch.device) -> Any:
-    kind, missing = _checked(_model_index(place), place), []
+def _from_folder_or_hub(place: str, device: torch.device, parts: Sequence[Path]) -> Any:
+    index = _model_index(place)
+    kind, missing = _checked(index, place), []
+    given = extras.denoisers(parts, place, index, dtype := _dtype_option(kind, device))
+    needed = (name for name, part in index.items() if isinstance(part, list) and name[0] != "_" and any(part))
+    if os.path.isdir(place) and (
+        absent := [f"{n}/" for n in needed if n not in given and not any(Path(place, n).glob("*"))]
+    ):
+        raise InputError(f"{place} lacks {' and '.join(absent)}, which its model_index.json lists. Download it again.")
     for variant in VARIANTS:
         try:
-            return kind.from_pretrained(place, use_safetensors=True, variant=variant, **_dtype_option(kind, device))
+            return kind.from_pretrained(place, use_safetensors=True, variant=variant, **given, **dtype)
         except (OSError, ValueError) as error:
             if not failures.lacks_weights(error):
                 raise
@@ -116,8 +125,18 @@ def _suit_few_steps(pipe: Any) -> None:
         pipe.scheduler = scheduler.from_config(scheduler.config, variance_type="fixed_small")
 
 
-def load_pipeline(source: str, device: torch.device, config: str | None = None) -> Any:
+def load_pipeline(
+    source: str,
+    device: torch.device,
+    config: str | None = None,
+    transformers: Sequence[str] = (),
+    loras: Sequence[str] = (),
+) -> Any:
     """`config` is a hub id or folder with a single-file checkpoint's settings; by default it is inferred."""
+    parts = [extras.existing(name, "transformer", (".safetensors", ".gguf")) for name in transformers]
+    strengths = [
+        (extras.existing(name, "LoRA", [".safetensors"]), own) for name, own in map(extras.with_strength, loras)
+    ]
     source = source.strip().strip('"')  # as Windows' "Copy as path" gives it
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() in PICKLES:
@@ -131,11 +150,12 @@ def load_pipeline(source: str, device: torch.device, config: str | None = None) 
         raise InputError(f"{path.name} is not in a format that can be loaded here. {WHAT_TO_GIVE}")
     place = str(path) if exists else source
     try:
-        pipe = _from_checkpoint(path, config, device) if single else _from_folder_or_hub(place, device)
+        pipe = _from_checkpoint(path, config, device, parts) if single else _from_folder_or_hub(place, device, parts)
     except (InputError, ImportError):
         raise
     except Exception as error:  # diffusers, the hub and safetensors each have their own kinds
         raise InputError(failures.explain(place, error)) from error
     _suit_few_steps(pipe)
+    extras.add_loras(pipe, strengths)
     placement.place(pipe, device, free_bytes(device) if device.type == "cuda" else None)
     return pipe

@@ -16,6 +16,8 @@ from ..bench.workloads import WORKLOADS, Case
 from ..patcher.backends.base import dtype_name
 from ..patcher.errors import InputError
 from ..patcher.execution.offers import NAMES
+from ..patcher.execution.stock import sdpa_kernel
+from ..patcher.masks.lowering import lower
 from ..patcher.route import STOCK
 from ..patcher.settings import DEFAULT_ERROR_BUDGET, DEFAULT_SPARSE_SHARE
 from . import fields, pictures
@@ -48,6 +50,7 @@ class _Benchmark:
             raise InputError("Several error budgets were typed. Give one here, such as 7.5. Generate compares several.")
         self.precision, self.budget = routing["precision"], budgets[0] if budgets else None
         self.exact_share = DEFAULT_SPARSE_SHARE[0] if self.precision == "sparse" else 0.0
+        self.dense_steps = routing.get("fast_steps", [None])[0]
         if "fast_steps" in routing:
             steps = fields.whole(form["steps"], "Steps in a run", 1, MOST_STEPS)
             self.exact_share = min(1, routing["fast_steps"][0] / steps)
@@ -62,6 +65,9 @@ class _Benchmark:
         section = Section(
             case.name, title, shape, pictures.of_mask(case.call), self.budget, self.exact_share, case.precision, notes
         )
+        section.dense_steps = self.dense_steps
+        if lower(case.call).whole and case.call.offsets is None:
+            section.stock_route = f"{sdpa_kernel(case.call)}/dense"
         return section, measure_case(case, self.form["backends"] or (), tick=self.job.tick)
 
     def of_workload(self, name: str, workload: workloads.Workload, title: str) -> tuple[Section, Iterable[Result]]:
@@ -107,9 +113,18 @@ class _Benchmark:
         elif not form["capture"]:
             raise InputError(f"No capture is uploaded. {capture.HOW_TO_MAKE}")
         else:
+            cases, too_large = [], []
             for case in capture.load(form["capture"], self.device, self.dtype):
-                workloads.check_affordable(_shape(case), False, case.call.q.dtype, self.device)
-                yield partial(self.of_case, case, case.name)
+                try:
+                    workloads.check_affordable(_shape(case), False, case.call.q.dtype, self.device)
+                    cases.append(case)
+                except InputError:
+                    too_large.append(f"{case.name} ({_product(_shape(case))})")
+            notes = [f"Left out, as too large to measure on this device: {', '.join(too_large)}."] * bool(too_large)
+            if not cases:
+                raise InputError(f"{notes[0]} Capture a smaller size, or measure it with `attnswitch bench FILE`.")
+            for case in cases:
+                yield partial(self.of_case, case, case.name, *notes * (case is cases[0]))
 
     def show(self, sections: list[Section], total: int) -> None:
         sweep, done = None, sum(section.finished for section in sections)

@@ -45,16 +45,19 @@ def precision(several_budgets: bool = False) -> dict[str, Any]:
         hint = gr.Markdown(elem_classes="hint")
         with gr.Row():
             budget = gr.Textbox(label="Error budget, %", max_lines=1, min_width=120)
-            exact_steps = gr.Textbox(label="Exact first steps", max_lines=1, min_width=120)
+            exact_steps = gr.Textbox(label="Dense first steps", max_lines=1, min_width=120)
             fields = {"precision": choice, "budget": budget, "exact_steps": exact_steps}
-            if not several_budgets:
+            if several_budgets:
+                fields["min_psnr"] = gr.Textbox(label="Lowest PSNR, dB", max_lines=1, min_width=120)
+            else:
                 fields["steps"] = gr.Number(20, label="Steps in a run", min_width=120)
 
     def show(name: str) -> tuple[Any, ...]:
-        plot = " Type several budgets, such as 5, 10, 20, to plot speed against quality." * several_budgets
+        plot = " Type several budgets, such as 5, 10, 20, to plot speed against quality."
+        plot += " Or type only a lowest PSNR, such as 35, to find the fastest setting that holds it."
         return (
             gr.update(visible=name != "exact"),
-            _HINTS.get(name, "") + plot,
+            _HINTS.get(name, "") + plot * several_budgets,
             gr.update(placeholder=f"{100 * default_budget(name):g}"),
             gr.update(placeholder="a fifth of them" if name == "sparse" else "0"),
         )
@@ -74,11 +77,20 @@ def _typed_number(text: str) -> float:
         return math.nan
 
 
+def decimal(text: str | None, label: str) -> float | None:
+    """None for an empty field."""
+    typed = (text or "").strip()
+    if typed and not math.isfinite(_typed_number(typed.replace(",", "."))):
+        raise InputError(f"{label} is {typed[:40]}. Give a number, or leave it empty.")
+    return float(typed.replace(",", ".")) if typed else None
+
+
 def budgets(form: dict[str, Any]) -> list[float]:
     """The error budgets, from the fields of `precision`. Exact precision has none."""
     if form["precision"] == "exact":
         return []
-    percents = [_typed_number(word) for word in re.findall(r"[^\s,;%]+", form["budget"] or "")]
+    typed = re.sub(r"(?<![\d.,])(\d+),(\d)(?![\d.]|,\d)", r"\1.\2", form["budget"] or "")  # 7,5 is one number
+    percents = [_typed_number(word) for word in re.findall(r"[^\s,;%]+", typed)]
     if not all(0 < percent <= 100 for percent in percents):
         raise InputError("The error budget is a percentage. Give a number above 0 and up to 100, such as 5 or 7.5.")
     return [percent / 100 for percent in percents] or [default_budget(form["precision"])]
@@ -89,5 +101,5 @@ def routing(form: dict[str, Any]) -> dict[str, Any]:
     typed = (form["exact_steps"] or "").strip()
     if form["precision"] == "exact" or not typed:
         return {"precision": form["precision"]}
-    first = whole(int(typed) if re.fullmatch(r"\d{1,9}", typed) else typed, "Exact first steps", 0, MOST_STEPS)
+    first = whole(int(typed) if re.fullmatch(r"\d{1,9}", typed) else typed, "Dense first steps", 0, MOST_STEPS)
     return {"precision": form["precision"], "fast_steps": (first, None)}

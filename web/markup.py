@@ -9,6 +9,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
+from ..comparison import tradeoff
+
 TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -32,7 +34,7 @@ def data_url(content: bytes | str, kind: str) -> str:
 
 
 _environment = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(TEMPLATES),
+    loader=jinja2.FileSystemLoader([TEMPLATES, tradeoff.TEMPLATES]),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from ..patcher.errors import InputError
+from ..pipelines.extras import with_strength
 from ..pipelines.loading import VARIANTS, load_pipeline
 from .confinement import confined, models_in
 from .jobs import Job
@@ -85,15 +87,20 @@ class ModelLoader:
         roomy = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).total_memory > _SDXL_BYTES
         return [SDXL, SD15, SMALL] if roomy else [SD15, SDXL, SMALL]
 
-    def load(self, source: str, config: str, job: Job) -> Any:
+    def load(
+        self, source: str, config: str, job: Job, transformers: Sequence[str] = (), loras: Sequence[str] = ()
+    ) -> Any:
         shown = source = _as_pasted(source)
         config = _as_pasted(config)
         if self.root:
             source = str(confined(source, self.root))
             config = config and str(confined(config, self.root))
+            transformers = [str(confined(name, self.root)) for name in transformers]
+            loras = [f"{confined(name, self.root)}:{strength:f}" for name, strength in map(with_strength, loras)]
             if source.lower().endswith(".safetensors") and not config:
                 raise InputError("A checkpoint's settings cannot be fetched here. Name a diffusers folder for them.")
-        key = source, config, _version_on_disk(source), _version_on_disk(config)
+        files = source, config, *transformers, *(with_strength(name)[0] for name in loras)
+        key = source, config, tuple(transformers), tuple(loras), *map(_version_on_disk, files)
         if key not in self._loaded:
             if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not os.path.exists(source.split("/")[0]):
                 download(source, job)
@@ -101,7 +108,7 @@ class ModelLoader:
             self._loaded.clear()
             gc.collect()
             try:
-                self._loaded[key] = load_pipeline(source, self.device, config or None)
+                self._loaded[key] = load_pipeline(source, self.device, config or None, transformers, loras)
             except InputError as error:
                 text = str(error).replace("with --config", "as the checkpoint's settings")
                 raise InputError(text.replace(f"{self.root}{os.sep}", "") if self.root else text) from None

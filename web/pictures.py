@@ -1,14 +1,13 @@
-"""Pictures of a lowered mask, and of the difference between two generations."""
+"""Pictures of a lowered mask, and of a generation."""
 
 import io
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from ..bench.generation import Generation
+from ..comparison import media
 from ..patcher.call import Call
 from ..patcher.masks.layout import Layout, positions
 from ..patcher.masks.lowering import lower
@@ -63,28 +62,23 @@ def of_mask(call: Call) -> MaskPicture:
     pixels = live[..., None] * torch.tensor(_LIVE, dtype=torch.uint8)  # clear where skipped, to suit any theme
     banded = call.options.window or call.options.causal
     share = float(live.float().mean()) if banded else layout.live
-    return MaskPicture(_png(Image.fromarray(pixels.numpy())), layout.form, 1 - share)
+    return MaskPicture(png(Image.fromarray(pixels.numpy())), layout.form, 1 - share)
 
 
-def of_generation(generation: Generation) -> Picture:
-    images = generation.images()
+def of_pixels(pixels: Tensor, fps: float) -> Picture:
+    images = media.images(pixels)
     if len(images) == 1:
-        return Picture([url := _png(images[0])], url, "png")
-    return Picture([_webp(image) for image in images], _webp(*images), "webp")
+        return Picture([url := png(images[0])], url, "png")
+    return Picture([_webp(fps, image) for image in images], _webp(fps, *images), "webp")
 
 
-def of_difference(generation: Generation, stock: Generation) -> Picture:
-    """Black where they agree, and brightest at the largest difference."""
-    gap = (generation.frames - stock.frames).abs().amax(-1, keepdim=True)
-    heat = (gap / gap.max().clamp(min=1e-12) * 3 - torch.arange(3)).clamp(0, 1)  # black, red, yellow, white
-    return of_generation(replace(generation, frames=heat))
-
-
-def _png(image: Image.Image) -> str:
+def png(image: Image.Image) -> str:
     image.save(file := io.BytesIO(), "png")
     return data_url(file.getvalue(), "image/png")
 
 
-def _webp(first: Image.Image, *rest: Image.Image) -> str:
-    first.save(file := io.BytesIO(), "webp", save_all=bool(rest), append_images=rest, duration=62, quality=90)
+def _webp(fps: float, first: Image.Image, *rest: Image.Image) -> str:
+    first.save(
+        file := io.BytesIO(), "webp", save_all=bool(rest), append_images=rest, duration=round(1000 / fps), quality=90
+    )
     return data_url(file.getvalue(), "image/webp")

@@ -1,21 +1,25 @@
 """One workload's results, and what they mean for someone choosing a backend."""
 
+import math
 from dataclasses import dataclass, field
 
 from ..bench.calls import Result
 from ..patcher.execution.offers import NAMES
-from ..patcher.route import STOCK
-from ..patcher.settings import is_approximate
+from ..patcher.reasons import Reason
+from ..patcher.route import STOCK, is_sparse
+from ..patcher.verdict import methods
 from .pictures import MaskPicture
 
 CLEAR_GAIN = 1.1  # below this, a half-second timing on a desktop cannot tell a gain from noise
 _MOST_DRIFT = 1.5
 
 
+def routes(result: Result) -> list[str]:
+    return result.detail.split(", ") if result.status == "ok" else []
+
+
 def approximate(result: Result) -> bool:
-    """Whether the route that ran was quantised, sparse or cast down, as in "cpu/split/bfloat16"."""
-    parts = result.detail.replace(", ", "/").split("/") if result.status == "ok" else []
-    return result.density is not None or any(is_approximate(part) or part in ("float16", "bfloat16") for part in parts)
+    return bool(methods(routes(result)))
 
 
 @dataclass
@@ -30,6 +34,8 @@ class Section:
     notes: tuple[str, ...] = ()
     results: list[Result] = field(default_factory=list)
     finished: bool = False
+    stock_route: str = STOCK  # the route that is the very call that stock makes
+    dense_steps: int | None = None  # as typed
 
     def over_budget(self, result: Result) -> bool:
         return self.budget is not None and approximate(result) and (result.error or 0) > self.budget
@@ -40,9 +46,11 @@ class Section:
         return "choice" if result.backend in ("auto", *NAMES) and not self.over_budget(result) else "peer"
 
     def _gains(self) -> list[Result]:
-        """A row whose route was stock gained nothing, whatever its timing says."""
-        rows = [row for row in self.results if self.role(row) == "choice" and row.detail != STOCK]
-        return [row for row in rows if (row.speedup or 0) >= CLEAR_GAIN]
+        """A row on stock's own kernel gained nothing, whatever its timing says. Nor did one within stock's spread."""
+        rows = [r for r in self.results if self.role(r) == "choice" and r.detail not in (STOCK, self.stock_route)]
+        stock = (row.ms - (row.spread_ms or 0) for row in self.results if row.backend == STOCK and row.ms)
+        limit = next(stock, math.inf)
+        return [r for r in rows if (r.speedup or 0) >= CLEAR_GAIN and (r.ms or 0) + (r.spread_ms or 0) < limit]
 
     @property
     def best(self) -> Result | None:
@@ -53,25 +61,46 @@ class Section:
         return max(rows, key=lambda row: (row.speedup or 0) * (CLEAR_GAIN if row is auto else 1), default=None)
 
     @property
+    def best_precision(self) -> str:
+        """The least that allows what the best row really ran."""
+        if not (self.best and approximate(self.best)):
+            return "exact"
+        return "sparse" if any(map(is_sparse, routes(self.best))) else "fast"
+
+    @property
+    def source(self) -> str:
+        """What the best row's gain is from, where that is an approximation."""
+        if not (self.best and (used := methods(routes(self.best)))):
+            return ""
+        return Reason("gain_from" if self.best_precision == self.precision else "gain_not_sparse", methods=used)
+
+    @property
     def usage(self) -> str:
-        """The line of Python that uses the best backend."""
+        """The line of Python that repeats the best row."""
         best, arguments = self.best, ["pipe"]
         if best and best.backend != "auto":
             arguments.append(f'backend="{best.backend}"')
-        if best and approximate(best):
-            arguments.append(f'precision="{self.precision}"')
+        if self.best_precision != "exact":
+            arguments.append(f'precision="{self.best_precision}"')
             arguments += [f"error_budget={self.budget:g}"] if self.budget else []
+            arguments += [] if self.dense_steps is None else [f"fast_steps=({self.dense_steps}, None)"]
         return f"attnswitch.patch({', '.join(arguments)})"
 
     @property
     def comfyui_usage(self) -> str:
-        """The node, and its settings, that use the best backend."""
-        best = self.best
-        if best and approximate(best) and self.precision == "sparse":
-            return "the AttnSwitch Sparse node"
-        changes = [f"backend {best.backend}"] if best and best.backend != "auto" else []
-        changes += ["precision fast"] if best and approximate(best) else []
-        return "the AttnSwitch Model node" + f" with {' and '.join(changes)}" * bool(changes)
+        """The nodes, and their widgets, that repeat the best row."""
+        best, budget = self.best, [f"error_budget {self.budget:g}"] if self.budget else []
+        nodes = {"Model": [f"backend {best.backend}"] if best and best.backend != "auto" else []}
+        if self.best_precision == "sparse":
+            nodes = (nodes if nodes["Model"] else {}) | {"Sparse": [*budget, f"start_percent {self.exact_share:.3g}"]}
+        elif self.best_precision == "fast":
+            nodes["Model"] += [
+                "precision fast",
+                *budget,
+                *[f"first_fast_step {self.dense_steps}"] * bool(self.dense_steps),
+            ]
+        each = (f"the AttnSwitch {node} node" + f" with {', '.join(own)}" * bool(own) for node, own in nodes.items())
+        return ", and ".join(each)
 
     @property
     def unsteady(self) -> bool:
@@ -85,9 +114,12 @@ class Section:
 
     @property
     def speedup_over_a_run(self) -> float | None:
-        """With the first steps on the best exact route. None where that changes nothing."""
-        best = self.best
+        """With the first steps on the best route that they may take. None where that changes nothing."""
+        best, typed = self.best, self.dense_steps is not None
         if not (best and best.speedup and approximate(best) and self.exact_share):
             return None
-        exact = max((row.speedup or 1 for row in self._gains() if not approximate(row)), default=1)
+        if not typed and self.best_precision != "sparse":
+            return None
+        allowed = (row for row in self._gains() if not (approximate(row) if typed else row.density))
+        exact = max((row.speedup or 1 for row in allowed), default=1)
         return 1 / (self.exact_share / exact + (1 - self.exact_share) / best.speedup)

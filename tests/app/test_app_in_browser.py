@@ -7,6 +7,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import attnswitch
 import pytest
 import tiny_pipelines
 import torch
@@ -29,7 +30,6 @@ from attnswitch.bench.calls import Result
 from attnswitch.bench.capture import Capture
 from attnswitch.bench.generation import Job, compare
 from attnswitch.patcher.call import Call, Options
-from attnswitch.web.generate_tab import card
 from attnswitch.web.markup import render
 from attnswitch.web.sections import Section
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
@@ -182,16 +182,18 @@ def test_a_generation_compares_pictures_and_keeps_the_first_steps_exact(open_tab
     type_model(page, ddpm_folder())
     pick(page, "Compare stock with", "chunked", "downcast")
     choose(page, "Fast")
-    fill(page, {"Steps": 3, "Exact first steps": 1})
+    fill(page, {"Steps": 3, "Dense first steps": 1})
     press(page, "Generate and compare")
     expect(status(page, "generate", "done")).to_be_visible()
     rows = page.locator("#generate-results table").first.locator("tbody tr")
-    expect(rows.locator("th")).to_have_text(["stock", "auto", "chunked", "downcast"])
+    expect(rows.locator("th")).to_have_text(
+        ["stock", *(f"{name}fast at 5%" for name in ("", "chunked, ", "downcast, "))]
+    )
     expect(rows.nth(1)).to_contain_text("identical")
     assert float(re.search(r"([\d.]+) dB", rows.nth(3).inner_text())[1]) > 40
     expect(page.locator(".differences figure").nth(1)).to_contain_text("too little to see")
     expect(page.locator(".differences img").last).to_have_js_property("naturalWidth", 32)
-    expect(page.locator("#generate-results .heading").first).to_contain_text("fast within 5% from step 2")
+    expect(page.locator("#generate-results .heading").first).to_contain_text("fast from step 2")
     expect(page.locator(".report").last).to_contain_text("18 attention calls: 12 on downcast, 6 on stock")
     expect(page.locator(".report").last.locator("[data-label=Error]", has_text="%").first).to_be_visible()
     assert isinstance(Plan.load(downloaded(page, "Plan")), Plan)
@@ -240,11 +242,11 @@ def test_a_clip_can_be_paused_enlarged_compared_and_saved(open_tab, tmp_path):
     field(page, "Frame").fill("3")
     page.wait_for_timeout(200)  # three frames, were it playing
     assert [clip.evaluate(shown) for clip in page.locator(".frames").all()] == [3, 3]
-    clip = Image.open(downloaded(page, "Save auto"))
+    clip = Image.open(downloaded(page, "Save exact"))
     assert clip.size == (32, 16) and clip.n_frames == 5
 
     small = page.locator(".enlarge").first.bounding_box()
-    press(page, "Enlarge auto")
+    press(page, "Enlarge exact")
     expect(page.locator("dialog img:visible")).to_have_count(2)
     box = page.locator(".stage").bounding_box()
     assert box["width"] > 2 * small["width"]
@@ -259,25 +261,55 @@ def test_several_budgets_are_plotted_with_their_pictures_side_by_side(open_tab, 
     page = generate_tab(open_tab)
     choose(page, "Sparse")
     pick(page, "Compare stock with", "auto", "cpu")  # in place of auto, whose choice would hang on a timing
-    generate(page, tmp_path, Width=48, Height=48, **{"Error budget, %": "5, 10, 20"})
-    expect(page.locator(".tradeoff g text")).to_have_text(["5%", "10%", "20%"])
+    generate(page, tmp_path, Width=48, Height=48, **{"Error budget, %": "0.1, 0.3, 20"})
+    expect(page.locator(".tradeoff g text")).to_have_text(["0.1%", "0.3%", "20%"])
     pictures = page.locator(".pictures").first.locator("img").all()
     assert [picture.get_attribute("alt") for picture in pictures] == [
         "stock",
-        "cpu at 5%",
-        "cpu at 10%",
-        "cpu at 20%",
+        "cpu, sparse at 0.1%",
+        "cpu, sparse at 0.3%",
+        "cpu, sparse at 20%",
     ]
     assert len({picture.bounding_box()["y"] for picture in pictures}) == 1
-    expect(page.locator(".report").last).to_contain_text('precision="sparse", error_budget=0.2)')
+    assert Plan.load(downloaded(page, "Plan")).settings["precision"] == "sparse"
+    expect(page.locator(".layers-map").last).to_be_visible()
     row = page.locator(".report").last.locator("tr", has_text="cpu/sparse")
     density, error = (float(row.locator(f"[data-label={name}]").inner_text()[:-1]) for name in ("Density", "Error"))
     assert 0 < density < 100 and 0 < error <= 20
-    expect(page.locator(".none-sparse")).to_have_count(0)
 
     generate(page, tmp_path, Width=8, Height=8)
-    expect(page.locator(".none-sparse")).to_contain_text("Try a larger Width and Height")
+    expect(page.locator(".headline").last).to_contain_text("that takes 2,048 tokens or more")
     expect(page.locator(".tradeoff")).to_have_count(0)
+
+
+def test_a_lowest_psnr_is_searched_for_on_several_seeds_and_prompts(open_tab, tmp_path):
+    tiny_pipelines.wan().save_pretrained(tmp_path)
+    page = generate_tab(open_tab)
+    choose(page, "Sparse")
+    page.get_by_text("First frame, guidance and LoRAs").click()
+    job = {"Prompt": "a cat\n\na dog", "How many": 2, "Guidance scale": "1,5", "Lowest PSNR, dB": 30}
+    generate(page, tmp_path, Width=32, Height=16, Frames=5, **job)
+    expect(page.locator(".prompt")).to_have_text(["a cat", "a dog"])
+    expect(page.locator("#generate-results")).to_contain_text(re.compile("seeds 0, 1.*held 30 dB.*on seed 2", re.S))
+    expect(generate(page, tmp_path, "failed", LoRAs="absent.safetensors")).to_contain_text("There is no LoRA")
+
+
+def test_the_saved_page_opens_offline_and_its_clips_play_together(browser, tmp_path):
+    pipe, size = tiny_pipelines.wan(), {"width": 32, "height": 16, "num_frames": 9, "num_inference_steps": 2}
+
+    def make(seed):
+        return pipe("a cat", generator=torch.Generator().manual_seed(seed), **size)
+
+    saved = attnswitch.compare(pipe, make, [0.1], backend="downcast", progress=False).save(tmp_path)
+    page = browser.new_context(offline=True).new_page()
+    page.goto(saved.as_uri())
+    page.wait_for_function("[...document.querySelectorAll('video')].every((video) => video.videoWidth === 32)")
+    expect(page.locator("video")).to_have_count(5)
+    assert page.locator(".layers").first.evaluate("image => image.naturalWidth") > 800
+    page.locator("video").first.evaluate("async (video) => { await video.play(); video.pause(); }")
+    page.wait_for_function("[...document.querySelectorAll('video')].every((video) => video.paused)")
+    assert Plan.load(tmp_path / "plan.json").settings["precision"] == "exact"
+    page.context.close()
 
 
 def test_steps_count_from_one_in_the_header_and_in_the_notes(open_tab, tmp_path):
@@ -285,12 +317,12 @@ def test_steps_count_from_one_in_the_header_and_in_the_notes(open_tab, tmp_path)
     page = generate_tab(open_tab)
     choose(page, "Fast")
     pick(page, "Compare stock with", "auto", "downcast")
-    generate(page, tmp_path, **{"Error budget, %": 0.001, "Exact first steps": 1})
+    generate(page, tmp_path, **{"Error budget, %": 0.001, "Dense first steps": 1})
     expect(page.locator("#generate-results .heading").first).to_contain_text("from step 2")
     expect(page.locator(".report .remedy").first).to_contain_text("at step 2")
 
 
-def test_the_headline_says_what_auto_is_and_a_slowdown_is_not_called_noise(browser):
+def test_the_headline_says_what_auto_is(browser):
     """With figures that are given, since measured ones would differ from run to run."""
     page = browser.new_page()
     rows = [
@@ -301,18 +333,13 @@ def test_the_headline_says_what_auto_is_and_a_slowdown_is_not_called_noise(brows
     page.set_content(render("benchmark", sections=sections, sweep=None, exports=None, done=1, total=1))
     expect(page.locator(".verdict")).to_have_text("2.00× stock's speed with auto")
     expect(page.locator(".usage")).to_contain_text(re.compile(r"auto is the default.*attnswitch\.patch\(pipe\)", re.S))
-
-    stock, slow = compare(tiny_pipelines.ddpm(), Job(steps=1), ["chunked"])
-    stock.attention_share, slow.speedup = 0.01, 0.61
-    about = {"model": "m", "prompt": None, "asked": Job(), "routing": {"precision": "exact"}, "budgets": []}
-    page.set_content(render("generate", cards=[card(stock, stock), card(slow, stock)], runs=2, tradeoff=None, **about))
-    expect(page.locator(".caveat")).to_have_text("chunked, 0.61×: slower than stock.")
     page.close()
 
 
 def test_a_capture_is_benchmarked_sparse_with_its_density_and_error(open_tab, tmp_path):
     capture = Capture()
-    next(iter(compare(tiny_pipelines.ddpm(), Job(steps=1, width=48, height=48), capture=capture)))
+    compare(tiny_pipelines.ddpm(), Job(steps=1, width=48, height=48), {}, capture=capture)
+    capture.add(Call(*torch.ones(3, 1, 1, 200_000, 1), None, Options(1.0)), "huge")
     capture.save(tmp_path / "calls.safetensors")
     page = open_tab()
     choose(page, "Capture")
@@ -323,6 +350,7 @@ def test_a_capture_is_benchmarked_sparse_with_its_density_and_error(open_tab, tm
     press(page, "Run benchmark")
     expect(status(page, "benchmark", "done")).to_be_visible()
     expect(page.locator("tr", has_text="cpu/sparse").locator("[data-label=Density]")).to_contain_text("%")
+    expect(page.locator(".workload").first).to_contain_text(re.compile("too large to measure.*huge"))
     rows = json.loads(downloaded(page, "JSON").read_bytes())["results"]
     (sparse,) = (row for row in rows if row["detail"] == "cpu/sparse")
     assert 0 < sparse["density"] < 1 and 1e-5 < sparse["error"] <= sparse["error_budget"] == 0.1

@@ -9,10 +9,17 @@ import torch
 from attnswitch import InputError
 from attnswitch.bench import generation, workloads
 from attnswitch.bench.calls import Result
+from attnswitch.comparison.patched import labelled
+from attnswitch.comparison.quality import Quality
+from attnswitch.comparison.runner import compare_settings
+from attnswitch.comparison.tradeoff import Point, tradeoff_chart
+from attnswitch.comparison.trials import Sample, Trial
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.lowering import lower
-from attnswitch.web import pictures
-from attnswitch.web.charts import Point, sweep_chart, tradeoff_chart
+from attnswitch.patcher.report import Report
+from attnswitch.patcher.settings import parse
+from attnswitch.web import fields, pictures
+from attnswitch.web.charts import sweep_chart
 from attnswitch.web.exports import exports
 from attnswitch.web.generate_tab import card
 from attnswitch.web.markup import prose, render
@@ -42,11 +49,19 @@ def test_the_mask_picture_shows_causal_and_windowed_bands():
         assert torch.equal(pictures.computed(call, lower(call)), kept.bool())
 
 
+def compared(stock, other, **about):
+    """As the Generate tab shows them."""
+    result = compare_settings(
+        lambda chosen, *_: Sample(other if chosen else stock, 1.0, Report([])), labelled(["auto"], None)
+    )
+    vars(result).update(about)
+    return result, [card(trial, 16) for trial in (result.stock, *result.rows)]
+
+
 def test_the_difference_of_two_clips_is_a_clip_that_is_bright_where_they_differ():
-    stock = generation.Generation("stock", torch.zeros(2, 32, 32, 3), 1, 1, None, 0)
-    other = generation.Generation("auto", stock.frames.clone(), 1, 1, None, 0)
-    other.frames[1, :16] = 1e-4
-    clip = pictures.of_difference(other, stock)
+    stock, other = torch.zeros(2, 2, 32, 32, 3)
+    other[1, :16] = 1e-4
+    clip = compared(stock, other)[1][1].difference
     first, second, whole = (
         Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in (*clip.frames, clip.file)
     )
@@ -55,10 +70,18 @@ def test_the_difference_of_two_clips_is_a_clip_that_is_bright_where_they_differ(
 
 
 def test_a_model_name_and_a_prompt_stay_text():
-    stock = generation.Generation("stock", torch.zeros(1, 8, 8, 3), 1, 1, None, 0)
-    about = {"model": "<b>m", "prompt": "<script>p", "asked": generation.Job(), "routing": {"precision": "exact"}}
-    html = render("generate", cards=[card(stock, stock)], runs=1, budgets=[], tradeoff=None, **about)
+    result, cards = compared(*torch.zeros(2, 1, 8, 8, 3), captions=["<script>p"])
+    about = {"model": "<b>m", "asked": generation.Job(), "routing": {"precision": "exact"}}
+    html = render("generate", result=result, cards=cards[:1], tradeoff=None, **about)
     assert "&lt;b&gt;m" in html and "&lt;script&gt;p" in html and "<script>" not in html
+
+
+@pytest.mark.parametrize(
+    "typed,percents",
+    [("7,5", [7.5]), ("7,5; 2,5%", [7.5, 2.5]), ("5,10,20", [5, 10, 20]), ("2,5,8", [2, 5, 8]), ("7, 5", [7, 5])],
+)
+def test_a_decimal_comma_is_one_budget(typed, percents):
+    assert fields.budgets({"precision": "sparse", "budget": typed}) == [percent / 100 for percent in percents]
 
 
 def section(*rows, **more):
@@ -74,7 +97,7 @@ def test_the_verdict_names_no_peer_no_noise_and_nothing_over_budget():
     rows = ("auto", "cpu/split", 2, 0), ("cpu", "cpu/split", 2.1, 0), ("sage", "sage/split", 4, 0.03)
     assert section(*rows, budget=0.01).best.backend == "auto"
     assert section(*rows, budget=0.05).best.backend == "sage"
-    assert section(*rows[1:], budget=0.05, exact_share=0.25).speedup_over_a_run == pytest.approx(
+    assert section(*rows[1:], budget=0.05, exact_share=0.25, dense_steps=5).speedup_over_a_run == pytest.approx(
         20 / (5 / 2.1 + 15 / 4)
     )
 
@@ -85,10 +108,27 @@ def test_the_verdict_prefers_auto_to_another_timing_of_its_own_route_and_says_ho
     assert section(("auto", "cpu/dense", 1.02, 0), ("cpu", "cpu/dense", 1.3, 0)).best is None
     other = section(("auto", "cpu/split", 2, 0), ("sage", "sage/split", 3, 0), budget=0.05, precision="fast")
     assert other.usage == 'attnswitch.patch(pipe, backend="sage", precision="fast", error_budget=0.05)'
-    assert other.comfyui_usage == "the AttnSwitch Model node with backend sage and precision fast"
+    assert other.comfyui_usage == "the AttnSwitch Model node with backend sage, precision fast, error_budget 0.05"
     won = section(("auto", "cpu/split", 2, 0), finished=True)
     html = render("benchmark", sections=[won], sweep=None, exports={}, done=1, total=1)
     assert "<code>auto</code> is the default" in html and "<code>attnswitch.patch(pipe)</code>" in html
+
+
+def test_a_gain_is_credited_to_the_route_that_ran_and_the_usage_repeats_it():
+    asked = {"budget": 0.07, "precision": "sparse", "dense_steps": 2, "exact_share": 0.25}
+    half, sparse = (section(("auto", route, 3.17, 0.01), **asked) for route in ("cpu/dense/bfloat16", "cpu/sparse"))
+    assert half.source == "The gain is from half precision, not from sparse attention."
+    assert half.usage == 'attnswitch.patch(pipe, precision="fast", error_budget=0.07, fast_steps=(2, None))'
+    assert "Sparse" not in half.comfyui_usage and sparse.source == "The gain is from sparse attention."
+    assert sparse.comfyui_usage == "the AttnSwitch Sparse node with error_budget 0.07, start_percent 0.25"
+
+
+def test_no_gain_is_claimed_for_stocks_own_kernel_or_against_the_table():
+    assert section(("cpu", "cpu/dense", 1.38, 0), stock_route="cpu/dense").best is None
+    busy = section(("stock", "", 1, 0), ("chunked", "chunked/dense", 1.38, 0))
+    assert busy.best
+    busy.results[1].ms = 1.1
+    assert busy.best is None
 
 
 @quick
@@ -102,10 +142,10 @@ def test_backticks_become_code_and_nothing_else_becomes_markup(text):
 @given(st.lists(st.tuples(st.none() | st.floats(5, 160), st.floats(0.05, 20)), min_size=1, max_size=8))
 def test_speed_against_psnr_keeps_every_point_inside_and_in_order(figures):
     results = [
-        generation.Generation("auto", torch.zeros(1), 1, 1, None, 0, speedup, psnr, error_budget=(1 + n) / 100)
+        Trial("fast", parse(precision="fast", error_budget=(1 + n) / 100), 1, speedup, quality=Quality(psnr or 200))
         for n, (psnr, speedup) in enumerate(figures)
     ]
-    points = tradeoff_chart(results).lines["auto"]
+    points = tradeoff_chart(results).lines["fast"]
     assert [point.label for point in points] == [f"{n + 1}%" for n in range(len(figures))]
     assert all(52 <= point.x <= 400 and 10 <= point.y <= 220 for point in points)
     for (one, (psnr, speedup)), (other, theirs) in itertools.permutations(zip(points, figures, strict=True), 2):

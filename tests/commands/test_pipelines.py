@@ -1,7 +1,9 @@
 """Loading models as people have them, fitting them on a card, and giving them a size."""
 
 import http.server
+import shutil
 import threading
+from types import SimpleNamespace
 
 import accelerate
 import huggingface_hub
@@ -10,6 +12,7 @@ import tiny_pipelines
 import torch
 from attnswitch import InputError
 from attnswitch.bench.generation import Job, compare
+from attnswitch.comparison.patched import labelled
 from attnswitch.patcher.device import EXAMPLES, Device
 from attnswitch.pipelines import loading, placement
 from attnswitch.pipelines.loading import load_pipeline
@@ -26,7 +29,9 @@ SD15 = (1.6, 0.6, 0.2, 0.2)
 
 
 def stock(pipe, **job):
-    return next(iter(compare(pipe, Job(**{"steps": 1, **job}))))
+    """Its pixels, as [frames, height, width, colour], and what was said of them."""
+    result = compare(pipe, Job(**{"steps": 1, **job}), {})
+    return SimpleNamespace(frames=result.stock.clips[0, 0].pixels, notes=result.notes)
 
 
 @pytest.mark.parametrize(
@@ -63,9 +68,10 @@ def test_a_pipeline_offloaded_by_layer_is_patched_and_gives_the_same_picture(mak
     pipe = make()
     expected = stock(pipe, steps=2)
     placement.place(pipe, CPU, free=0)
-    offloaded, patched = compare(pipe, Job(steps=2), ["chunked"])
+    offloaded = compare(pipe, Job(steps=2), labelled(["chunked"], None))
+    (patched,) = offloaded.rows
     assert all(weight.is_meta for weight in pipe.unet.parameters())
-    assert torch.equal(offloaded.frames, expected.frames) and patched.psnr > 80
+    assert torch.equal(offloaded.stock.clips[0, 0].pixels, expected.frames) and patched.psnr > 80
     assert {row.backend for row in patched.report.calls} == {"chunked"}
     assert "too large for this GPU" in offloaded.notes[0] and not expected.notes
 
@@ -172,3 +178,17 @@ def test_a_size_that_cannot_be_made_is_named_with_one_that_can(make, size, words
 def test_frames_that_the_model_rounds_are_pointed_out():
     result = stock(tiny_pipelines.wan(), width=16, height=16, frames=12)
     assert result.notes == ["Frames was set to 12, and this model made 13 instead."]
+
+
+@pytest.mark.parametrize("part", ["tokenizer", "transformer"])
+def test_a_folder_that_lacks_a_part_is_told_which(tmp_path, part):
+    tiny_pipelines.wan().save_pretrained(tmp_path)
+    shutil.rmtree(tmp_path / part)
+    with pytest.raises(InputError, match=f"lacks {part}/"):
+        load_pipeline(str(tmp_path), CPU)
+
+
+def test_a_hub_that_cannot_be_reached_is_not_taken_for_a_lora(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="could not be downloaded"):
+        load_pipeline("google/never-downloaded", CPU)

@@ -1,20 +1,25 @@
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import diffusers
+import gguf
 import pytest
 import tiny_pipelines
 import torch
 from attnswitch import AttnSwitchError
 from attnswitch.bench import capture, generation
-from attnswitch.bench.generation import Generation, Job, compare
+from attnswitch.bench.generation import Job, compare
 from attnswitch.cli.main import main
+from attnswitch.comparison.patched import labelled
 from attnswitch.patcher import verdict
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.report import Report, Row
 from attnswitch.patcher.routing.planner import Planner
 from attnswitch.patcher.routing.router import Router
+from families import randomise
+from imageio_ffmpeg import read_frames
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -38,7 +43,11 @@ def test_one_budget_gives_speed_psnr_and_contrast(capsys):
     assert {"model", "device", "stock", "patched", "speedup", "psnr", "largest_difference", "report"} < set(result)
     assert Image.open("attnswitch-output/patched.png").size == (16, 12)
     text = run(capsys, arguments)
-    assert f"PSNR {result['psnr']:.1f} dB" in text and f"Contrast: {result['contrast']:.3f} of stock's" in text
+    assert (
+        f"PSNR {result['psnr']:.1f} dB" in text
+        and f"{result['contrast']:.3f}" in text
+        and "attnswitch saved" not in text
+    )
 
 
 def test_a_sparse_run_leaves_the_first_fifth_of_its_steps_alone_unless_told_otherwise(capsys):
@@ -56,11 +65,12 @@ def test_several_budgets_are_each_measured_against_one_stock_picture(capsys):
     tight, loose = json.loads(run(capsys, f"{arguments} --json"))["budgets"]
     assert (tight["error_budget"], loose["error_budget"]) == (1e-6, 0.2)
     assert (tight["psnr"] or 200) > loose["psnr"] + 20 > 60
-    assert {file.name for file in Path("attnswitch-output").iterdir()} == {
+    assert {file.name for file in Path("attnswitch-output").glob("*.png")} == {
         "stock.png", "patched-1e-06.png", "patched-0.2.png",
     }  # fmt: skip
     assert any(
-        line.startswith("0.2 ") and f"{loose['psnr']:.1f} dB" in line for line in run(capsys, arguments).split("\n")
+        line.startswith("downcast, fast at 20%") and f"{loose['psnr']:.1f} dB" in line
+        for line in run(capsys, arguments).split("\n")
     )
 
 
@@ -68,20 +78,20 @@ def test_several_budgets_are_each_measured_against_one_stock_picture(capsys):
     "options, late_step", [({"precision": "sparse"}, 9), ({"precision": "fast", "fast_steps": (6, 8)}, 7)]
 )
 def test_the_warm_up_poses_as_both_kinds_of_step_and_leaves_the_run_nothing_to_tune(options, late_step, monkeypatch):
-    stages, steps, tuned = [], defaultdict(set), set()
-    attend, chain = Router._attend, Planner.chain
+    steps, tuned, attend, chain = defaultdict(set), set(), Router._attend, Planner.chain
+    stage = []
 
-    def attend_noting_step(router, call, host, context):
-        steps[stages[-1]].add((context.step, context.steps))
-        return attend(router, call, host, context)
+    def attend_noting_step(router, signature, call, host, context):
+        stage[:] = [(router.settings.fast, "warm-up" if router.observer else "run")]
+        steps[stage[0]].add((context.step, context.steps))
+        return attend(router, signature, call, host, context)
 
     monkeypatch.setattr(Router, "_attend", attend_noting_step)
-    monkeypatch.setattr(Planner, "chain", lambda *arguments: tuned.add(stages[-1]) or chain(*arguments))
-    pipe = tiny_pipelines.ddpm()
-    list(compare(pipe, Job(steps=10), ["downcast"], progress=lambda stage, *_: stages.append(stage), **options))
-    assert steps["downcast, warming up"] == {(0, 10), (late_step, 10)}
-    assert steps["downcast"] == {(step, 10) for step in range(10)}
-    assert "downcast, warming up" in tuned and "downcast" not in tuned
+    monkeypatch.setattr(Planner, "chain", lambda *arguments: tuned.update(stage) or chain(*arguments))
+    compare(tiny_pipelines.ddpm(), Job(steps=10), labelled(["downcast"], None, **options))
+    assert steps[True, "warm-up"] == {(0, 10), (late_step, 10)}
+    assert steps[True, "run"] == {(step, 10) for step in range(10)}
+    assert tuned == {(True, "warm-up")}
 
 
 def test_attentions_share_leaves_out_compiling(monkeypatch):
@@ -97,48 +107,102 @@ def test_attentions_share_leaves_out_compiling(monkeypatch):
     monkeypatch.setattr(generation, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     pipe = tiny_pipelines.ddpm()
     pipe.unet.register_forward_hook(lambda *_: clock.insert(0, clock[0] + 18))
-    assert next(iter(compare(pipe, Job(steps=2)))).attention_share == 2 / (2 + 18)
+    assert compare(pipe, Job(steps=2), {}).attention_share == 2 / (2 + 18)
 
 
 def test_advice_is_in_the_commands_own_words(capsys, monkeypatch):
     monkeypatch.setattr(verdict, "_SPARSE_TOKENS", 1)
     monkeypatch.setattr(verdict, "_WORTH_MORE", 0)
     text = run(capsys, "--error-budget 0.1")
-    assert "`--precision sparse`" in text and "do nothing without --precision" in text
+    assert "`--precision sparse`" in text and "does nothing without --precision" in text
 
 
 def test_a_note_from_tuning_reaches_the_report(capsys):
     assert "downcast is approximate" in run(capsys, "--backend downcast")
 
 
-def test_contrast_is_the_spread_of_the_picture_over_stocks_and_nan_is_an_error():
-    pipe = tiny_pipelines.ddpm()
-    results = iter(compare(pipe, Job(steps=2), ["chunked", "cpu"]))
-    stock = next(results)
-    pipe.unet.conv_out.weight.data *= 5
-    changed = next(results)
-    assert changed.contrast == pytest.approx(changed.frames.numpy().std() / stock.frames.numpy().std(), rel=1e-4)
-    assert changed.contrast != 1
-    pipe.unet.conv_out.bias.data[0] = torch.nan
-    with pytest.raises(AttnSwitchError, match="cpu gave NaN"):
-        next(results)
+@pytest.fixture
+def wan():
+    (pipe := tiny_pipelines.wan()).save_pretrained("wan")
+    return pipe
 
 
-@pytest.mark.parametrize(
-    "backend, speedup, share, caveat",
-    [
-        ("chunked", 0.61, 0.02, "slower than stock"),
-        ("stock", 0.61, 0.02, "slower than stock, although"),
-        ("stock", 1.04, 0.5, "every call stayed on stock, so this is timing noise"),
-        ("cpu", 1.5, 0.02, "attention is only 2% of a step"),
-        ("cpu", 1.5, 0.5, ""),
-    ],
-)
-def test_only_a_gain_that_cannot_be_real_is_called_noise(backend, speedup, share, caveat):
-    report = Report([Row(backend, "none", 1, backend, [1] * 5, "float32", "cpu", "")])
-    result = Generation("auto", torch.zeros(1), 1, 1, None, share, speedup, report=report)
-    said = result.speed_caveat(result)
-    assert said.startswith(caveat) and bool(said) == bool(caveat) and (speedup > 1 or "noise" not in said)
+def video(capsys, *arguments, model="wan"):
+    size = "--width", "32", "--height", "16", "--frames", "5"
+    assert main(["run", model, "--device", "cpu", "--steps", "2", "--json", *size, *arguments]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def pixels(result):
+    return Image.open(result["stock"]["image"]).tobytes()
+
+
+def test_each_prompt_and_seed_is_run_and_gets_its_clips_on_the_page(capsys, wan):
+    result = video(capsys, "--prompt", "a <b>", "--prompt", "dog", "--seed", "3,4", "--backend", "chunked")
+    page = Path(result["page"]).read_text()
+    assert result["seeds"] == [3, 4] and page.count("<section>") == 4 and "a &lt;b&gt;" in page and "dog" in page
+    clips = re.findall(r'<video src="([^"]+)"', page)
+    assert len(clips) >= 8 and next(read_frames(f"attnswitch-output/{clips[0]}"))["fps"] == 16
+
+
+def test_an_output_that_names_a_file_is_that_file(capsys, wan):
+    video(capsys, "--output", "new/out.mp4")
+    about, *frames = read_frames("new/out.mp4")
+    assert (about["size"], len(frames)) == ((32, 16), 5)
+    assert sorted(file.name for file in Path("new").iterdir()) == ["out-stock.mp4", "out.mp4"]
+
+
+def test_guidance_a_negative_prompt_and_a_loras_strength_reach_the_model(capsys, wan):
+    weights = {
+        f"transformer.blocks.0.attn1.to_v.lora_{side}.weight": torch.ones(shape)
+        for side, shape in (("A", (2, 16)), ("B", (16, 2)))
+    }
+    save_file(weights, "my lora.safetensors")
+    options = [], ["--guidance-scale", "1"], ["--negative-prompt", "blur"], ["--lora", "my lora.safetensors"]
+    plain, *others = (pixels(video(capsys, *more)) for more in options)
+    assert len({plain, *others}) == 4 and pixels(video(capsys, "--lora", "my lora.safetensors:0")) == plain
+    save_file({f"other.{name}": weight for name, weight in weights.items()}, "other.safetensors")
+    assert main(["run", "wan", "--lora", "other.safetensors"]) == 2
+    assert "Cannot load other.safetensors as this model's LoRA" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["fp8", "gguf"])
+def test_a_transformer_from_a_file_takes_the_place_of_the_folders(capsys, wan, kind):
+    weights = {name: weight.to(torch.float8_e4m3fn) for name, weight in wan.transformer.state_dict().items()}
+    wan.transformer.load_state_dict(weights)
+    wan.save_pretrained("rounded")
+    if kind == "fp8":
+        save_file(weights, name := "file.safetensors")
+    else:
+        writer = gguf.GGUFWriter(name := "file.gguf", "wan")
+        for key, weight in weights.items():
+            writer.add_tensor(key, weight.float().numpy())
+        writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    assert (
+        pixels(video(capsys, "--transformer", name)) == pixels(video(capsys, model="rounded")) != pixels(video(capsys))
+    )
+
+
+def test_an_image_to_video_model_asks_for_its_picture_and_uses_it(capsys, wan):
+    transformer = randomise(type(wan.transformer).from_config(wan.transformer.config, in_channels=36))
+    parts = {name: wan.components[name] for name in ("tokenizer", "text_encoder", "vae", "scheduler")}
+    diffusers.WanImageToVideoPipeline(**parts, transformer=transformer).save_pretrained("i2v")
+    assert main(["run", "i2v"]) == 2 and "Give it one with --image" in capsys.readouterr().err
+    for colour in ("red", "blue"):
+        Image.new("RGB", (40, 30), colour).save(f"{colour}.jpg")
+    red, blue = (pixels(video(capsys, "--image", f"{colour}.jpg", model="i2v")) for colour in ("red", "blue"))
+    assert red != blue
+
+
+def test_a_lowest_psnr_gives_a_plan_that_repeats_the_winner(capsys):
+    job = "--width 48 --height 48 --json"
+    found = json.loads(run(capsys, f"{job} --backend cpu --min-psnr 30 --save-plan best.json"))
+    (winner,) = (row for row in found["rows"] if row["label"] == found["winner"])
+    assert winner["psnr"] >= 30 and winner["check"]["seed"] == 1
+    saved = Path("attnswitch-output/plan.json").read_text()
+    again = json.loads(run(capsys, f"{job} --plan attnswitch-output/plan.json"))
+    assert (again["psnr"] or 200) == winner["psnr"]
+    assert Path("attnswitch-output/plan.json").read_text() == saved == Path("best.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -149,6 +213,11 @@ def test_only_a_gain_that_cannot_be_real_is_called_noise(backend, speedup, share
         ("run model --precision fast --error-budget 0.1,2", "above 0 and up to 1"),
         ("run model --precision fast --error-budget .1,.2 --save-plan p", "one error budget with --save-plan"),
         ("run model --precision fast --error-budget .1,.2,.3,.4,.5,.6,.7,.8,.9", "Give up to 8"),
+        ("run model --image model/model_index.json", "is no picture"),
+        ("run model --lora absent.safetensors:0.5", "There is no LoRA at 'absent.safetensors'"),
+        ("run model --transformer huge.safetensors", "Cannot load huge.safetensors as this model's unet"),
+        ("run model --guidance-scale 3", "takes no guidance scale"),
+        ("run model --min-psnr 0", "above 0"),
         ("run model --exact-steps -1", "--exact-steps is -1"),
         ("run ~nobody-at-all/model", "There is no model at"),
         (f"run ./{LONG}", "There is no model at"),

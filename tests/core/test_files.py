@@ -7,7 +7,7 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.bench.capture import Capture
-from attnswitch.bench.generation import Generation
+from attnswitch.comparison import media
 from attnswitch.patcher import files
 
 resource = pytest.importorskip("resource")
@@ -25,7 +25,7 @@ def full_disk():
 
 def frames(count):
     pixels = torch.rand(count, 8, 8, 3, generator=torch.Generator().manual_seed(0))
-    return lambda path: Generation("stock", pixels, 1, 1, None, 0).save(path.with_suffix(""))
+    return lambda path: media.write((255 * pixels).byte(), path, 16)
 
 
 WRITERS = {

@@ -11,6 +11,8 @@ from attnswitch.patcher import settings, timing, verdict
 from attnswitch.patcher.reasons import COMMAND_LINE, Reason
 from attnswitch.patcher.report import Report, Row
 from attnswitch.patcher.routing import tally
+from exact import scene, tensors
+from fakes import Attend, keep, racing
 
 
 def row(route="stock", count=10, seconds=1.0, tokens=1024, mask="none", options="", **more):
@@ -130,3 +132,48 @@ def test_a_reason_is_worded_for_its_front_end_and_stored_as_plain_text():
     (entry,) = data["calls"]
     assert (entry["reason_code"], type(entry["reason"])) == ("no_gain", str)
     assert "--precision fast" in entry["refused"]["sage"] and "--precision fast" in data["verdict"][-1]
+
+
+def sampled(inputs, steps=2, **options):
+    """A run in which sparse attention wins any timing, and `chunked` loses it."""
+    times = racing(lambda name, probe: probe.flops * (0.3 if name == "cpu/sparse" else 9 if "chunked" in name else 1))
+    with times, attnswitch.patch(model := torch.nn.ModuleDict({"attn": Attend()}), **options) as handle:
+        for step in range(steps):
+            handle.set_step(step, steps)
+            model["attn"](*inputs)
+    return handle.report()
+
+
+EMPTY_PLAN = {"plan": attnswitch.Plan()}
+
+
+@pytest.mark.parametrize(
+    "options,words,followed",
+    [
+        ({}, 'pass precision="sparse"', {"precision": "sparse"}),
+        ({"precision": "sparse", "backend": "stock"}, "choose backend='auto'", {"backend": "auto"}),
+        ({"precision": "sparse", **EMPTY_PLAN}, "leave the plan out", {"plan": None}),
+        ({"precision": "sparse", "fast_steps": (2, None)}, "widen fast_steps", {"fast_steps": (1, None)}),
+        ({"precision": "sparse", "exact_layers": ["*"]}, "name fewer exact_layers", {"exact_layers": None}),
+        ({"precision": "sparse", "error_budget": 1e-7}, "raise error_budget", {"error_budget": 0.1}),
+    ],
+)
+def test_advice_that_leads_to_sparse_attention_does_when_it_is_followed(options, words, followed):
+    inputs = scene(1, 1, 4096, 8)
+    before, after = sampled(inputs, **options), sampled(inputs, **options | followed)
+    assert words in before.verdict[-1] and not any(row.sparse for row in before.calls)
+    assert any(row.sparse for row in after.calls) and words not in after.verdict[-1]
+
+
+@pytest.mark.parametrize(
+    "options,words",
+    [({"backend": "stock"}, "set to stock"), ({"backend": "chunked"}, "set to chunked"), (EMPTY_PLAN, "plan lacks")],
+)
+def test_a_setting_that_kept_a_faster_route_out_is_named_and_without_it_that_route_runs(options, words, slow_stock):
+    def run(**options):
+        with attnswitch.patch(model := Attend(), **options) as handle:
+            model(*tensors(1, 4, 1024, 1024, 32), keep(1024, 100))
+        return handle.report()
+
+    assert words in run(**options).verdict[-1]
+    assert run().calls[0].route == "cpu/split"

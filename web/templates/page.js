@@ -1,7 +1,5 @@
 // What the page does without the server. Results are replaced whole, so every listener is on the document.
 (() => {
-  const FRAMES_PER_SECOND = 16;
-
   const on = (type, selector, act) =>
     document.addEventListener(type, (event) => {
       const target = event.target.closest?.(selector);
@@ -24,9 +22,11 @@
   setInterval(() => {
     for (const comparison of document.querySelectorAll(".comparison.playing")) {
       const slider = comparison.querySelector(".frame");
-      showFrame(comparison, (slider.valueAsNumber + 1) % (Number(slider.max) + 1));
+      const tick = Math.floor((performance.now() * comparison.dataset.fps) / 1000);
+      if (tick !== comparison.tick) showFrame(comparison, (slider.valueAsNumber + 1) % (Number(slider.max) + 1));
+      comparison.tick = tick;
     }
-  }, 1000 / FRAMES_PER_SECOND);
+  }, 8);
 
   on("click", ".play", (_, comparison) => setPlaying(comparison, !comparison.classList.contains("playing")));
   on("input", ".frame", (slider, comparison) => {
