@@ -51,8 +51,8 @@ class Progress(NamedTuple):
         return f"Generation {self.done + 1} of {self.total}: {self.label}, seed {self.seed}{left}"
 
 
-class _LeftOut(Exception):
-    """A setting gave no picture. Its argument says why."""
+class LeftOut(Exception):
+    """A setting gave no picture, or is not worth timing. Its argument says why."""
 
 
 def check_request(seeds: Any, min_psnr: Any) -> list[int]:
@@ -96,7 +96,7 @@ class _Runner:
         except Exception as error:
             if settings is None or not is_out_of_memory(error):
                 raise
-            raise _LeftOut(Reason("no_memory")) from None
+            raise LeftOut(Reason("no_memory")) from None
         finally:
             self.walls.append(time.perf_counter() - start)
             self.expected -= 1
@@ -104,7 +104,7 @@ class _Runner:
         if all(clip.isfinite().all() for clip in clips):
             return sample._replace(output=None), clips
         if settings is not None:
-            raise _LeftOut(Reason("gave_nan"))
+            raise LeftOut(Reason("gave_nan"))
         raise InputError(
             "The model gave NaN instead of a picture, on stock attention. Its weights are damaged, or overflow in "
             "half precision. Download it again, or try another version of it."
@@ -147,7 +147,7 @@ class _Runner:
                 self.add_seed(trial, seed)
                 if stop_at_a_miss and not trial.holds(result.min_psnr or 0):
                     break
-        except _LeftOut as left_out:
+        except LeftOut as left_out:
             result.left_out[label] = left_out.args[0]
             return None
         result.add(trial)
@@ -206,7 +206,7 @@ class _Runner:
             self.reference(seed)
         try:
             psnr = min(each.psnr for each in self.measure(self.sample(trial.label, trial.settings, seed)[1], seed))
-        except _LeftOut as left_out:
+        except LeftOut as left_out:
             self.result.rows.remove(trial)
             self.result.left_out[trial.label] = left_out.args[0]
         else:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ..patcher.reasons import Wording
 from ..patcher.settings import Settings
-from .definitions import MODEL, SPARSE, WAN_WRAPPER
+from .names import MODEL, REPORT, SPARSE, WAN_WRAPPER
 
 
 def wording(nodes: Collection[str]) -> Wording:
@@ -19,6 +19,7 @@ def wording(nodes: Collection[str]) -> Wording:
         sparse, f"set precision to fast on {node}", f"raise error_budget on {node}", measure,
         auto=f"set backend to auto on {owner}", no_plan=f"clear the plan box on {owner}",
         steps=f"lower start_percent on {node}", layers=f"name fewer exact_layers on {node}", tell_step="",
+        save_plan=f"save_plan on {REPORT}",
     )  # fmt: skip
 
 

@@ -1,7 +1,9 @@
 """ComfyUI's attention functions as a host: their arguments become a Call, and the result takes their layout."""
 
 import contextlib
+import enum
 import importlib
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,32 +11,46 @@ import torch
 from comfy.ldm.modules.attention import get_attn_precision
 from torch import Tensor
 
-from ..patcher import ops, torch_private
+from ..patcher import torch_private
 from ..patcher.call import Call, Options, from_sdpa, stored
 from ..patcher.context import Context, Host
 from ..patcher.errors import InputError
+from ..patcher.execution.pieces import new_output
 from ..patcher.execution.stock import sdpa_kernel
 from ..patcher.hosts import sdpa
+from ..patcher.reasons import Reason
 from ..patcher.routing.router import Router
 
 Attention = Callable[..., Tensor]
 HOOK = "optimized_attention_override"
 
 _EXACT = tuple(f"attention_{name}" for name in ("pytorch", "basic", "split", "sub_quad", "xformers", "flash"))
-# These stand for stock's result while stock has yet to run. For the second, the router may have started a clock.
-_STOCK_WON, _STOCK_ROUTED = torch.empty(0), torch.empty(0)
+_LARGE_BYTES, _PIECES = 2**26, 8  # of q
+
+
+class Kind(enum.Enum):
+    EXACT = enum.auto()
+    QUANTISED = enum.auto()  # each result is checked
+    SPARSE = enum.auto()  # the user's choice of picture, which `auto` keeps
+
+
+def kind_of(name: str) -> Kind | None:
+    """What an attention function computes. Its name is all that ComfyUI knows of it; None if that does not tell."""
+    words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    if words & {"sol", "sparse", "sparge", "radial"}:
+        return Kind.SPARSE
+    if any(word.startswith(("sage", "quanti", "int8", "fp8", "fp4")) for word in words):
+        return Kind.QUANTISED
+    return Kind.EXACT if name in _EXACT else None
 
 
 class Stock(NamedTuple):
     """What ComfyUI would have run for a call."""
 
     name: str
+    kind: Kind
     function: Attention  # on tensors
     consuming: Attention | None = None  # on containers of q, k and v, which it frees before its kernel runs
-
-    @property
-    def is_sparse(self) -> bool:
-        return not {"sol", "sparse"}.isdisjoint(self.name.split("_"))
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         return (self.consuming if self.consuming and has_containers(args) else self.function)(*args, **kwargs)
@@ -120,29 +136,25 @@ def _cast(call: Call, dtype: torch.dtype) -> Call:
     return Call(call.q.to(dtype), call.k.to(dtype), call.v.to(dtype), mask, call.options, exact_only=call.exact_only)
 
 
-def attend_in_graph(stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Under torch.compile. There stock means torch's SDPA, which must not replace a quantised or sparse kernel."""
-    given = Arguments(*peeked(args), **kwargs)
-    if given.exact_only or stock.name not in _EXACT:
-        return stock.run(args, kwargs)
-    return given.laid_out(sdpa.in_graph(ops.CURRENT, *given.as_sdpa(), scale=given.scale, enable_gqa=given.gqa))
+def _by_heads(run: Callable[[Call], Tensor], call: Call) -> Tensor:
+    """A quantised copy of a few heads takes less memory than ComfyUI saves by freeing q, k and v early."""
+    heads, out = call.q.shape[1], new_output(call.q, call.v.shape[3], True)
+    step = call.head_step(max(1, heads // _PIECES))
+    for first in range(0, heads, step):
+        out[:, first : first + step] = run(call.part(slice(None), slice(first, first + step)))
+    return out
 
 
 def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """What `stock` means for these arguments, by the router's choice of route."""
-    if not has_containers(args):
-        return _route(router, context, stock, Arguments(*args, **kwargs), lambda: stock.function(*args, **kwargs))
-    # Stock can free q, k and v only once the router has let go of them.
-    out = _route(router, context, stock, Arguments(*peeked(args), **kwargs), lambda: _STOCK_WON)
-    if out is _STOCK_WON:
-        out = stock.run(args, kwargs)
-    elif out is _STOCK_ROUTED:
-        out = stock.run(args, kwargs)
-        router.extend_timing()
-    else:
-        for container in args[:3]:
-            container.take()
-    return out
+    if stock.kind is Kind.SPARSE and not router.settings.backends:
+        # Tuning runs on slices, on which such a kernel would turn dense and seem slow.
+        with contextlib.suppress(InputError):
+            router.count_stock(Arguments(*peeked(args), **kwargs).call(), context, Reason("own_sparse"))
+        return stock.run(args, kwargs)
+    if has_containers(args):  # a result that fails its check is redone from q, k and v, so stock must not free them
+        args = (*(container.take() for container in args[:3]), *args[3:])
+    return _route(router, context, stock, Arguments(*args, **kwargs), lambda: stock.function(*args, **kwargs))
 
 
 def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_called: Callable[[], Tensor]) -> Tensor:
@@ -163,10 +175,6 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
     except InputError as error:  # the model gets ComfyUI's own answer, or its own error
         router.note(f"Some calls stayed on stock, uncounted. {error}")
         return as_called()
-    if stock.is_sparse and not router.settings.backends:
-        # Races are run on slices, on which such a kernel would turn dense and seem slow.
-        router.count_stock(call, context, "the model's own sparse attention is kept")
-        return as_called()
     seen: list[Any] = []
     dtype = call.q.dtype
     upcast = given.wants_float32 and dtype.itemsize < 4
@@ -179,10 +187,13 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
         )  # fmt: skip
 
     def original() -> Tensor:
-        return out if (out := as_called()) is _STOCK_WON else given.heads_first(out)
+        if stock.consuming and stock.kind is Kind.QUANTISED and q.numel() * q.element_size() >= _LARGE_BYTES:
+            return _by_heads(run, call)
+        return given.heads_first(as_called())
 
-    host = _host(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)._replace(original=original)
+    host = _host(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)
+    host = host._replace(original=original, exact=stock.kind is Kind.EXACT)
     with outside_recording():
         out = router.attend(_cast(call, torch.float32) if upcast else call, host, context._replace(signatures=seen))
     router.link(key, seen)
-    return _STOCK_ROUTED if out is _STOCK_WON else given.laid_out(out.to(dtype) if upcast else out)
+    return given.laid_out(out.to(dtype) if upcast else out)

@@ -1,10 +1,14 @@
-"""The benchmark's results as a ComfyUI IMAGE."""
+"""The benchmark's results, and a report's heat map, as ComfyUI IMAGEs."""
+
+import importlib
 
 import numpy
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from ..comparison.heat_map import heat_map
+from ..patcher.report import Report
 from .benchmark import Outcome, difference, megabytes
 
 _WIDTH, _TOP, _ROW, _MARGIN = 1280, 124, 46, 28
@@ -37,4 +41,17 @@ def draw(outcome: Outcome) -> Tensor:
     for row, result in enumerate(results):
         write(_MARGIN, _TOP + row * _ROW, result.name)
         write(_DIFFERENCES, _TOP + row * _ROW, difference(result))
+    return _as_image(image)
+
+
+def layers(report: Report | None, budget: float | None) -> Tensor:
+    return _as_image(heat_map(report.layers if report else [], budget))
+
+
+def preview(image: Tensor) -> list[dict[str, str]]:
+    """Saves it for the page as Preview Image does."""
+    return importlib.import_module("nodes").PreviewImage().save_images(image, "attnswitch")["ui"]["images"]
+
+
+def _as_image(image: Image.Image) -> Tensor:
     return torch.from_numpy(numpy.array(image))[None] / 255

@@ -1,12 +1,11 @@
 """What ComfyUI shows of each node: inputs, outputs and tooltips."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
+
+from .names import BENCHMARK, MODEL, REPORT, SPARSE, VAE, WAN_WRAPPER
 
 CATEGORY = "attnswitch"
 OLDEST_COMFYUI = "0.3.60"
-MODEL, SPARSE, WAN_WRAPPER = "AttnSwitch Model", "AttnSwitch Sparse", "AttnSwitch WanVideoWrapper"
 _BUDGET = (
     "the most error that one attention call may have. 0.05 means 5%. Lower is safer and closer to your "
     "picture; higher can be faster. A layer that is over it runs exactly."
@@ -74,86 +73,58 @@ def _require_hook() -> None:
         )
 
 
-@contextlib.contextmanager
-def _naming(node: str, widget: str) -> Iterator[None]:
-    """Rewords the library's errors for someone who has nodes, not Python."""
-    from ..patcher.errors import InputError
-
-    try:
-        yield
-    except InputError as error:
-        text, remedy, _ = str(error).partition("Save a new one with")
-        remedy = remedy and "Save a new one with save_plan on AttnSwitch Report."
-        raise InputError(f"{node}, {widget}: {text}{remedy}") from None
-
-
-def _settings(
-    node: str, device: Any, backend: str = "auto", precision: str = "exact", plan: str = "", strict: bool = False,
-    error_budget: float | None = None, first_fast_step: int = 0, share: tuple[float, float] | None = None,
-) -> Any:  # fmt: skip
-    """Checks the widgets, and tests any new kernels now, while the card is still empty."""
-    from ..patcher import settings
-    from ..patcher.checks import proof
-    from . import plans
-
-    given: dict[str, Any] = {"precision": precision, "strict": strict, "sparse_share": share}
-    for widget, name, value in (
-        ("backend", "backend", backend),
-        ("error_budget", "error_budget", error_budget),
-        ("first_fast_step", "fast_steps", (first_fast_step, None) if first_fast_step else None),
-        ("plan", "plan", plan),
-    ):
-        with _naming(node, widget):
-            given[name] = plans.find(plan) if name == "plan" else value
-            chosen = settings.parse(**given)
-    if device.type == "cuda" and backend != "stock":
-        proof.prepare(device, approximate=chosen.fast)  # it says so on the console
-    return chosen
+def _steering() -> dict[str, Any]:
+    layers = (
+        "Layers that always get exact attention, without Sage too: names or patterns with commas between them, such "
+        "as blocks.0.*, blocks.39.*. The heat map on AttnSwitch Report shows the names."
+    )
+    tokens = (
+        "Tokens that sparse attention leaves dense, such as a first frame: ranges with commas between them. "
+        "0:1560 is the first 1560, and -256: is the last 256."
+    )
+    last = (
+        "This many last steps are dense, on an exact kernel or on the Sage that you had already. "
+        "Try 1 if a 4-step LoRA leaves grain."
+    )
+    return {
+        "exact_layers": _advanced("STRING", "", layers),
+        "exact_tokens": _advanced("STRING", "", tokens),
+        "exact_last_steps": _advanced("INT", 0, last, min=0, max=10000),
+    }
 
 
 def _share_inputs() -> dict[str, Any]:
     def share(default: float, tooltip: str) -> tuple[Any, ...]:
-        return "FLOAT", {"default": default, "min": 0.0, "max": 1.0, "step": 0.01, "tooltip": tooltip}
+        return "FLOAT", {"default": default, "min": 0.0, "max": 1.0, "step": 0.005, "round": 0.001, "tooltip": tooltip}
 
     return {
         "start_percent": share(
             0.2,
-            "Sparse attention starts after this share of the steps. 0.2 means 20%. The first steps set the "
-            "composition, so later is safer. A pair of samplers counts as one run.",
+            "Steps before this point stay dense. 0.2 is 20% of the way from noise to picture, as on ComfyUI's own "
+            "nodes. The first steps set the composition, so later is safer. A pair of samplers counts as one run.",
         ),
-        "end_percent": share(1.0, "Sparse attention stops at this share of the steps. 1.0 is the end."),
+        "end_percent": share(1.0, "Steps after this point stay dense. 1.0 is the end."),
     }
-
-
-def _share(node: str, start: float, end: float) -> tuple[float, float]:
-    from ..patcher.errors import InputError
-
-    if not 0 <= start <= end <= 1:
-        raise InputError(
-            f"{node}, start_percent: it is {start:g}, and end_percent is {end:g}. "
-            "Keep both between 0 and 1, with start_percent no higher than end_percent."
-        )
-    return start, end
 
 
 def _sparse_budget() -> tuple[Any, ...]:
     from ..patcher.settings import DEFAULT_SPARSE_BUDGET
 
     tooltip = f"This can change the picture. It is {_BUDGET.replace('0.05 means 5%', '0.10 means 10%')}"
-    limits = {"min": 0.0001, "max": 1.0, "step": 0.01, "round": 0.0001}
+    limits = {"min": 0.0001, "max": 1.0, "step": 0.005, "round": 0.0001}
     return "FLOAT", {"default": DEFAULT_SPARSE_BUDGET, "tooltip": tooltip, **limits}
 
 
-def _patched(model: Any, node: str, widgets: dict[str, Any]) -> Any:
+def _patched(model: Any, node: str, inputs: dict[str, Any]) -> Any:
     """A clone with one patch, made from this node's widgets and those of the other kind of node before it."""
     _require_hook()
+    from . import widgets
     from .model import ModelPatch, patch_of, with_wrappers
 
     earlier = patch_of(model)
-    by_node = {**(earlier.widgets if earlier else {}), node: widgets}
-    owner = MODEL if MODEL in by_node else node
-    chosen = _settings(owner, model.load_device, **by_node.get(MODEL, {}) | by_node.get(SPARSE, {}))
-    return with_wrappers(model, ModelPatch(chosen, owner, by_node).wrappers())
+    by_node = {**(earlier.widgets if earlier else {}), node: inputs}
+    chosen = widgets.settings_of(by_node, model.load_device, model.model.diffusion_model)
+    return with_wrappers(model, ModelPatch(chosen, MODEL if MODEL in by_node else node, by_node).wrappers())
 
 
 class _Switch:
@@ -191,8 +162,12 @@ class AttnSwitchModel(_Switch):
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
         inputs = cls._inputs(model=("MODEL", {"tooltip": "Any diffusion model, before or after LoRAs."}))
-        tooltip = "With precision fast: the sampler's steps before this one stay exact. The first step is 0."
+        tooltip = (
+            "With precision fast: the sampler's steps before this one run on an exact kernel, or on the Sage that you "
+            "had already. The first step is 0."
+        )
         inputs["optional"]["first_fast_step"] = _advanced("INT", 0, tooltip, min=0, max=10000)
+        inputs["optional"] |= _steering()
         return inputs
 
     def patch(self, model: Any, **options: Any) -> tuple[Any]:
@@ -212,13 +187,14 @@ class AttnSwitchSparse:
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
         model = ("MODEL", {"tooltip": "Any diffusion model, with or without AttnSwitch Model."})
-        return {"required": {"model": model, "error_budget": _sparse_budget(), **_share_inputs()}}
+        return {
+            "required": {"model": model, "error_budget": _sparse_budget(), **_share_inputs()},
+            "optional": _steering(),
+        }
 
-    def patch(
-        self, model: Any, error_budget: float | None = None, start_percent: float = 0.2, end_percent: float = 1.0
-    ) -> tuple[Any]:
-        share = _share(SPARSE, start_percent, end_percent)
-        return (_patched(model, SPARSE, {"precision": "sparse", "error_budget": error_budget, "share": share}),)
+    def patch(self, model: Any, start_percent: float = 0.2, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
+        share = {"start_percent": start_percent, "end_percent": end_percent}
+        return (_patched(model, SPARSE, {"precision": "sparse", "error_budget": None, **share, **options}),)
 
 
 class AttnSwitchWanVideoWrapper(_Switch):
@@ -229,16 +205,20 @@ class AttnSwitchWanVideoWrapper(_Switch):
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
-        model = ("WANVIDEOMODEL", {"tooltip": "From WanVideo Model Loader, with attention_mode sdpa or comfy."})
+        model = ("WANVIDEOMODEL", {"tooltip": "From WanVideo Model Loader, with attention_mode sageattn or sdpa."})
         choices = {"backend": _backend(), "precision": _precision(), "error_budget": _sparse_budget()}
-        return {"required": {"model": model, **choices, **_share_inputs()}, "optional": {"plan": _plan()}}
+        return {
+            "required": {"model": model, **choices, **_share_inputs()},
+            "optional": {"plan": _plan(), **_steering()},
+        }
 
     def patch(self, model: Any, start_percent: float = 0.2, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
         _require_hook()
+        from . import widgets
         from .wan_wrapper import patch_model
 
-        share = _share(WAN_WRAPPER, start_percent, end_percent)
-        return (patch_model(model, _settings(WAN_WRAPPER, model.load_device, share=share, **options)),)
+        by_node = {WAN_WRAPPER: {"start_percent": start_percent, "end_percent": end_percent, **options}}
+        return (patch_model(model, widgets.settings_of(by_node, model.load_device, model.model.diffusion_model)),)
 
 
 class AttnSwitchVAE(_Switch):
@@ -252,11 +232,12 @@ class AttnSwitchVAE(_Switch):
 
     def patch(self, vae: Any, **options: Any) -> tuple[Any]:
         _require_hook()
+        from . import widgets
         from .vae import patch_vae
 
         if options.get("plan") and options.get("backend", "auto") == "auto":
             options["backend"] = ["auto"]  # in a list, it does not stand for the backend of the plan's model
-        return (patch_vae(vae, _settings("AttnSwitch VAE", vae.device, **options)),)
+        return (patch_vae(vae, widgets.settings_of({VAE: options}, vae.device)),)
 
 
 class AttnSwitchReport:
@@ -264,9 +245,9 @@ class AttnSwitchReport:
     CATEGORY = CATEGORY
     FUNCTION = "report"
     OUTPUT_NODE = True
-    RETURN_TYPES = ("LATENT", "STRING")
-    RETURN_NAMES = ("latent", "report")
-    OUTPUT_TOOLTIPS = ("The same latent, unchanged.", "The report as text.")
+    RETURN_TYPES = ("LATENT", "STRING", "IMAGE")
+    RETURN_NAMES = ("latent", "report", "heat_map")
+    OUTPUT_TOOLTIPS = ("The same latent, unchanged.", "The report as text.", "What ran in each layer and step.")
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
@@ -287,18 +268,20 @@ class AttnSwitchReport:
 
     def report(self, model: Any, latent: dict[str, Any], save_plan: bool = False) -> dict[str, Any]:
         _require_hook()
-        from . import plans
+        from . import chart, plans, widgets
         from .model import patch_of
 
+        report = budget = None
         if (patch := patch_of(model)) is None:
             text = (
                 "This model is not patched, so it ran on ComfyUI's own attention.\n"
                 "Either the AttnSwitch node before it is bypassed, or this node's model does not come from it."
             )
         else:
-            text = patch.report_on(latent["samples"])
+            text, report = patch.report_on(latent["samples"])
+            budget = patch.router.settings.error_budget if patch.router.settings.fast else None
             if save_plan:
-                with _naming("AttnSwitch Report", "save_plan"):
+                with widgets.naming(REPORT, "save_plan"):
                     name = plans.save(patch.router.plan)
                 holder = MODEL if patch.node == SPARSE else patch.node
                 text += (
@@ -306,11 +289,13 @@ class AttnSwitchReport:
                     f"\nTo use it, put its name in plan on {holder}, and leave the other settings as they are."
                     f"\nThe plan is saved in the output folder as {name}"
                 )
-        return {"ui": {"text": [text]}, "result": (latent, text)}
+        image = chart.layers(report, budget)
+        shown = chart.preview(image) if report and report.layers else []
+        return {"ui": {"text": [text], "heat_map": shown}, "result": (latent, text, image)}
 
 
 class AttnSwitchBenchmark:
-    DESCRIPTION = "Runs a few real steps on each backend, and compares time, memory and result with stock."
+    DESCRIPTION = "Runs a few real steps on your nodes and on each backend, and compares them with stock."
     CATEGORY = CATEGORY
     FUNCTION = "benchmark"
     OUTPUT_NODE = True
@@ -320,11 +305,14 @@ class AttnSwitchBenchmark:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
-        steps = "Timed steps on each backend. Two more steps on each warm it up and measure its memory."
+        steps = "Timed steps on each setting: give your sampler's number. Two more warm it up and measure its memory."
         cfg = "As on your sampler. At 1 the negative prompt is skipped, which halves the work."
         return {
             "required": {
-                "model": ("MODEL", {"tooltip": "The model as your sampler gets it, patched or not."}),
+                "model": (
+                    "MODEL",
+                    {"tooltip": "The model as your sampler gets it. AttnSwitch nodes before it get a row."},
+                ),
                 "positive": ("CONDITIONING", {"tooltip": "Your sampler's positive conditioning."}),
                 "negative": ("CONDITIONING", {"tooltip": "Your sampler's negative conditioning."}),
                 "latent": ("LATENT", {"tooltip": "Your sampler's input latent. Its size decides the results."}),
@@ -346,8 +334,8 @@ class AttnSwitchBenchmark:
 
     def benchmark(self, **inputs: Any) -> dict[str, Any]:
         _require_hook()
-        from . import benchmark, chart
+        from . import benchmark, chart, widgets
 
-        with _naming("AttnSwitch Benchmark", "backends"):
+        with widgets.naming(BENCHMARK, "backends"):
             outcome = benchmark.run(**inputs)
         return {"ui": {"text": [str(outcome)]}, "result": (str(outcome), chart.draw(outcome))}

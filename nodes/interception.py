@@ -1,25 +1,31 @@
-"""Hands every call of ComfyUI's attention functions to a handler, for the length of a patched model's forward pass.
+"""Hands calls of attention functions to a handler, for the length of a patched model's forward pass.
 
+There is one mechanism: each slot that holds an attention function gets a routed one, and later its own back.
 ComfyUI wraps each attention function, and the wrapper picks what runs: another node's override, the checkpoint's
 choice for the layer, or the function itself. ComfyUI's own hook is the first of these, so it would switch off the
-second, and it is reached only by callers that pass their options on. So the function *inside* each wrapper is
-exchanged instead. That works whoever holds the wrapper, and leaves ComfyUI's choice as the stock to beat.
+second, and it is reached only by callers that pass their options on. So the slots are those *inside* each wrapper.
 """
 
 import contextlib
-import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from comfy.ldm.modules import attention as core
 from torch import Tensor
 
-from .attention import Attention, Stock, attend_in_graph
+from . import graphs
+from .attention import Attention, Kind, Stock, kind_of
 
-Handler = Callable[[Stock, tuple[Any, ...], dict[str, Any]], Tensor]
+Handler = Callable[[Stock, tuple[Any, ...], dict[str, Any], str], Tensor]
+
+
+class Slot(NamedTuple):
+    holder: Any
+    name: str
+    replacement: Callable[..., Any]
 
 
 class _Thread(threading.local):
@@ -30,12 +36,8 @@ _thread = _Thread()
 _lock = threading.Lock()
 _users = 0
 _undo = contextlib.ExitStack()
+_routed: dict[Attention, Attention] = {}  # by original, since a new function would be compiled anew
 _WRAPPER_CODE = core.wrap_attn(lambda: None).__code__
-
-
-def is_wrapper(function: Any) -> bool:
-    """Whether this was declared to ComfyUI as an attention function."""
-    return isinstance(function, FunctionType) and function.__code__ is _WRAPPER_CODE
 
 
 def is_handling() -> bool:
@@ -53,43 +55,77 @@ def unhandled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         _thread.handler = handler
 
 
-@functools.cache  # a new function would be compiled anew
-def _routed(stock: Stock, original: Attention) -> Attention:
-    def routed(*args: Any, **kwargs: Any) -> Tensor:
-        if torch.compiler.is_compiling():
-            return attend_in_graph(stock, args, kwargs)
+def routed(stock: Stock, original: Attention) -> Attention:
+    """What takes the place of stock's function, or of its form for containers."""
+    if original in _routed:
+        return _routed[original]
+
+    def eagerly(args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Tensor:
         if (handler := _thread.handler) is None:
-            return original(*args, **kwargs)
-        return unhandled(handler, stock, args, kwargs)
+            return stock.run(args, kwargs)
+        return unhandled(handler, stock, args, kwargs, path)
 
-    routed.__name__ = stock.name  # other nodes' overrides are given this function, and some look at its name
-    return routed
+    body, fits_op = graphs.register(stock.name, eagerly), stock.kind is not Kind.SPARSE
+
+    def function(*args: Any, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return eagerly(args, kwargs)
+        return graphs.attend(body, args, kwargs) if fits_op else original(*args, **kwargs)
+
+    function.__name__ = stock.name  # other nodes' overrides are given this function, and some look at its name
+    return _routed.setdefault(original, function)
 
 
-def _exchange(wrapper: Any) -> None:
+def routed_form(function: Attention) -> Attention:
+    return _routed.get(function, function)
+
+
+def _slots_of(wrapper: Any, maker: str = "") -> Iterator[Slot]:
     function, consuming = wrapper.__wrapped__, getattr(wrapper, "container_function", None)
-    stock = Stock(getattr(function, "__name__", "attention"), function, consuming)
-    for cell in wrapper.__closure__:
-        if cell.cell_contents is function:
-            _undo.callback(setattr, cell, "cell_contents", function)
-            cell.cell_contents = _routed(stock, function)
+    name = getattr(function, "__name__", "")
+    if function in _routed.values() or (kind := kind_of(name)) is None:
+        return
+    stock = Stock(f"{name} from {maker}" if maker else name, kind, function, consuming)
+    yield Slot(wrapper, "__wrapped__", replacement := routed(stock, function))
+    yield from (Slot(c, "cell_contents", replacement) for c in wrapper.__closure__ if c.cell_contents is function)
     if consuming is not None:
-        _undo.callback(setattr, wrapper, "container_function", consuming)
-        wrapper.container_function = _routed(stock, consuming)
+        yield Slot(wrapper, "container_function", routed(stock, consuming))
+
+
+def _is_wrapper(function: Any) -> bool:
+    return isinstance(function, FunctionType) and function.__code__ is _WRAPPER_CODE
+
+
+def core_slots() -> Iterator[Slot]:
+    for wrapper in set(filter(_is_wrapper, [*vars(core).values(), *core.REGISTERED_ATTENTION_FUNCTIONS.values()])):
+        yield from _slots_of(wrapper)
+
+
+def override_slots(override: Any, depth: int = 4) -> Iterator[Slot]:
+    """Of the attention functions that an override has declared to ComfyUI, or that those before it have."""
+    if not (isinstance(override, FunctionType) and depth):
+        return
+    for cell in override.__closure__ or ():
+        if cell == type(cell)():  # an unset cell cannot be read
+            continue
+        if _is_wrapper(cell.cell_contents):
+            yield from _slots_of(cell.cell_contents, override.__qualname__.partition(".<locals>")[0])
+        else:
+            yield from override_slots(cell.cell_contents, depth - 1)
 
 
 @contextlib.contextmanager
-def handled_by(handler: Handler) -> Iterator[None]:
-    """This thread's attention calls go to the handler. ComfyUI is left as it was when the last thread is done."""
+def handled_by(handler: Handler, more: Iterable[Slot] = ()) -> Iterator[None]:
+    """This thread's attention calls go to the handler. Each slot is restored when the last thread is done."""
     global _users
     outer, _thread.handler = _thread.handler, handler
     try:
         with _lock:
             _users += 1
-            if _users == 1:
-                known = [*vars(core).values(), *core.REGISTERED_ATTENTION_FUNCTIONS.values()]
-                for wrapper in set(filter(is_wrapper, known)):
-                    _exchange(wrapper)
+            for slots in (core_slots() if _users == 1 else (), more):
+                for holder, name, replacement in slots:
+                    _undo.callback(setattr, holder, name, getattr(holder, name))
+                    setattr(holder, name, replacement)
         yield
     finally:
         _thread.handler = outer

@@ -9,91 +9,96 @@ from comfy.ldm.modules import attention as core
 from torch import Tensor
 
 from ..patcher import torch_private
-from ..patcher.context import Context
+from ..patcher.context import Context, TokenRanges
 from ..patcher.errors import InputError
 from ..patcher.hosts import sdpa
-from . import interception
-from .attention import Attention, Stock, attend, attend_in_graph, outside_recording
-from .overrides import Override
+from ..patcher.reasons import Reason
+from . import interception, watching
+from .attention import HOOK, Arguments, Attention, Kind, Stock, attend, kind_of, outside_recording, peeked
+from .layers import Layers
 from .runs import Run
-
-_BLOCK_KEYS = ("block_type", "block", "block_index")
-
-
-@functools.lru_cache(maxsize=4096)
-def _layer_name(block: tuple[Any, ...], place: int) -> str:
-    kind, stage, index = block
-    words = [*(stage if isinstance(stage, tuple) else [stage]), kind, None if index is None else f"block {index}"]
-    return " ".join([*(str(word) for word in words if word is not None), f"attention {place}"])
 
 
 class Pass:
-    def __init__(self, run: Run, component: str, branch: Hashable = None) -> None:
-        self.run, self.router, self.component, self.branch = run, run.router, component, branch
-        self._places: dict[tuple[Any, ...], int] = {}
+    def __init__(self, run: Run, component: str, branch: Hashable = None, layout: Any = None) -> None:
+        """`layout` is MiniMax H3's: the places of text, references, audio and video among the tokens."""
+        self.run, self.router, self.component, self.branch, self._layout = run, run.router, component, branch, layout
+        self._layers = Layers(run.module_names, component)
         self._default = getattr(core.optimized_attention, "__name__", "")
 
-    def _context(self, component: str, options: dict[str, Any] | None) -> Context:
+    def _context(self, component: str, path: str = "", exact_tokens: TokenRanges = ()) -> Context:
         self.run.routed += 1
-        layer = self._layer(options or {}) if self.router.settings.fast else ""  # only the error budget needs it
-        return self.router.context(component, layer, self.branch)
+        layer = self._layers.current(path)
+        return self.router.context(component, layer, self.branch, exact_tokens=exact_tokens, compiled=self.run.compiled)
 
-    def _layer(self, options: dict[str, Any]) -> str:
-        """The block, where the model tells it, and the call's place there: the same at every step."""
-        block = tuple(map(options.get, _BLOCK_KEYS))
-        place = self._places[block] = self._places.get(block, 0) + 1
-        name = _layer_name(block, place)
-        return name if self.component == "model" else f"{self.component} {name}"
+    def _besides_video(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TokenRanges:
+        layout = (kwargs.get("transformer_options") or {}).get("minimax_h3_layout", self._layout)
+        if layout is None or Arguments(*peeked(args), **kwargs).q.shape[-2] != layout.seq_len:
+            return ()
+        return tuple((start, stop) for start, stop, kind in layout.segments if kind != "video" and start < stop)
 
-    def route(self, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        """A call of one of ComfyUI's attention functions."""
+    def route(self, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Tensor:
+        """A call of an attention function."""
         component = self.component
-        self.run.other_sparse |= stock.is_sparse and not self.router.settings.backends
+        self.run.other_sparse |= stock.kind is Kind.SPARSE and not self.router.settings.backends
         if stock.name != self._default:
             kernel = stock.name.partition(" ")[0].removeprefix("attention_")
             component = f"{component} ({kernel})"
-            self.router.note(f"In rows marked ({kernel}), stock is the choice of the model, a LoRA or another node.")
-        return attend(self.router, self._context(component, kwargs.get("transformer_options")), stock, args, kwargs)
+            self.router.note(Reason("own_stock", kernel=kernel))
+        exact_tokens = self._besides_video(args, kwargs) if self.router.settings.sparse else ()
+        return attend(self.router, self._context(component, path, exact_tokens), stock, args, kwargs)
 
     def route_sdpa(self, *args: Any, **kwargs: Any) -> Tensor:
         """A call of torch's own attention."""
         self.run.calls_torch = True
         try:
             with outside_recording():
-                return sdpa.route(self.router, self._context(self.component, None), *args, **kwargs)
+                return sdpa.route(self.router, self._context(self.component), *args, **kwargs)
         except InputError:  # the model gets torch's own answer, or torch's own error
             return torch_private.sdpa(*args, **kwargs)
 
-    def beside(self, other: Override) -> Callable[..., Tensor]:
-        """An override in place of another node's. A choice of kernel becomes stock, and any other keeps its say."""
+    def beside_others(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options, with other nodes' override and block replacements watched for calls that they keep."""
+        if torch.is_grad_enabled():
+            return options | {HOOK: self._for_training(options.get(HOOK))}
+        options, replaced = dict(options), options.get("patches_replace", {})
+        if (other := options.get(HOOK)) is not None:
+            options[HOOK] = self._watched(other, other)
+            if hasattr(other, "container_function"):
+                consuming = interception.routed_form(other.container_function)
+                options[HOOK].container_function = self._watched(other, consuming)
+        if blocks := replaced.get("dit"):
+            watched = {key: functools.partial(self._block, patch) for key, patch in blocks.items()}
+            options["patches_replace"] = replaced | {"dit": watched}
+        return options
 
-        def through(theirs: Attention, *args: Any, **kwargs: Any) -> Tensor:
+    def _watched(self, owner: Any, function: Callable[..., Any]) -> Any:
+        """A function that should lead to an attention call. If it leads to none, `owner` has kept that call."""
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or not interception.is_handling():
-                return theirs(*args, **kwargs)
-            if other.stock is not None and other.is_plain(args, kwargs):
-                return interception.unhandled(self.route, other.stock, args, kwargs)
+                return function(*args, **kwargs)
             before = self.run.routed
-            out = theirs(*args, **kwargs)
+            out = function(*args, **kwargs)
             if self.run.routed == before:
-                self.run.miss(other.label, "this node's attention is not plain attention, so its calls stay with it")
-                self.run.other_sparse |= "sparse" in other.label.lower()
+                self.run.keep_with(label := watching.label_of(owner))
+                self.run.other_sparse |= kind_of(label) is Kind.SPARSE
             return out
 
-        def override(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-            return through(functools.partial(other.function, function), *args, **kwargs)
+        return watched
 
-        if hasattr(other.function, "container_function"):
-            override.container_function = functools.partial(through, other.function.container_function)  # type: ignore[attr-defined]
-        return override
+    def _block(self, patch: Callable[..., Any], args: Any, extra: dict[str, Any]) -> Any:
+        """Only a block that runs is watched, since many such patches skip theirs."""
+        return patch(args, extra | {"original_block": self._watched(patch, extra["original_block"])})
 
-    def for_training(self, other: Any) -> Callable[..., Tensor]:
+    def _for_training(self, other: Any) -> Callable[..., Tensor]:
         """An override that routes. Gradient checkpointing recomputes after the pass, and keeps only the options."""
 
         def routed(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-            stock = Stock(getattr(function, "__name__", "attention"), function)
-            if torch.compiler.is_compiling():
-                return attend_in_graph(stock, args, kwargs)
-            return interception.unhandled(self.route, stock, args, kwargs)
+            name = getattr(function, "__name__", "")
+            if torch.compiler.is_compiling() or kind_of(name) is not Kind.EXACT:
+                return function(*args, **kwargs)
+            return interception.unhandled(self.route, Stock(name, Kind.EXACT, function), args, kwargs)
 
         def override(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
             ours = functools.partial(routed, function)

@@ -3,16 +3,20 @@
 import contextlib
 import dataclasses
 import logging
+from collections import Counter
 from collections.abc import Collection, Iterator
 
+from torch import nn
+
 from ..patcher.errors import BackendUnavailable
-from ..patcher.reasons import code_of, worded
+from ..patcher.reasons import Reason, code_of, worded
 from ..patcher.report import Report
 from ..patcher.route import STOCK
+from ..patcher.routing import schedule
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from ..patcher.verdict import with_verdict
-from . import advice
+from . import advice, layers
 
 _log = logging.getLogger("attnswitch")
 
@@ -37,27 +41,29 @@ def _fallbacks(settings: Settings, report: Report) -> list[str]:
 
 
 class Run:
-    def __init__(self, router: Router, node: str, label: str = "attnswitch", nodes: Collection[str] = ()) -> None:
+    def __init__(
+        self, router: Router, node: str, label: str = "attnswitch", nodes: Collection[str] = (),
+        model: nn.Module | None = None, compiled: bool = False,
+    ) -> None:  # fmt: skip
         """`nodes` made the model's patch, and `node` is the one that has the backend widget."""
-        self.router, self.node, self.label, self._nodes = router, node, label, nodes
+        self.router, self.node, self.label, self._nodes, self.compiled = router, node, label, nodes, compiled
+        self.module_names = {} if model is None else layers.module_names(model)
         self.other_sparse = False  # whether the checkpoint or another node has sparse attention of its own
         self.routed = self.misses = 0  # calls
         self.passes = 0
         self.calls_torch = False  # whether the model was seen to call torch's attention directly
         self._missed: dict[str, str] = {}
-        self._sigma: object = None
-        self._step = -1
+        self._kept = Counter[str]()
         router.reset()
-
-    def count_step(self, sigma: object) -> None:
-        """A step's passes share one sigma tensor. Reading it would make the host wait, so steps are only counted."""
-        if sigma is None or sigma is not self._sigma:
-            self._sigma, self._step = sigma, self._step + 1
-        self.router.set_step(self._step)
 
     def miss(self, name: str, reason: str) -> None:
         self.misses += 1
         self._missed[name] = reason
+
+    def keep_with(self, other: str) -> None:
+        """Counts a call that another node's code has computed."""
+        self._kept[other] += 1
+        self.miss(other, Reason("kept_by_node", calls=self._kept[other]))
 
     def report(self) -> Report:
         settings, wording = self.router.settings, advice.wording(self._nodes or [self.node])
@@ -65,12 +71,15 @@ class Run:
         report.not_reached.update(self._missed)
         notes = [note for note in report.notes if code_of(note) != "plan_differs"]  # that one is in Python's words
         report.notes = [*(f"{line}." for line in self._warnings(report)), *notes]
-        if report.verdict and self._missed and report.attention_share is not None:
-            report.verdict[0] += " That leaves out what was not reached."
+        if unused := schedule.unknown_layers(settings, dict.fromkeys(row.layer for row in report.layers)):
+            report.notes.append(Reason("unused_layers", **unused.facts))
+        if self.compiled:
+            report.notes.append(Reason("under_compile"))
+        if report.verdict and self._missed:  # the share of the rest is no ground for advice
             shareless = dataclasses.replace(report, sampling_seconds=None, attention_share=None)
-            report.verdict[-1] = with_verdict(shareless, settings, wording).verdict[-1]
+            report.verdict[-1:] = [Reason("partly_reached"), with_verdict(shareless, settings, wording).verdict[-1]]
         if report.verdict and self.other_sparse:
-            report.verdict[-1] = "The checkpoint or another node already makes attention sparse, and that is kept."
+            report.verdict[-1] = Reason("other_sparse")
         return report
 
     def _warnings(self, report: Report) -> list[str]:
@@ -101,7 +110,5 @@ class Run:
         try:
             yield
         except BackendUnavailable as error:
-            if str(error).startswith(self.node):
-                raise
             text = worded(error.args[0], advice.wording(self._nodes or [self.node]))
             raise BackendUnavailable(f"{self.node}, backend: {text}") from None

@@ -1,6 +1,5 @@
 """Routes one VAE's attention. The patched VAE shares the loader's weights and its place in memory."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator
@@ -19,6 +18,8 @@ from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from . import interception, plans
 from .attention import Attention, outside_recording, unknown_kernel
+from .interception import Slot
+from .names import VAE
 from .passes import Pass
 from .runs import Run
 
@@ -39,7 +40,7 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
     call, context = Call(query, key, value, None, Options(q.shape[1] ** -0.5)), router.context("vae", layer)
     avoids_sdpa = devices.describe(q.device).kind == "rocm" and stock is not blocks.pytorch_attention
     if avoids_sdpa and not router.settings.backends:
-        router.count_stock(call, context, "torch's attention can crash in a VAE on AMD, so nothing is raced")
+        router.count_stock(call, context, "torch's attention can crash in a VAE on AMD, so nothing else is tried")
         return stock(q, k, v)
 
     def run_stock(part: Call) -> Tensor:
@@ -53,16 +54,12 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
         return router.attend(call, host, context).mT.reshape(q.shape)
 
 
-@contextlib.contextmanager
-def _blocks_routed(model: nn.Module, router: Router) -> Iterator[None]:
+def _slots(model: nn.Module, router: Router) -> Iterator[Slot]:
     """Each attention block keeps its function in an attribute."""
-    with contextlib.ExitStack() as undo:
-        for name, module in model.named_modules():
-            for slot in _SLOTS:
-                if (stock := vars(module).get(slot)) in _STOCK:
-                    undo.callback(setattr, module, slot, stock)
-                    setattr(module, slot, functools.partial(_attend, router, name, stock))
-        yield
+    for name, module in model.named_modules():
+        for slot in _SLOTS:
+            if (stock := vars(module).get(slot)) in _STOCK:
+                yield Slot(module, slot, functools.partial(_attend, router, name, stock))
 
 
 def _routed(action: str) -> Callable[..., Any]:
@@ -71,10 +68,10 @@ def _routed(action: str) -> Callable[..., Any]:
         original = getattr(super(_Routed, self), action)
         if model is None or interception.is_handling():  # such as a decode that turns to tiles
             return original(*args, **kwargs)
-        run = Run(router, "AttnSwitch VAE", f"attnswitch, VAE {action.replace('_', ' ')}")
+        run = Run(router, VAE, f"attnswitch, VAE {action.replace('_', ' ')}", model=model)
         try:
-            handled = interception.handled_by(Pass(run, "vae").route)
-            with run.naming_the_node(), ops.current(router), _blocks_routed(model, router), handled:
+            handled = interception.handled_by(Pass(run, "vae").route, _slots(model, router))
+            with run.naming_the_node(), ops.current(router), handled:
                 out = original(*args, **kwargs)
         except BaseException:
             run.end("stopped early")

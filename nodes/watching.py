@@ -13,16 +13,21 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..patcher import ops, torch_private
-from ..patcher.hosts import sdpa
+from ..patcher import torch_private
 from . import interception
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
 _PRODUCTS = frozenset({"matmul", "__matmul__", "bmm", "baddbmm", "einsum"})
 
 
-def in_file(name: str, code: CodeType) -> str:
+def _in_file(name: str, code: CodeType) -> str:
     return f"{name} in {'/'.join(Path(code.co_filename).parts[-2:])}"
+
+
+def label_of(function: Any) -> str:
+    """Names another node's function. The file tells an artist which pack it is."""
+    maker = getattr(function, "__qualname__", type(function).__name__).partition(".<locals>")[0]
+    return _in_file(maker, function.__code__) if hasattr(function, "__code__") else maker
 
 
 def _caller() -> str:
@@ -30,7 +35,7 @@ def _caller() -> str:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
         frame = frame.f_back
-    return in_file(frame.f_code.co_name, frame.f_code)
+    return _in_file(frame.f_code.co_name, frame.f_code)
 
 
 class _Watch(TorchFunctionMode):
@@ -42,9 +47,7 @@ class _Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
-            return sdpa.in_graph(ops.CURRENT, *args, **kwargs) if func is torch_private.sdpa else func(*args, **kwargs)
-        if not interception.is_handling():
+        if torch.compiler.is_compiling() or not interception.is_handling():
             return func(*args, **kwargs)
         if func is torch_private.sdpa:
             return interception.unhandled(self.route, *args, **kwargs)

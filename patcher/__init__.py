@@ -2,6 +2,6 @@
 
 from . import old_paths
 
-__version__ = "0.1.0"  # here, since a proof's child process imports this package alone
+__version__ = "0.1.0"  # here, since a self-test's child process imports this package alone
 
-old_paths.register()
+old_paths.register(__name__)

@@ -36,6 +36,7 @@ class Run:
     steps: int | None = None
     _states: dict[Hashable, Any] = field(default_factory=dict)
     in_step: dict[Hashable, Any] = field(default_factory=dict)  # emptied at each step
+    in_sparse_share: bool | None = None  # of this step, from a host that reads the share by noise level
     has_bar: bool = False  # a pipeline's progress bar tells its steps and its end
 
     def state(self, kind: Callable[[], T], *key: Hashable) -> T:

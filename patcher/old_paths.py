@@ -34,7 +34,9 @@ class _Alias(ModuleType):
         return getattr(target, "KernelRoute" if name == "Route" else name)
 
 
-def register() -> None:
-    for old in _MOVED:
-        parent, _, name = (path := _PREFIX + old).rpartition(".")
-        setattr(importlib.import_module(parent), name, sys.modules.setdefault(path, _Alias(path)))
+def register(package: str) -> None:
+    """For the old modules of this package, as it is imported."""
+    for path in (_PREFIX + old for old in _MOVED):
+        parent, _, name = path.rpartition(".")
+        if parent == package:
+            setattr(sys.modules[parent], name, sys.modules.setdefault(path, _Alias(path)))

@@ -24,14 +24,14 @@ CURRENT = "current"
 HOSTS: dict[str, Host] = {}
 
 # The code can be loaded twice, as a node pack and as a package, and each copy has its own routers.
-_SPACE = next(
+SPACE = next(
     space
     for space in (f"attnswitch{number or ''}" for number in itertools.count())
     if not hasattr(getattr(torch.ops, space), "dense")
 )
 _SPARE = Router(settings.Settings())  # for a graph that has outlived its router, such as a saved one
 # Routing reads masks and keeps index tables, so mode="reduce-overhead" has to leave it out of its CUDA graphs.
-_TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+TAGS: dict[str, Any] = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
@@ -141,11 +141,11 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Cal
         return tuple(gradient.clone(memory_format=torch.contiguous_format) for gradient in found)
 
     op = torch.library.custom_op(
-        f"{_SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor", **_TAGS
+        f"{SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor", **TAGS
     )
     back = torch.library.custom_op(
-        f"{_SPACE}::{name}_backward", backward, mutates_args=(),
-        schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)", **_TAGS,
+        f"{SPACE}::{name}_backward", backward, mutates_args=(),
+        schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)", **TAGS,
     )  # fmt: skip
     op.register_fake(allocate)
     back.register_fake(lambda grad, *inputs: tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3]))
@@ -159,7 +159,7 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Cal
         return (*back(grad, *inputs), *[None] * (len(ctx.needs_input_grad) - 3))
 
     op.register_autograd(gradients, setup_context=save)
-    return getattr(getattr(torch.ops, _SPACE), name).default
+    return getattr(getattr(torch.ops, SPACE), name).default
 
 
 def _dense_output(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:

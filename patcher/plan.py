@@ -10,11 +10,11 @@ from typing import Any
 from . import cache, files
 from .device import Device
 from .errors import InputError
+from .reasons import Reason
 
 FORMAT = "attnswitch-plan"
 VERSION = 2  # version 1 has no `settings`, and its choices no `planning` or `expires`
 _MAX_BYTES = 2**24
-_REMAKE = "Save a new one with the --save-plan option, or with `handle.save_plan(FILE)`."
 
 # The file's layout. "*" stands for any key, and None for any value.
 _TESTS = {
@@ -91,14 +91,14 @@ class Plan:
     @classmethod
     def from_dict(cls, data: Any, source: str = "The plan") -> "Plan":
         if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise InputError(f"{source} is not an attnswitch plan. {_REMAKE}")
+            raise InputError(Reason("bad_plan", fault=f"{source} is not an attnswitch plan"))
         if _TESTS["a number"](data.get("version")) and data["version"] > VERSION:
             raise InputError(
                 f"{source} has format version {data['version']:g}, and this attnswitch reads up to {VERSION}. "
                 "Update attnswitch."
             )
         if fault := next(_faults(data, _LAYOUT), ""):
-            raise InputError(f"{source} is damaged: {fault}. {_REMAKE}")
+            raise InputError(Reason("bad_plan", fault=f"{source} is damaged: {fault}"))
         machines = data["hardware"].items()
         return cls(
             {name: {k: Choice(**c) for k, c in entry["calls"].items()} for name, entry in machines},
@@ -114,12 +114,12 @@ class Plan:
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read the plan {path}: {_cause(error)}. Check the path.") from None
         if len(text) > _MAX_BYTES:
-            raise InputError(f"{path} is over 16 MB, so it is not an attnswitch plan. {_REMAKE}")
+            raise InputError(Reason("bad_plan", fault=f"{path} is over 16 MB, so it is not an attnswitch plan"))
         try:
             data = json.loads(text)  # from bytes, so a BOM and UTF-16 are fine
         except (ValueError, RecursionError) as error:
             place = f" at line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-            raise InputError(f"{path} is not valid JSON{place}. {_REMAKE}") from None
+            raise InputError(Reason("bad_plan", fault=f"{path} is not valid JSON{place}")) from None
         return cls.from_dict(data, str(path))
 
 

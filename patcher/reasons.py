@@ -17,6 +17,7 @@ class Wording(NamedTuple):
     layers: str = "name fewer exact_layers"
     tell_step: str = "Call handle.set_step(step, steps) at the start of each step."
     psnr: str = "lower min_psnr"
+    save_plan: str = "the --save-plan option, or with `handle.save_plan(FILE)`"
 
 
 PYTHON = Wording()
@@ -179,7 +180,17 @@ _TEXTS = {
     "slower_than_stock": "slower than stock",
     "gave_nan": "it gave NaN instead of a picture, where stock did not",
     "no_memory": "it ran out of memory",
+    # ComfyUI.
+    "own_sparse": "the model's own sparse attention is kept",
+    "own_stock": "In rows marked ({kernel}), stock is the choice of the model, a LoRA or another node.",
+    "kept_by_node": "this node computes attention itself, so {calls:,} of the calls stayed with it, unchecked",
+    "other_sparse": "The checkpoint or another node already makes attention sparse, and that is kept.",
+    "partly_reached": "These figures leave out the attention that was not reached.",
+    "unused_layers": "exact_layers has {patterns}, which made no attention call. Some layers that did: {names}.",
+    "under_compile": "Under torch.compile, attention that another node computes in its own code is not counted.",
+    "wrapper_mode": "To route all calls, set attention_mode to sageattn or sdpa on WanVideo Model Loader.",
     # Errors.
+    "bad_plan": "{fault}. Save a new one with {how.save_plan}.",
     "strict": "No requested backend can run this call ({kind}). {reasons}. To run it anyway, {how.auto}, or turn "
     "strict off.",
 }

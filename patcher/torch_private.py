@@ -6,6 +6,7 @@ A name that a release of torch drops becomes its fallback, or a function that sa
 import contextlib
 import functools
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -93,6 +94,17 @@ def at_trace_time(function: F) -> F:
     """torch.compiler.assume_constant_result, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@at_trace_time
+def traced_module_path() -> str:
+    """Where the compiler is, within the module that it is compiling, such as "blocks.0.attn". Empty if unknown."""
+    try:
+        translator = pkgutil.resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
+        *_, (source, _) = translator.output.current_tx.nn_module_stack.values()
+    except (AttributeError, ImportError, ValueError):
+        return ""
+    return re.sub(r"\._modules\['(\w+)'\]", r".\1", source).rpartition("]")[2].replace("._orig_mod", "").lstrip(".")
 
 
 def with_recompile_limit(function: F, limit: int) -> F:

@@ -169,7 +169,7 @@ def next_step(report: Report, settings: Settings) -> Reason:
         return Reason("little_left" if (report.saved_seconds or 0) + report.tuning_seconds > 0 else "little_attention")
     heaviest = max(report.calls, key=_work)
     plan = Reason("plan_lacks_it") if settings.plan else ""
-    if settings.backends and heaviest.code == "asked":
+    if heaviest.backend in settings.backends:
         return Reason("next_auto", name=heaviest.backend)
     if heaviest.code == "not_in_plan":
         return Reason("next_unplanned")

@@ -24,6 +24,11 @@ def module_calls() -> list[FrameType]:
     return [frame for frame in frames() if frame.f_code is _MODULE_CALL]
 
 
+def running_modules() -> Iterator[nn.Module]:
+    """Innermost first."""
+    return (variables(frame)["self"] for frame in frames(sys._getframe(1)) if frame.f_code is _MODULE_CALL)
+
+
 def variables(frame: FrameType) -> dict[str, Any]:
     """A copy of a frame's variables, which leaves the frame as it was."""
     code, snapshot = frame.f_code, frame.f_locals

@@ -17,7 +17,7 @@ class _Progress(threading.local):
 
     def __init__(self) -> None:
         self.layers: set[tuple[str, str]] = set()  # that have run in this pass of the model
-        self.component = ""
+        self.first = "", ""  # of the model's layers
         self.current = Run()  # what this pass's calls get
         self.found = Run()
         self.timestep = self.direction = 0.0
@@ -47,10 +47,11 @@ class StepFinder:
         told, progress, layer = context.run, self._progress, (context.component, context.layer)
         if told.has_bar:
             return told
-        # The stack is read once for each pass, which has begun when a layer runs again.
-        if layer in progress.layers or context.component != progress.component or not progress.layers:
-            progress.layers, progress.component = set(), context.component
-            progress.current = self._follow(context.component)
+        if context.component != progress.first[0] or not progress.layers:
+            progress.first = layer
+        # The stack is read once for each pass, which may have begun when a layer runs again.
+        if layer in progress.layers or layer == progress.first:
+            progress.layers, progress.current = set(), self._follow(context.component)
         progress.layers.add(layer)
         if progress.told is None or progress.told[0] is not told or progress.told[1] != told.step:
             progress.told, progress.obeys = (told, told.step), True
@@ -73,6 +74,8 @@ class StepFinder:
         elif change:
             schedule, progress.direction = progress.schedule, change
             step = schedule.step_at(now.value) if schedule and schedule.values else run.step + 1
+            if now.value == 0 and schedule and schedule.values and schedule.values[-1]:
+                step, run.steps = len(schedule.values), len(schedule.values) + 1  # its 0 was a step after all
             run.move_to(min(step, run.steps - 1) if run.steps else step)
         progress.timestep, progress.code = now.value, now.caller.f_code
         return run

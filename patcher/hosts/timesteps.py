@@ -102,15 +102,16 @@ def _values(name: str, schedule: Any) -> list[float]:
 
 def schedule_from(first: Timestep) -> Schedule | None:
     """The shortest schedule that goes on from this timestep, or else the nearest that says how many steps there are."""
-    holding, others, counts = [], [], []
-    for name, source in (each for frame in stack.frames(first.caller) for each in _schedules(frame)):
+    holding, others = [], []
+    found = ((depth, *each) for depth, frame in enumerate(stack.frames(first.caller)) for each in _schedules(frame))
+    for depth, name, source in found:
         if type(source) is int and source > 0 and name.endswith("steps") and not re.search("train|warm", name):
-            counts.append(Schedule(source, source, []))
+            others.append((depth, True, Schedule(source, source, [])))
         elif values := _values(name, source):
-            others.append(Schedule(source, len(values), []))
+            others.append((depth, False, Schedule(source, len(values), [])))
             for scale in () if first.is_counter else (1, 1000, 0.001):  # a timestep is often a thousand sigmas
                 scaled = Schedule(source, len(values), [value * scale for value in values])
                 rest = scaled.values[scaled.step_at(first.value) :]
                 if abs(rest[0] - first.value) <= 0.005 * abs(first.value):  # within bfloat16's rounding
                     holding.append((scale != 1, len(values), Schedule(source, len(rest), rest)))
-    return min(holding, key=lambda each: each[:2])[2] if holding else next(iter(others + counts), None)
+    return min(holding or others, key=lambda each: each[:2])[2] if holding or others else None

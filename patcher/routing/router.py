@@ -116,11 +116,6 @@ class Router:
         """Counts a call that stays with its host, and whose mask must not be read."""
         self._tally.count(self._stock_label(call, NONE if call.mask is None else BIAS, context, reason), context)
 
-    def extend_timing(self) -> None:
-        """For a host that has run its own attention only after `attend` returned."""
-        if timing := self._tally.latest_timing:
-            timing.stop()
-
     def link(self, key: Hashable, signatures: list[Any]) -> None:
         """Allows `shortcut` for a host's cheap description of its arguments, which must always lead to these calls."""
         self._settled.link((key, switches.read()), signatures)

@@ -47,6 +47,8 @@ def why_dense(settings: Settings, context: Context) -> Reason | None:
         return _AUTOENCODER
     if reason := why_exact(settings, context):
         return reason
+    if context.run.in_sparse_share is not None:
+        return None if context.run.in_sparse_share else _DENSE_STEP
     start, end = settings.sparse_share
     if context.step is not None and context.steps:
         return None if start - 1e-9 <= context.step / context.steps < end - 1e-9 else _DENSE_STEP

@@ -64,7 +64,6 @@ class Tally:
 
     def reset(self) -> None:
         self.tuning_seconds = self._loop_seconds = self._compile_seconds = 0.0
-        self.latest_timing: Interval | None = None
         self._loops = 0  # that are under way
         self._rows: dict[tuple[str, ...], _RowCount] = {}
         self._layers: dict[tuple[str, int | None, str], _Count] = {}
@@ -99,7 +98,6 @@ class Tally:
         count.add(error, density)
         count.row, count.live = label.row, label.row.live if live is None else live
         count.in_loops += self._loops > 0
-        self.latest_timing = timing
         if timing is not None:
             timing.stop()
             count.timings.append(timing)

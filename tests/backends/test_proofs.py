@@ -137,7 +137,7 @@ def gathering(q, k, v, lists, scale):
 
 
 def within_spans(length, shift=0):
-    def sparse(q, k, v, scale, density):
+    def sparse(q, k, v, scale, density, usual):
         span = torch.arange(q.shape[2]) // length
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, span[:, None] == span.roll(shift), scale=scale)
 

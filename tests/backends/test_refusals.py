@@ -33,7 +33,7 @@ def names(device, fast=False, **spec):
             (
                 machine,
                 "flash cudnn efficient chunked",
-                "sage kitchen flash4 flash3 flash2 flash cudnn efficient xformers chunked",
+                "sage kitchen triton_int8 flash4 flash3 flash2 flash cudnn efficient xformers chunked",
             )
             for machine in ("A100", "RTX 3090", "RTX 4090", "H100")
         ],
@@ -41,14 +41,14 @@ def names(device, fast=False, **spec):
             (
                 machine,
                 "flash cudnn efficient chunked",
-                "sage kitchen flash4 flash2 flash cudnn efficient chunked",
+                "sage kitchen triton_int8 flash4 flash2 flash cudnn efficient chunked",
             )
             for machine in ("B200", "RTX 5090")
         ],
         (
             WINDOWS,
             "cudnn efficient chunked",
-            "sage kitchen flash4 flash3 flash2 cudnn efficient xformers chunked",
+            "sage kitchen triton_int8 flash4 flash3 flash2 cudnn efficient xformers chunked",
         ),
         ("ROCm", "sdpa chunked", "kitchen flash2 xformers sdpa chunked"),
         ("MPS", "mps chunked", "mps chunked"),
@@ -83,7 +83,7 @@ def test_every_chain_ends_in_chunked_and_is_exact_by_default(machine):
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
         for form in ("none", "padding", "segments", "groups", "bias"):
             found = chain(card(machine, *LIBRARIES), CallSpec(dtype, form=form))
-            assert found[-1] == "chunked" and not {"sage", "kitchen", "downcast"} & set(found)
+            assert found[-1] == "chunked" and not {"sage", "kitchen", "triton_int8", "downcast"} & set(found)
 
 
 def sage(version):

@@ -27,9 +27,9 @@ def switch(backend="auto", precision="exact", **advanced):
     return "AttnSwitchModel", {"backend": backend, "precision": precision, **advanced}
 
 
-def sparse(error_budget=0.1, start_percent=0.2, end_percent=1.0):
+def sparse(error_budget=0.1, start_percent=0.2, end_percent=1.0, **advanced):
     inputs = {"error_budget": error_budget, "start_percent": start_percent, "end_percent": end_percent}
-    return "AttnSwitchSparse", inputs
+    return "AttnSwitchSparse", inputs | advanced
 
 
 def node(kind, **inputs):

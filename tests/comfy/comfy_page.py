@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 REPORT, BENCHMARK = "Faster attention with a report", "Compare attention backends"
-SPARSE = "Sparse attention for Wan video"
+SPARSE, WAN_22 = "Sparse attention for Wan video", "Wan 2.2 in four steps"
 
 
 @contextlib.contextmanager
@@ -68,8 +68,10 @@ if __name__ == "__main__":
             page.mouse.move(900, 20)
             page.wait_for_timeout(5000)  # for the image to load and the notice to fade
             page.screenshot(path=comfy_server.PROJECT / "docs" / "images" / f"{stem}.png")
-        load_example(page, SPARSE)
-        page.wait_for_timeout(2000)
-        page.evaluate("document.querySelectorAll('.p-dialog-mask, .p-toast').forEach((box) => box.remove())")
-        thumbnail = Image.open(io.BytesIO(page.screenshot(clip={"x": 650, "y": 110, "width": 560, "height": 480})))
-        thumbnail.convert("RGB").resize((400, 343)).save(comfy_server.PROJECT / "example_workflows" / f"{SPARSE}.jpg")
+        for name in (SPARSE, WAN_22):
+            load_example(page, name)
+            page.wait_for_timeout(2000)
+            page.evaluate("document.querySelectorAll('.p-dialog-mask, .p-toast').forEach((box) => box.remove())")
+            clip = {"x": 650 if name == SPARSE else 480, "y": 110, "width": 560, "height": 480}
+            thumbnail = Image.open(io.BytesIO(page.screenshot(clip=clip))).convert("RGB").resize((400, 343))
+            thumbnail.save(comfy_server.PROJECT / "example_workflows" / f"{name}.jpg")

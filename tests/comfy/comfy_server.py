@@ -152,7 +152,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def start(flags=("--use-pytorch-cross-attention",), packs=()):
+def start(flags=("--use-pytorch-cross-attention",), packs=(), path=None):
     """A server on the CPU with attnswitch, the test nodes and these packs. It tunes into a cache of its own."""
     source, python, models = install()
     with tempfile.TemporaryDirectory(prefix="comfy-base-") as name:
@@ -169,6 +169,7 @@ def start(flags=("--use-pytorch-cross-attention",), packs=()):
         command += ["--base-directory", base, "--database-url", "sqlite:///:memory:"]
         command += ["--disable-api-nodes", "--disable-auto-launch"]
         variables = {**os.environ, "HF_HUB_OFFLINE": "1", "ATTNSWITCH_CACHE": str(base / "attnswitch")}
+        variables |= {"PYTHONPATH": str(path)} if path else {}
         variables.pop("ATTNSWITCH_BACKEND", None)
         with open(base / "server.log", "w") as log:
             process = subprocess.Popen(

@@ -2,7 +2,7 @@ import io
 import re
 
 import pytest
-from comfy_graphs import benchmark, switch
+from comfy_graphs import benchmark, sparse, switch
 from comfy_server import ComfyError
 from PIL import Image
 
@@ -20,10 +20,16 @@ def test_each_backend_gets_time_memory_difference_and_a_bar(comfy):
     assert all(float(seconds) > 0 and float(peak) > 0 for seconds, _, peak, *_ in found.values())
     assert found["stock"][1] == "1.00x" and found["stock"][3] == "0"
     assert 0 < float(found["chunked"][3]) < 2e-5 < float(found["downcast"][3]) < 0.05
-    assert found["chunked"][4] == "2 on chunked (groups)"
+    assert found["chunked"][4] == "4 on chunked (groups)"
     assert re.search(r"flash2.*: it needs", outputs["report"]["text"][0])
     chart = Image.open(io.BytesIO(comfy.get(f"/view?type=temp&filename={outputs['result']['images'][0]['filename']}")))
     assert chart.width == 1280 and len(chart.getcolors(2**16)) > 20
+
+
+def test_it_measures_the_settings_of_the_nodes_before_it(comfy):
+    graph = benchmark("wan", switch("cpu"), sparse(), ("TinyClusters", {}), steps=4, cfg=1.0, backends="stock")
+    own = rows(comfy.run(graph)["outputs"])["your nodes"]
+    assert own[4] == "3 sparse on cpu, 1 on cpu"
 
 
 def test_a_list_of_backends_narrows_the_race_and_a_typo_is_named(comfy):
@@ -43,7 +49,7 @@ def test_the_benchmark_says_why_a_backend_did_not_run_its_calls(comfy):
     assert "auto, chunked: no attention call reached it" in history["outputs"]["report"]["text"][0]
     graph = benchmark("flux", precision="fast", backends="downcast")
     graph["report"]["inputs"]["error_budget"] = 0.0001
-    assert "over the budget of 0.01%" in comfy.run(graph)["outputs"]["report"]["text"][0]
+    assert "over the budget of 0.01%" in " ".join(comfy.run(graph)["outputs"]["report"]["text"][0].split())
 
 
 def test_cancel_stops_the_benchmark(comfy):

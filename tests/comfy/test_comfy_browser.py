@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 
 import comfy_page
 import pytest
@@ -20,22 +21,38 @@ def test_the_example_runs_and_its_report_shows_on_the_node(comfy, page):
     comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
     text = comfy_page.run(page, comfy)
     assert "12 attention calls" in text and "2x8x256x256x40" in text
+    page.wait_for_function("document.querySelector('.attnswitch-heat-map').naturalWidth > 800")
     assert "attention calls" not in page.evaluate("async () => JSON.stringify(await app.graphToPrompt())")
 
     page.evaluate("app.graph.findNodesByType('KSampler')[0].widgets.find((w) => w.name == 'steps').value = 3")
     assert "18 attention calls" in comfy_page.run(page, comfy)
 
 
+def with_tiny_parts(comfy, page, bypassed=None):
+    """Runs a Wan example, whose text encoder, VAE and LoRAs are not here. Gives each output node's kind and output."""
+    page.evaluate("(type) => app.graph.nodes.forEach((node) => (node.mode = node.type === type ? 4 : 0))", bypassed)
+    graph = page.evaluate("async () => (await app.graphToPrompt()).output")
+    for node in graph.values():
+        if node["class_type"] in ("CLIPLoader", "VAELoader"):
+            node.update(class_type="TinyWanParts", inputs={})
+        elif node["class_type"] == "LoraLoaderModelOnly":
+            node.update(class_type="TinyClusters", inputs={"model": node["inputs"]["model"]})
+        elif node["class_type"] == "VAEDecode":
+            node["inputs"]["vae"][1] = 1
+    return [(graph[key]["class_type"], output) for key, output in comfy.run(graph)["outputs"].items()]
+
+
+def test_the_wan_22_example_leaves_the_first_of_its_four_steps_dense(comfy, page):
+    comfy_page.load_example(page, comfy_page.WAN_22, unet_name="tiny_wan.safetensors", width=64, height=64, length=5)
+    *reports, (_, saved) = with_tiny_parts(comfy, page)
+    high, low = (output["text"][0] for _, output in reports)
+    assert re.search(r"\n\w* +1 .*outside the sparse steps", high) and "2 attention calls" in high, high
+    assert "outside the sparse steps" not in low and "2 attention calls" in low and saved["images"]
+
+
 def test_the_wan_example_runs_with_tiny_models_and_with_our_nodes_bypassed(comfy, page):
     def outputs(bypassed=None):
-        page.evaluate("(type) => app.graph.nodes.forEach((node) => (node.mode = node.type === type ? 4 : 0))", bypassed)
-        graph = page.evaluate("async () => (await app.graphToPrompt()).output")
-        for node in graph.values():
-            if node["class_type"] in ("CLIPLoader", "VAELoader"):
-                node.update(class_type="TinyWanParts", inputs={})
-            elif node["class_type"] == "VAEDecode":
-                node["inputs"]["vae"][1] = 1
-        return {graph[key]["class_type"]: output for key, output in comfy.run(graph)["outputs"].items()}
+        return dict(with_tiny_parts(comfy, page, bypassed))
 
     tiny = {"unet_name": "tiny_wan.safetensors", "width": 64, "height": 64, "length": 5, "steps": 3}
     comfy_page.load_example(page, comfy_page.SPARSE, **tiny)
@@ -57,7 +74,7 @@ def test_the_report_is_still_there_after_a_visit_to_another_tab(comfy, page):
 
 def test_a_report_in_a_subgraph_survives_a_change_of_tab_and_is_marked_after_a_cancelled_run(comfy, page):
     shown = """(start) => [...app.rootGraph.subgraphs.values()].flatMap((graph) => graph.nodes)
-        .some((node) => node.widgets.at(-1).element.value.startsWith(start))"""
+        .some((node) => node.widgets.at(-1).element.firstChild.value.startsWith(start))"""
     comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
     page.evaluate("void app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('AttnSwitchReport')))")
     page.get_by_test_id("queue-button").click()
@@ -75,11 +92,41 @@ def test_a_report_in_a_subgraph_survives_a_change_of_tab_and_is_marked_after_a_c
     page.wait_for_function(shown, arg="OLD REPORT: the latest run was cancelled", timeout=30_000)
 
 
+def test_only_a_report_that_its_own_workflow_has_left_behind_is_marked(comfy, page):
+    comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
+    text = comfy_page.run(page, comfy)
+    comfy_page.load_example(page, comfy_page.BENCHMARK, steps=50, width=1024, height=1024)
+    page.get_by_test_id("queue-button").click()
+    comfy.until(lambda: comfy.get("/queue")["queue_running"], "the benchmark")
+    page.locator(".workflow-tab", has_text=comfy_page.REPORT).last.click()
+    comfy_page.wait_for_text(page, text)
+    comfy.post("/interrupt")
+    comfy.until(lambda: not comfy.get("/queue")["queue_running"], "the cancel")
+    page.wait_for_timeout(1000)  # for the page to hear of it
+    assert page.locator(".attnswitch-report:visible").input_value() == text
+    page.evaluate("void (app.graph.findNodesByType('AttnSwitchReport')[0].mode = 4)")
+    page.get_by_test_id("queue-button").click()
+    comfy_page.wait_for_text(
+        page, f"OLD REPORT: this node was left out of the latest run. This is from an earlier one.\n\n{text}"
+    )
+
+
+def test_a_typed_budget_keeps_its_digits(page):
+    comfy_page.load_example(page, comfy_page.SPARSE)
+    typed = """() => {
+        const widget = app.graph.findNodesByType('AttnSwitchSparse')[0].widgets[0];
+        widget.callback.call(widget, 0.025);
+        return [widget.value, widget.options.precision];
+    }"""
+    value, decimals = page.evaluate(typed)
+    assert value == 0.025 and decimals >= 3
+
+
 def test_no_nodes_of_an_example_overlap_in_the_new_node_style(page):
     style = "(on) => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)"
     page.evaluate(style, True)
     try:
-        for name in (comfy_page.REPORT, comfy_page.BENCHMARK, comfy_page.SPARSE):
+        for name in (comfy_page.REPORT, comfy_page.BENCHMARK, comfy_page.SPARSE, comfy_page.WAN_22):
             comfy_page.load_example(page, name)
             page.wait_for_function("document.querySelectorAll('.lg-node').length === app.graph.nodes.length")
             boxes = page.locator(".lg-node").evaluate_all(

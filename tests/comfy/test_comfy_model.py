@@ -2,6 +2,7 @@ import re
 import time
 
 import pytest
+from attnswitch.patcher.routing.tally import _FEWEST_TIMINGS
 from comfy_graphs import difference, node, run, sparse, switch, workflow
 from comfy_server import ComfyError
 
@@ -151,6 +152,32 @@ def test_the_sparse_node_is_sparse_in_its_steps_alone_and_keeps_to_its_budget(co
     assert re.search(r"  3  .*/sparse.* \d+% +\d+\.\d+%", done.text), done.text
 
 
+def test_start_percent_is_a_noise_level_and_the_last_steps_can_stay_dense(comfy):
+    graph = workflow("wan", switch("cpu"), sparse(exact_last_steps=1), ("TinyClusters", {}), cfg=1.0)
+    given = graph["sample"]["inputs"]
+    graph["sigmas"] = node("ManualSigmas", sigmas="1.0, 0.994, 0.988, 0.981, 0.9, 0.7, 0.4, 0")
+    graph["euler"] = node("KSamplerSelect", sampler_name="euler")
+    shared = {key: given[key] for key in ("model", "positive", "negative", "cfg", "latent_image")}
+    graph["sample"] = node(
+        "SamplerCustom", **shared, add_noise=True, noise_seed=0, sampler=["euler", 0], sigmas=["sigmas", 0]
+    )
+    # At Wan's shift of 8, 0.2 is a noise level of 0.97.
+    assert [error > 1e-5 for error in run(comfy, graph).state["calls"]] == [False] * 4 + [True, True, False]
+
+
+def test_the_hosts_text_and_audio_stay_dense_unasked_and_bad_steering_names_its_widget(comfy):
+    text_and_audio, video = run(comfy, workflow("wan", switch("cpu"), sparse(), ("TinyH3", {}), cfg=1.0)).state["calls"]
+    assert text_and_audio < 1e-4 < 1e-2 < video
+    for widget, typed, words in (("exact_layers", "block.0", "blocks.0"), ("exact_tokens", "0-9", "start:stop")):
+        with pytest.raises(ComfyError, match=f"AttnSwitch Sparse, {widget}: .*{words}"):
+            comfy.run(workflow("wan", sparse(**{widget: typed})))
+
+
+def test_a_sparse_node_that_starts_after_the_first_step_is_seen_and_no_other_is_advised(comfy):
+    text = run(comfy, workflow("wan", ("TinySparseBlocks", {}), switch(), steps=4, cfg=1.0)).text
+    assert calls(text) == 2 and "already makes attention sparse" in text and "Next" not in text
+
+
 @pytest.mark.parametrize("name", ["wan", "sd15"])
 def test_a_pair_of_samplers_counts_as_one_run_and_denoise_joins_it_late(comfy, name):
     graph = workflow(name, sparse(), ("TinySteps", {}), steps=10, cfg=1.0, size=64)
@@ -171,7 +198,7 @@ def test_a_wan_video_wrapper_model_is_routed_with_steps_and_its_loader_stays_sto
         graph = {
             "load": node("TinyWrapperModel"),
             "switch": node("AttnSwitchWanVideoWrapper", model=["load", 0], **choices),
-            "sample": node("TinyWrapperSampler", model=[model, 0], steps=3, nonce=nonce),
+            "sample": node("TinyWrapperSampler", model=[model, 0], steps=3, nonce=nonce, windows=1, sage=""),
             "report": node("AttnSwitchReport", model=[model, 0], latent=["sample", 0]),
             "result": node("TinyResult", value=["report", 0]),
         }
@@ -199,7 +226,7 @@ def test_a_run_on_stock_skips_the_router(comfy):
         done = run(comfy, workflow("flux", ("TinyWork", {}), switch(), steps=5))
     work = done.state["work"]
     assert calls(done.text, "stock") == work["attention.attend"] == 10
-    assert work["router.attend"] == 3, "only the calls that are timed"
+    assert work["router.attend"] == _FEWEST_TIMINGS, "only the calls that are timed"
     assert work["router.report"] == 1
     assert not {"passes._layer", "report.table"} & set(work)
 
@@ -339,9 +366,7 @@ def test_a_layer_over_the_error_budget_is_named_and_redone_exactly(comfy):
     stock = run(comfy, workflow("flux"))
     patched = run(comfy, workflow("flux", switch("downcast", "fast", error_budget=0.0001)))
     assert patched.values.tobytes() == stock.values.tobytes()
-    assert re.search(
-        r"over the budget of 0.01% at step 1 in single block 0 attention 1", " ".join(patched.text.split())
-    )
+    assert re.search(r"over the budget of 0.01% at step 1 in single_blocks.0", " ".join(patched.text.split()))
 
 
 def test_calls_that_ask_for_full_precision_stay_exact(comfy):

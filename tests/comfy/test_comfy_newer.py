@@ -5,7 +5,7 @@ import sys
 
 import comfy_server
 import pytest
-from comfy_graphs import node, run, sparse, switch, values, workflow
+from comfy_graphs import node, sparse, switch, values, workflow
 from test_comfy_model import (  # noqa: F401
     calls,
     test_an_override_that_computes_something_else_keeps_its_say_and_is_named,
@@ -33,11 +33,11 @@ def watched(comfy, name, *patches, kernel="int8", **options):
 
 @pytest.mark.parametrize("name", ["flux", "pixart"])
 @pytest.mark.parametrize("backend", ["stock", "auto"])
-def test_a_checkpoints_choice_of_kernel_is_stock_and_frees_its_inputs_early(comfy, name, backend):
+def test_a_checkpoints_choice_of_kernel_is_stock(comfy, name, backend):
     size = {"size": 64} if name == "flux" else {}
     stock, _, _ = watched(comfy, name, **size)
-    patched, text, seen = watched(comfy, name, switch(backend), **size)
-    assert seen["freed"] == [True] * calls(text, "stock") and calls(text) == 4 and "model (int8)" in text
+    patched, text, _ = watched(comfy, name, switch(backend), **size)
+    assert calls(text) == 4 and "model (int8)" in text
     assert calls(text, "stock") < 4 or patched.tobytes() == stock.tobytes()
     assert calls(text, "stock") == 4 or backend == "auto"
 
@@ -50,31 +50,24 @@ def test_a_checkpoints_sparse_kernel_is_kept_and_no_other_is_advised(comfy, ours
     assert "model (comfy_kitchen_sol)" in text and "already makes attention sparse" in text and "Next" not in text
 
 
-def test_model_attention_backend_becomes_stock_and_still_frees_its_inputs_early(comfy):
+def test_model_attention_backend_becomes_stock(comfy):
     theirs, _, _ = watched(comfy, "flux", ("NewerBackend", {}), kernel="sol", size=64)
-    patched, text, seen = watched(comfy, "flux", switch(), ("NewerBackend", {}), kernel="sol", size=64)
-    assert patched.tobytes() == theirs.tobytes() and seen["freed"] == [True] * 4
+    patched, text, _ = watched(comfy, "flux", switch(), ("NewerBackend", {}), kernel="sol", size=64)
+    assert patched.tobytes() == theirs.tobytes()
     assert calls(text, "stock") == 4 and "model (int8)" in text
 
 
 @pytest.mark.parametrize("before", [[], [("NewerBackend", {})]], ids=["alone", "with_backend"])
-def test_beside_cores_sparse_node_the_verdict_is_of_the_calls_that_it_passes_on(comfy, before):
+def test_beside_cores_sparse_node_every_call_is_counted_and_no_other_is_advised(comfy, before):
     theirs, _, _ = watched(comfy, "flux", *before, ("NewerSparse", {}), size=64, steps=3)
     patched, text, seen = watched(comfy, "flux", *before, ("NewerSparse", {}), switch(), size=64, steps=3)
-    assert patched.tobytes() == theirs.tobytes() and (calls(text), seen["sol"]) == (2, 4)
-    assert "That leaves out what was not reached" in text and "already makes attention sparse" in text
-    assert "NewerSparse.run in newer_pack/__init__.py" in text and "ypass" not in text
-
-
-def test_a_call_that_skips_the_router_is_not_added_to_the_time_of_an_earlier_one(comfy):
-    graph = workflow("flux", ("TinyWork", {}), ("NewerLayers", {"kernel": "int8"}), switch("stock"), steps=5, size=64)
-    work = run(comfy, graph).state["work"]
-    assert work["router.extend_timing"] == work["router.attend"] < work["attention.attend"]
+    assert patched.tobytes() == theirs.tobytes() and (calls(text), seen["sol"]) == (6, 4)
+    assert "already makes attention sparse" in text and "Next" not in text and "ypass" not in text
 
 
 def test_a_race_is_against_the_checkpoints_choice(comfy):
     _, _, seen = watched(comfy, "flux", switch(), size=384)
-    assert seen["int8"] > len(seen["freed"])
+    assert seen["int8"] > 4
     assert any(
         "in ComfyUI attention_int8" in path.read_text() for path in (comfy.base / "attnswitch").glob("plan*.json")
     )

@@ -33,7 +33,7 @@ def test_the_help_explains_every_backend(comfy):
 
 def test_the_examples_are_in_the_template_browser_and_use_only_stock_nodes_and_ours(comfy):
     names, known = comfy.get("/workflow_templates")[PACK], comfy.get("/object_info")
-    assert len(names) == 3
+    assert len(names) == 4
     used = set()
     for name in names:
         stem = urllib.parse.quote(f"/api/workflow_templates/{PACK}/{name}")

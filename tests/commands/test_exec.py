@@ -114,8 +114,9 @@ def sample(timesteps):
     for t in timesteps:
         model(x), model(x)
 sample(torch.linspace(1, 0, 3))
-layers = ["Denoiser.0", "Denoiser.0#2", "Denoiser.1", "Denoiser.1#2"]
-assert seen == [(layer, step, 3, branch) for step in range(3) for branch in (0, 1) for layer in layers], seen
+calls = [(layer, 2 * passes + call) for passes in (0, 1) for layer in ("Denoiser.0", "Denoiser.1") for call in (0, 1)]
+# A schedule from 1 to 0 mostly ends where its last step does, so a step at 0 is known only when it comes.
+assert seen == [(layer, step, max(2, step + 1), branch) for step in range(3) for layer, branch in calls], seen
 Decoder()(x)
 """
 
@@ -284,7 +285,7 @@ def test_each_rank_of_torchrun_writes_its_own_report(run, tmp_path):
 
 def test_a_budget_without_a_precision_is_said_to_do_nothing(run):
     done = run("F.scaled_dot_product_attention(x, x, x)", "--error-budget", "0.1", "job.py")
-    assert done.returncode == 0 and "do nothing without --precision" in done.stderr
+    assert done.returncode == 0 and "does nothing without --precision" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -298,7 +299,7 @@ def test_a_budget_without_a_precision_is_said_to_do_nothing(run):
         ("--report p.json --save-plan p.json job.py", "also given to --report"),
         ("--backend flush job.py", "Unknown backend"),
         ("--backend sparse job.py", "set precision to 'sparse'"),
-        ("--exact-steps -1 job.py", "fast_steps"),
+        ("--exact-steps -1 job.py", "--exact-steps is -1"),
     ],
 )
 def test_bad_arguments_are_refused_before_the_script_runs(arguments, words, tmp_path, monkeypatch, capsys):

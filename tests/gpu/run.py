@@ -1,4 +1,4 @@
-"""Proves every backend on this card, measures the headline figures, then runs the GPU tests and the other benchmarks.
+"""Tests every backend on this card, measures the headline figures, then runs the GPU tests and the other benchmarks.
 
 The most telling stages come first, and the results are written after each. Run it again to go on where it stopped.
 It needs only torch and pytest. Other arguments go to `attnswitch bench`.
@@ -79,7 +79,9 @@ def describe_stage(name, result):
     words += [f"{g['axis']} {g['passes']} {g['measure']} grows" for g in output.get("growth", []) if g["flagged"]]
     if name.startswith("auto "):
         for row in rows:
-            if row["backend"] in ("auto", "sparse") and row["speedup"]:  # not the parts and floors beside them
+            if (
+                row["backend"] in ("auto", "sparse", "Sage", "Sol at 15%") and row["speedup"]
+            ):  # not the parts and floors beside them
                 error = "" if row["error"] is None else f"error {row['error']:.0e}"
                 figures = (f"{row['backend']} {row['speedup']:.2f}x stock", f"{row['ms']:.1f} ms", error, row["detail"])
                 words.append(", ".join(filter(None, figures)))

@@ -27,7 +27,7 @@ def test_approximate_kernels_need_to_be_allowed():
     with approximate():
         assert_exact(attnswitch.attention(*INPUTS, backend=["sage", "downcast"]), exact(*INPUTS))
     assert rows(attnswitch.report()) == [("stock", "none", 1)]
-    assert 'only with precision="fast"' in str(attnswitch.report())
+    assert 'To allow it, pass precision="fast"' in str(attnswitch.report())
 
 
 def test_lowering_lets_a_masked_call_use_a_kernel_without_masks():

@@ -1,4 +1,4 @@
-// Shows the text of AttnSwitch Report and AttnSwitch Benchmark on the node.
+// Shows the text of AttnSwitch Report and AttnSwitch Benchmark on the node, with the heat map under it.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
@@ -6,21 +6,31 @@ const PLACEHOLDERS = {
   AttnSwitchReport: "Run the workflow to see what attention cost, and what was saved.",
   AttnSwitchBenchmark: "Run the workflow to compare the backends.",
 };
-const SIZE = [900, 300];
-const ENDINGS = { execution_error: "failed", execution_interrupted: "was cancelled" };
+const SIZE = [900, 420];
+const ENDINGS = {
+  execution_error: "the latest run failed",
+  execution_interrupted: "the latest run was cancelled",
+  execution_success: "this node was left out of the latest run",
+};
 const views = new WeakMap();
-const fresh = new Set(); // the texts that the current run has sent
-const outdated = new Map(); // text -> the warning above it; kept by text, since a change of tab rebuilds the nodes
+const workflows = new Map(); // prompt id -> the tab's workflow that it was queued from
+// These go by a report's text, since a change of tab rebuilds the nodes.
+const prompts = new Map(); // the prompt that sent it last
+const warnings = new Map(); // what stands above it
 
-function show(node, text) {
-  const view = node && views.get(node);
+function show(node, output) {
+  const [view, text] = [node && views.get(node), output?.text?.join?.("\n")];
   if (!view || !text) return;
-  view.dataset.text = text;
-  view.value = (outdated.get(text) ?? "") + text;
+  view.output = output;
+  view.text.value = (warnings.get(text) ?? "") + text;
+  const [map] = output.heat_map ?? [];
+  view.map.style.display = map ? "block" : "none";
+  if (map) view.map.src = api.apiURL(`/view?${new URLSearchParams(map)}`);
 }
 
 const root = () => app.rootGraph ?? app.graph;
 const allNodes = () => [root(), ...(root().subgraphs?.values() ?? [])].flatMap((graph) => graph.nodes);
+const redraw = () => allNodes().forEach((node) => show(node, views.get(node)?.output));
 
 // Outputs are keyed by "node", or by "subgraph:node".
 function nodeAt(key) {
@@ -28,15 +38,27 @@ function nodeAt(key) {
   return (subgraph ? root().subgraphs?.get(subgraph) : root())?.getNodeById(id);
 }
 
-api.addEventListener("execution_start", () => fresh.clear());
+const queuePrompt = api.queuePrompt;
+api.queuePrompt = async function (...args) {
+  const workflow = app.extensionManager?.workflow?.activeWorkflow;
+  const reply = await queuePrompt.apply(this, args);
+  workflows.set(reply?.prompt_id, workflow);
+  return reply;
+};
+
+api.addEventListener("executed", ({ detail }) => {
+  const text = detail.output?.text?.join?.("\n");
+  prompts.set(text, detail.prompt_id);
+  warnings.delete(text);
+  redraw();
+});
 for (const [event, ending] of Object.entries(ENDINGS)) {
-  api.addEventListener(event, () => {
-    for (const node of allNodes()) {
-      const text = views.get(node)?.dataset.text;
-      if (!text || fresh.has(text)) continue;
-      outdated.set(text, `OLD REPORT: the latest run ${ending}. This is from an earlier one.\n\n`);
-      show(node, text);
+  api.addEventListener(event, ({ detail: { prompt_id: ended } }) => {
+    for (const [text, sender] of prompts) {
+      if (sender !== ended && workflows.has(ended) && workflows.get(sender) === workflows.get(ended))
+        warnings.set(text, `OLD REPORT: ${ending}. This is from an earlier one.\n\n`);
     }
+    redraw();
   });
 }
 
@@ -46,30 +68,31 @@ app.registerExtension({
   nodeCreated(node) {
     const placeholder = PLACEHOLDERS[node.comfyClass];
     if (!placeholder) return;
-    const view = document.createElement("textarea");
-    Object.assign(view, { readOnly: true, wrap: "off", placeholder, spellcheck: false });
-    view.className = "comfy-multiline-input attnswitch-report";
-    view.setAttribute("aria-label", node.title);
-    Object.assign(view.style, { font: "12px/1.4 ui-monospace, Consolas, monospace", padding: "8px", overflow: "auto" });
-    views.set(node, view);
+    const [box, text, map] = ["div", "textarea", "img"].map((tag) => document.createElement(tag));
+    Object.assign(text, { readOnly: true, wrap: "off", placeholder, spellcheck: false });
+    text.className = "comfy-multiline-input attnswitch-report";
+    text.setAttribute("aria-label", node.title);
+    text.style.cssText = "flex: 1; min-height: 0; font: 12px/1.4 ui-monospace, Consolas, monospace; padding: 8px; overflow: auto";
+    Object.assign(map, { className: "attnswitch-heat-map", alt: "What ran in each layer and step" });
+    map.style.cssText = "display: none; width: 100%; max-height: 50%; object-fit: contain; background: #1e1f24";
+    box.style.cssText = "display: flex; flex-direction: column; gap: 4px; height: 100%";
+    box.append(text, map);
+    views.set(node, { text, map });
 
     // Never saved or sent: a report from another machine would be stale, and would defeat ComfyUI's cache.
-    const widget = node.addDOMWidget("text", "attnswitch_report", view, { serialize: false, getMinHeight: () => 120 });
+    const widget = node.addDOMWidget("text", "attnswitch_report", box, { serialize: false, getMinHeight: () => 120 });
     widget.serialize = false;
     node.setSize([SIZE[0], node.computeSize()[1] + SIZE[1] - 120]);
 
     const onExecuted = node.onExecuted;
     node.onExecuted = function (output) {
       onExecuted?.apply(this, arguments);
-      const text = output?.text?.join("\n");
-      fresh.add(text);
-      outdated.delete(text);
-      show(this, text);
+      show(this, output);
     };
   },
 
   // Switching back to a workflow's tab rebuilds its nodes, and restores their outputs this way.
   onNodeOutputsUpdated(outputs) {
-    for (const [key, output] of Object.entries(outputs)) show(nodeAt(key), output?.text?.join?.("\n"));
+    for (const [key, output] of Object.entries(outputs)) show(nodeAt(key), output);
   },
 });

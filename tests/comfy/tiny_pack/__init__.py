@@ -1,8 +1,10 @@
 """Test nodes: tiny models and prompts, what other packs do to a model, and ways to look inside the server."""
 
 import base64
+import contextlib
 import dataclasses
 import gc
+import itertools
 import json
 import sys
 import time
@@ -20,7 +22,7 @@ from comfy.ldm.modules.diffusionmodules.model import normal_attention
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from . import calls, models, packs
+from . import calls, models, packs, wrapper
 
 NODE_CLASS_MAPPINGS = {}
 HOOK = "optimized_attention_override"
@@ -51,9 +53,9 @@ def _noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-def _wrapped(model, kind, wrapper):
+def _wrapped(model, kind, function):
     model = model.clone()
-    model.add_wrapper(kind, wrapper)
+    model.add_wrapper(kind, function)
     return (model,)
 
 
@@ -255,20 +257,66 @@ def TinyClusters(model):
 @_node("WANVIDEOMODEL")
 def TinyWrapperModel():
     owner, cpu = torch.nn.Module(), torch.device("cpu")
-    owner.diffusion_model = packs.WrapperTransformer()
+    owner.diffusion_model = wrapper.Transformer()
     return (ModelPatcher(owner, cpu, cpu),)
 
 
-@_node("LATENT", model=("WANVIDEOMODEL",), steps=_INT, nonce=_INT)
-def TinyWrapperSampler(model, steps, nonce):
-    """Calls the transformer as WanVideoWrapper's sampler does."""
-    transformer, x = model.clone().model.diffusion_model, _noise(1, 2, 48, 16)
-    transformer.samplings += 1
-    for step in range(steps):
-        left = 1 - step / steps
-        t = torch.tensor([5000 * left / (1 + 4 * left)])
-        for negative in (False, True):
-            x = transformer(x, t=t, is_uncond=negative, last_step=step == steps - 1)
+@_node("MODEL", model=_MODEL, fault=("STRING",))
+def TinySage(model, fault):
+    """Gives the stand-in for Sage a fault while this model is sampled."""
+
+    def sample(executor, *args, **kwargs):
+        with mock.patch("sageattention.fault", fault):
+            return executor(*args, **kwargs)
+
+    return _wrapped(model, WrappersMP.OUTER_SAMPLE, sample)
+
+
+@_node("MODEL", model=_MODEL)
+def TinyH3(model):
+    """In place of the model's own pass, MiniMax H3's call, whose options say where its text and audio lie."""
+    q, k, v = (_noise(32, 64)[torch.arange(4096) % 32] * 1.2 + _noise(3, 1, 1, 4096, 64, seed=1) * 0.3).unbind()
+    exact = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    layout = SimpleNamespace(seq_len=4096, segments=[(0, 96, "text"), (96, 200, "audio"), (200, 4096, "video")])
+
+    def forward(executor, x, *args, **kwargs):
+        options = {
+            "skip_reshape": True,
+            "skip_output_reshape": True,
+            "transformer_options": {"minimax_h3_layout": layout},
+        }
+        gaps = (attention.optimized_attention(q, k, v, 1, **options) - exact).abs()
+        _state["calls"] = [float(gaps[:, :, :200].max()), float(gaps[:, :, 200:].max())]
+        return x
+
+    return _wrapped(model, WrappersMP.DIFFUSION_MODEL, forward)
+
+
+@_node("MODEL", model=_MODEL)
+def TinySparseBlocks(model):
+    """As ComfyUI's sparse node does on MiniMax H3: from the second step, a block computes its own attention."""
+
+    def sparse_block(args, extra):
+        if args["transformer_options"]["sigmas"][0] > 0.99:
+            return extra["original_block"](args)
+        with mock.patch("comfy.ldm.wan.model.optimized_attention", packs.own_kernel):
+            return extra["original_block"](args)
+
+    model = model.clone()
+    model.set_model_patch_replace(sparse_block, "dit", "double_block", 0)
+    return (model,)
+
+
+@_node("LATENT", model=("WANVIDEOMODEL",), steps=_INT, nonce=_INT, windows=_INT, sage=("STRING",))
+def TinyWrapperSampler(model, steps, nonce, windows, sage):
+    """Calls the transformer as WanVideoWrapper's sampler does. `sage` is that kernel's fault, or empty for SDPA."""
+    transformer, x = model.clone().model.diffusion_model, _noise(1, 48, 2, 16)
+    transformer.samplings, transformer.mode = transformer.samplings + 1, "sageattn" if sage else "sdpa"
+    with mock.patch("sageattention.fault", sage) if sage else contextlib.nullcontext():
+        for step, _, negative in itertools.product(range(steps), range(windows), (False, True)):
+            left, place = 1 - step / steps, {"current_step": step, "current_step_percentage": step / steps}
+            t = torch.tensor([5000 * left / (1 + 4 * left)])
+            x = transformer(x, t=t, is_uncond=negative, last_step=step == steps - 1, **place)
     _state["samplings"] = transformer.samplings
     return ({"samples": x},)
 

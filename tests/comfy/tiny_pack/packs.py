@@ -1,11 +1,10 @@
 """The ways in which other packs compute attention."""
 
-import torch
 import torch.nn.functional as F
 from comfy.ldm.modules import attention
 
 _sdpa = attention.attention_pytorch.__wrapped__
-_own_kernel = attention.attention_basic.__wrapped__
+own_kernel = attention.attention_basic.__wrapped__
 
 
 def _with_own_kernel():
@@ -22,11 +21,11 @@ def _with_own_kernel():
 
 
 def slightly_sharper(func, q, *args, **kwargs):
-    return _own_kernel(q * 1.01, *args, **kwargs)
+    return own_kernel(q * 1.01, *args, **kwargs)
 
 
 def sharper_later(func, q, *args, **kwargs):
-    return _own_kernel(q if kwargs["transformer_options"]["sigmas"][0] > 0.99 else q * 2, *args, **kwargs)
+    return own_kernel(q if kwargs["transformer_options"]["sigmas"][0] > 0.99 else q * 2, *args, **kwargs)
 
 
 def _heads(x, options):
@@ -45,13 +44,6 @@ def on_torch(q, k, v, options):
 def by_hand(q, k, v, options):
     q, k, v = (_heads(x, options) for x in (q, k, v))
     return ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
-
-
-class WrapperTransformer(torch.nn.Module):
-    samplings = 0
-
-    def forward(self, x, t, is_uncond=False, last_step=False):
-        return x + F.scaled_dot_product_attention(x, x.flip(3), x) / 4
 
 
 OVERRIDES = {
