@@ -145,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     script.add_argument("--report", metavar="FILE", help="write the report as JSON too")
     script.add_argument(
         "--without", action="append", default=[], choices=("flash_attn", "xformers", "sageattention"),
-        help="neither stand in for this package nor route its calls",
+        help="neither shim this package nor route its calls",
     )  # fmt: skip
     script.add_argument("-m", dest="as_module", action="store_true", help="the script is a module, as in python -m")
     script.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its own arguments")

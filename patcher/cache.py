@@ -23,7 +23,7 @@ def folder() -> Path:
 
 
 def environment(device: Device) -> dict[str, str]:
-    """Besides the hardware, what a timing or a proof depends on."""
+    """Besides the hardware, what a timing or a self-test depends on."""
     facts = {"attnswitch": __version__, "backends": ",".join(BACKENDS)}
     facts |= {"torch": str(torch.__version__), "system": device.system}
     if device.kind == "cpu":

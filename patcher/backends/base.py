@@ -123,7 +123,7 @@ class Backend:
     max_offset: int = 2**63  # the largest element offset into q, k or v
     max_scores: int = 2**63  # the most batch x heads x queries x keys in one launch
     # A third-party kernel: the distributions that can provide it, and a function that imports it.
-    # It runs only after a proof in a child process.
+    # It runs only after a self-test in a child process.
     distributions: tuple[str, ...] = ()
     min_version: tuple[int, ...] = ()  # of the first of them
     load: Callable[[], object] | None = None

@@ -1,4 +1,4 @@
-"""What a proof runs: sample calls on each of a backend's kernels, against the reference."""
+"""What a self-test runs: sample calls on each of a backend's kernels, against the reference."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -63,7 +63,7 @@ def is_the_machines_fault(detail: str) -> bool:
 
 
 def try_device(device: torch.device) -> None:
-    """Runs what a proof needs besides the kernel, so that a fault there is never taken for the kernel's."""
+    """Runs what a self-test needs besides the kernel, so that a fault there is never taken for the kernel's."""
     devices.describe(device)
     q = torch.ones(1, 1, 16, 64, device=device, dtype=_dtype(device))
     call = Call(q, q, q, None, Options(1.0))

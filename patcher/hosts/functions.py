@@ -38,7 +38,7 @@ def router_token(
 
 @torch_private.at_trace_time
 def stand_in_token() -> str:
-    """The token of the router for stand-ins' calls outside any patch: `attnswitch exec`'s, or else a shared one."""
+    """The token of the router for shims' calls outside any patch: `attnswitch exec`'s, or else a shared one."""
     if script_router is not None:
         return script_router.token
     if (key := (_environment(), "stand-ins")) not in _routers:

@@ -59,7 +59,7 @@ class _RoutingMode(TorchFunctionMode):
 
 
 class _CompilingMode(TorchFunctionMode):
-    """Puts the patch's custom op in the graph, in place of SDPA and of the stand-ins' calls."""
+    """Puts the patch's custom op in the graph, in place of SDPA and of the shims' calls."""
 
     def __init__(self, token: str, layer: Tensor, host: str) -> None:
         self.token, self.layer, self.host = token, layer, host
@@ -90,7 +90,7 @@ def numbered(name: str, count: int) -> str:
 
 
 def enclosing_patch() -> tuple[Router, Context] | None:
-    """The router and the context for a stand-in's call, if it is made inside a patched module."""
+    """The router and the context for a shim's call, if it is made inside a patched module."""
     if (mode := _thread.mode) is None or (claimed := mode.claim()) is None:
         return None
     mode.signatures = None  # a shortcut runs the module with no mode, and the call would lose its patch

@@ -110,7 +110,7 @@ def scaled_dot_product_attention(
 
 
 def route_process(settings: Settings) -> ScriptRouter:
-    """Sends every SDPA call and every stand-in's call of this process to one router, from now on."""
+    """Sends every SDPA call and every shim's call of this process to one router, from now on."""
     router = functions.script_router = ScriptRouter(settings)
     torch_private.register_script_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
