@@ -110,8 +110,9 @@ def bare_sage(call: Call) -> Tensor:
 
 def sol(call: Call, density: float) -> Tensor:
     """comfy-kitchen's Sol-Attn: its kernel, with its key order where the library has one, or on a CPU its reference."""
-    from comfy_kitchen import sol_attn
+    import comfy_kitchen
 
+    sol_attn = (comfy_kitchen.backends.eager if call.q.is_cpu else comfy_kitchen).sol_attn
     q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
     attend = partial(sol_attn, scale=call.options.scale, topk_ratio=min(density, 0.999))
     if not q.is_cpu:
