@@ -5,7 +5,7 @@ import inspect
 import itertools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -100,7 +100,11 @@ def to_choose_from(
         return labelled(backends, budgets, **options), None
     budget = options.get("error_budget") or settings.DEFAULT_ERROR_BUDGET
     fast = (replace(chosen, sparse=False, exact_tokens=(), error_budget=budget) for chosen in every)
-    sparse = {} if budgets is None or budgets in ([], ()) else labelled(backends, budgets, **options)
+    sparse = (
+        {}
+        if budgets is None or (isinstance(budgets, Sized) and not len(budgets))
+        else labelled(backends, budgets, **options)
+    )
     return {label_of(chosen): chosen for chosen in fast} | sparse, base if budgets is None else None
 
 

@@ -27,6 +27,7 @@ from .trials import Sample, Trial, label_of
 Generate = Callable[[Settings | None, int, OnStep], Sample]  # None is stock
 MOST_SEEDS = 16
 _NOISE, _NOISE_IF_REPEATED = 0.1, 0.05  # the least share by which two runs of the same work are taken to differ
+_BUDGET_REMEDIES = ("allow_error", "allow_tokens")
 _USUAL_TRIES = 3  # of a search
 _MOST_RETRIES = 2  # smaller budgets to try, after winners that failed their check
 
@@ -192,7 +193,8 @@ class _Runner:
         for failed, seed in enumerate(unused_seeds):
             if base and failed <= _MOST_RETRIES:
                 self.search(base, target, 1 if failed else search.MOST_TRIES)
-            held = [trial for trial in self.result.rows if trial.holds(target)]
+            # A sparse setting that never ran sparse would be unchecked on any job where it does.
+            held = [t for t in self.result.rows if t.holds(target) and (t.sparse_share or not t.sparse)]
             if not held:
                 break
             self.check(fastest := max(held, key=lambda trial: trial.speedup), seed)
@@ -220,7 +222,7 @@ def _budget_matters(trial: Trial, target: float) -> bool:
         return True
     if not (trial.settings and trial.report and trial.report.calls):
         return False
-    return code_of(why_not_sparse(trial.report.calls, trial.settings).facts.get("remedy", "")) == "allow_error"
+    return code_of(why_not_sparse(trial.report.calls, trial.settings).facts.get("remedy", "")) in _BUDGET_REMEDIES
 
 
 def exact_form(settings: Settings) -> Settings:

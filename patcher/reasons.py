@@ -140,6 +140,8 @@ _TEXTS = {
     "size_not_in_plan": "sparse attention was not timed, as the pinned plan lacks them",
     "over_any_budget": "no error budget would skip enough to gain",
     "over_this_budget": "the error budget lets too little be skipped to gain",
+    "tokens_or_budget": "the exact tokens and the error budget let too little be skipped to gain",
+    "allow_tokens": "To allow it, keep fewer tokens exact, or {how.budget}.",
     "allow_auto": "To allow it, {how.auto}.",
     "allow_unplanned": "To allow it, {how.no_plan}.",
     "allow_steps": "To allow it, {how.steps}.",

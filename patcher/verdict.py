@@ -155,7 +155,9 @@ def why_not_sparse(calls: Sequence[Row], settings: Settings) -> Reason:
     # Steps and layers that were kept dense are the cause only if no other call had its chance.
     row = max(long, key=lambda row: (row.code == "no_structure", row.code not in _HELD_BACK, _work(row)))
     why, remedy = row.reason if row.code == "no_structure" else row.refused.get(SPARSE, row.reason), ""
-    if code_of(why) == "no_structure" and settings.error_budget == 1:
+    if code_of(why) == "no_structure" and settings.exact_tokens:
+        why, remedy = Reason("tokens_or_budget"), Reason("allow_tokens")
+    elif code_of(why) == "no_structure" and settings.error_budget == 1:
         why = Reason("over_any_budget")
     elif code_of(why) in _LIFTS:
         why, remedy = map(Reason, _LIFTS[code_of(why)])

@@ -103,10 +103,9 @@ def _from_folder_or_hub(place: str, device: torch.device, parts: Sequence[Path])
     index = _model_index(place)
     kind, missing = _checked(index, place), []
     given = extras.denoisers(parts, place, index, dtype := _dtype_option(kind, device))
-    needed = (name for name, part in index.items() if isinstance(part, list) and name[0] != "_" and any(part))
-    if os.path.isdir(place) and (
-        absent := [f"{n}/" for n in needed if n not in given and not any(Path(place, n).glob("*"))]
-    ):
+    needed = [name for name, part in index.items() if isinstance(part, list) and name[0] != "_" and any(part)]
+    absent = [f"{name}/" for name in needed if name not in given and not any(Path(place, name).glob("*"))]
+    if absent and os.path.isdir(place) and not Path(place, "config.json").exists():  # old models have no subfolders
         raise InputError(f"{place} lacks {' and '.join(absent)}, which its model_index.json lists. Download it again.")
     for variant in VARIANTS:
         try:

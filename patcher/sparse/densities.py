@@ -56,7 +56,7 @@ class Memory:
 
     def recall(self, q: Tensor, goal: Goal) -> Tensor:
         if self.steps is not None and not goal.fixed:
-            return self.steps
+            return self.steps.clone()  # one that was made under inference mode cannot change outside it
         return q.new_full((len(q), 1), step_of(goal.fixed or _FIRST), dtype=torch.int64)
 
     def keep(self, steps: Tensor, errors: Tensor, skipped: Tensor, goal: Goal) -> None:

@@ -30,7 +30,7 @@ _PATIENCE, _RETRY_EVERY = 3, 4  # a layer that failed in that many calls in a ro
 
 @dataclass
 class _Layer:
-    memories: dict[tuple[int, int], Memory] = field(default_factory=dict)  # by block and first head
+    memories: dict[tuple[int, ...], Memory] = field(default_factory=dict)  # by block and range of heads
     failures: int = 0
 
 
@@ -65,7 +65,7 @@ class SparseRoute:
         out, owners, tables = new_output(call.q, call.v.shape[3], call.by_token), [], []
         for index, block in enumerate(_long_blocks(call, layout)):
             for some in self._head_groups(call, block):
-                memory = layer.memories.setdefault((index, some.start), Memory())
+                memory = layer.memories.setdefault((index, some.start, some.stop), Memory())
                 tables.append(self._run(call, block, some, out, context, memory))
                 owners += [(block, head) for head in range(heads)[some]]
         errors, saved = [0.0] * batch * heads, [0.0] * batch * heads

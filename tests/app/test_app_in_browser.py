@@ -261,13 +261,13 @@ def test_several_budgets_are_plotted_with_their_pictures_side_by_side(open_tab, 
     page = generate_tab(open_tab)
     choose(page, "Sparse")
     pick(page, "Compare stock with", "auto", "cpu")  # in place of auto, whose choice would hang on a timing
-    generate(page, tmp_path, Width=48, Height=48, **{"Error budget, %": "0.1, 0.3, 20"})
-    expect(page.locator(".tradeoff g text")).to_have_text(["0.1%", "0.3%", "20%"])
+    generate(page, tmp_path, Width=48, Height=48, **{"Error budget, %": "2, 5, 20"})
+    expect(page.locator(".tradeoff g text")).to_have_text(["2%", "5%", "20%"])
     pictures = page.locator(".pictures").first.locator("img").all()
     assert [picture.get_attribute("alt") for picture in pictures] == [
         "stock",
-        "cpu, sparse at 0.1%",
-        "cpu, sparse at 0.3%",
+        "cpu, sparse at 2%",
+        "cpu, sparse at 5%",
         "cpu, sparse at 20%",
     ]
     assert len({picture.bounding_box()["y"] for picture in pictures}) == 1
@@ -291,7 +291,8 @@ def test_a_lowest_psnr_is_searched_for_on_several_seeds_and_prompts(open_tab, tm
     generate(page, tmp_path, Width=32, Height=16, Frames=5, **job)
     expect(page.locator(".prompt")).to_have_text(["a cat", "a dog"])
     expect(page.locator("#generate-results")).to_contain_text(re.compile("seeds 0, 1.*held 30 dB.*on seed 2", re.S))
-    expect(generate(page, tmp_path, "failed", LoRAs="absent.safetensors")).to_contain_text("There is no LoRA")
+    page.get_by_role("textbox", name="LoRAs").fill("absent.safetensors")
+    expect(generate(page, tmp_path, "failed")).to_contain_text("There is no LoRA")
 
 
 def test_the_saved_page_opens_offline_and_its_clips_play_together(browser, tmp_path):

@@ -131,8 +131,7 @@ def test_layers_and_steps_are_found_and_text_encoders_stay_exact(run, tmp_path):
         ("Denoiser", "downcast"): 16,
         ("vae", "downcast"): 2,
     }
-    (note,) = done.report["notes"]
-    assert "step is unknown for calls in vae:" in note
+    assert not done.report["notes"], "a VAE has no steps to miss"
     pinned = run(SAMPLER, "--plan", "plan.json", "job.py")
     assert counts(pinned.report, "component", "route") == counts(done.report, "component", "route")
 

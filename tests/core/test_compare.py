@@ -126,7 +126,10 @@ def test_runs_on_stock_gain_nothing_make_no_chart_and_end_a_search():
     assert codes(result) == ["no_clear_gain", "none_long"] and not result.is_a_trade
     assert "budget" not in " ".join(result.headline)
     job = Job("stock", reason=Reason("dense_step"))
-    assert len(compare_settings(job, {}, min_psnr=35, search=SPARSE).rows) == 1
+    assert [row.label for row in compare_settings(job, {}, min_psnr=35, search=SPARSE).rows] == [
+        "sparse at 10%",
+        "exact",
+    ]
 
 
 def test_no_gain_is_claimed_within_the_noise_or_from_tuning_and_compiling():
@@ -200,3 +203,11 @@ def test_an_interrupt_leaves_the_model_as_it_was():
 def test_bad_input_is_refused_before_any_generation(options, words):
     with pytest.raises(attnswitch.InputError, match=words):
         attnswitch.compare(Sampler(), lambda seed: pytest.fail("it ran"), **options)
+
+
+def test_a_sparse_setting_that_never_ran_sparse_is_not_chosen_and_budgets_may_be_an_array():
+    model, inputs = Attend(), scene(1, 1, 64, 8)
+    result = attnswitch.compare(
+        model, lambda _: model(*inputs), numpy.linspace(0.1, 0.3, 5), min_psnr=35, progress=False
+    )
+    assert len(result.rows) == 6 and result.plan.settings["precision"] == "fast"

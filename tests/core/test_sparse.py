@@ -141,6 +141,17 @@ def test_the_density_follows_the_error_from_step_to_step():
     assert second > 1.3 * first and last == first and probe.call_count == 6
 
 
+def test_what_a_layer_remembers_outlasts_inference_mode_and_another_grouping_of_its_heads():
+    handle, inputs = attnswitch.patch(model := Attend(), "cpu", "sparse", fast_steps=(0, None)), scene(1, 3, 2200, 16)
+    with_a_gap = (torch.arange(2200) // 50 != 1)[None]  # its keys are copied, a head at a time
+    with mock.patch.object(route.strategies, "WORKSPACE_BYTES", 1):
+        for step, (mask, inference) in enumerate([(with_a_gap, True), (None, True), (None, False)]):
+            handle.set_step(step)
+            with torch.inference_mode(inference):
+                model(*inputs, mask)
+    assert [row.route for row in handle.report().layers] == ["cpu/sparse"] * 3
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_the_default_dtype_changes_nothing(dtype):
     inputs = scene(1, 1, 2051 + dtype.itemsize, 16)  # a length of its own, for which nothing is cached

@@ -155,6 +155,7 @@ EMPTY_PLAN = {"plan": attnswitch.Plan()}
         ({"precision": "sparse", **EMPTY_PLAN}, "leave the plan out", {"plan": None}),
         ({"precision": "sparse", "fast_steps": (2, None)}, "widen fast_steps", {"fast_steps": (1, None)}),
         ({"precision": "sparse", "exact_layers": ["*"]}, "name fewer exact_layers", {"exact_layers": None}),
+        ({"precision": "sparse", "exact_tokens": [(0, 3000)]}, "fewer tokens exact", {"exact_tokens": [(0, 100)]}),
         ({"precision": "sparse", "error_budget": 1e-7}, "raise error_budget", {"error_budget": 0.1}),
     ],
 )
