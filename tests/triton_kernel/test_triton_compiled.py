@@ -12,14 +12,12 @@ from triton_kernel.ahead_of_time import compiled, compiled_blocks, compiled_spar
 
 # The most shared memory that one program may ask for.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+DISTINCT = (80, 89, 90, 120)  # sm_86 gets sm_89's tiles, limits and instructions, and a few cases of its own below
 MOST_SPILLED = 128  # bytes a thread, an eighth of its registers
 
 # Each entry of the tile tables, at its widest head and in the variant that needs the most shared memory.
 HEAVIEST = [
-    (sm, size, variant)
-    for sm in SHARED_KIB
-    for size in triton_tiles.classes(sm)
-    for variant in ("index+bias", "float32")
+    (sm, size, variant) for sm in DISTINCT for size in triton_tiles.classes(sm) for variant in ("index+bias", "float32")
 ]
 # The other variants, and heads in two pieces.
 OTHERS = [
@@ -45,7 +43,7 @@ def test_configuration_fits_its_card_and_takes_the_fast_paths(sm, size, variant)
     assert not any(usage(helper).spilled for helper in helpers)
 
 
-@pytest.mark.parametrize(("sm", "size"), [(sm, size) for sm in SHARED_KIB for size in triton_tiles.classes(sm)])
+@pytest.mark.parametrize(("sm", "size"), [(sm, size) for sm in DISTINCT for size in triton_tiles.classes(sm)])
 def test_block_lists_fit_each_card_with_no_spill(sm, size):
     assert_fits_and_is_fast(compiled_blocks(sm, size, torch.bfloat16 if sm in (80, 89) else torch.float16), sm, 0)
 
