@@ -81,11 +81,8 @@ def field(page, label):
 
 
 def fill(page, values):
-    """Gradio drops what is typed into a field while its tab is still being set up, so each is typed twice."""
     for label, value in values.items():
-        for text in ("", str(value)):
-            field(page, label).fill(text)
-            page.wait_for_timeout(250)
+        field(page, label).fill(str(value))
 
 
 def pick(page, label, *options):
