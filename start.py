@@ -129,6 +129,7 @@ def main(arguments: list[str]) -> int:
         if LOG.is_file():
             say(LOG.read_text("utf-8", "replace"))
         sys.exit(f"error: the set-up failed: {error}. Mend the cause shown above and run this again.")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # the set-up compiles nothing, so each process would compile torch
     if testing:
         return subprocess.call([PYTHON, "-m", "pytest", "-n", "2", "--dist", "loadgroup", *arguments[1:]], cwd=ROOT)
     return subprocess.call([PYTHON, "-m", "attnswitch", *arguments])

@@ -43,6 +43,26 @@ def load_example(page, name, **widgets):
     )
 
 
+@contextlib.contextmanager
+def answered_after_the_run(page):
+    """The page hears that the block's run was cancelled before it learns that run's id, as a busy one can."""
+    page.evaluate(
+        """() => {
+            const fetchApi = app.api.fetchApi;
+            const cancelled = new Promise((heard) => app.api.addEventListener("execution_interrupted", heard));
+            app.api.fetchApi = async function (route, options) {
+                const reply = await fetchApi.call(this, route, options);
+                if (route === "/prompt") await cancelled.then(() => new Promise((later) => setTimeout(later)));
+                return reply;
+            };
+        }"""
+    )
+    try:
+        yield
+    finally:
+        page.evaluate("delete app.api.fetchApi")
+
+
 def wait_for_text(page, text):
     shown = "(text) => document.querySelector('.attnswitch-report')?.value === text"
     page.wait_for_function(shown, arg=text, timeout=30_000)

@@ -86,9 +86,10 @@ def test_a_report_in_a_subgraph_survives_a_change_of_tab_and_is_marked_after_a_c
 
     page.evaluate("app.graph.findNodesByType('KSampler')[0].widgets.find((w) => w.name == 'steps').value = 9999")
     start = len(comfy.log())
-    page.get_by_test_id("queue-button").click()
-    comfy.until(lambda: "/9999" in comfy.log()[start:], "the first step")
-    comfy.post("/interrupt")
+    with comfy_page.answered_after_the_run(page):
+        page.get_by_test_id("queue-button").click()
+        comfy.until(lambda: "/9999" in comfy.log()[start:], "the first step")
+        comfy.post("/interrupt")
     page.wait_for_function(shown, arg="OLD REPORT: the latest run was cancelled", timeout=30_000)
 
 

@@ -39,10 +39,12 @@ function nodeAt(key) {
 }
 
 const queuePrompt = api.queuePrompt;
-api.queuePrompt = async function (...args) {
+let answered; // settles once every prompt sent so far has its id
+api.queuePrompt = function (...args) {
   const workflow = app.extensionManager?.workflow?.activeWorkflow;
-  const reply = await queuePrompt.apply(this, args);
-  workflows.set(reply?.prompt_id, workflow);
+  const reply = queuePrompt.apply(this, args);
+  const noted = Promise.resolve(reply).then((sent) => workflows.set(sent?.prompt_id, workflow));
+  answered = Promise.allSettled([answered, noted]).then(() => {});
   return reply;
 };
 
@@ -53,9 +55,11 @@ api.addEventListener("executed", ({ detail }) => {
   redraw();
 });
 for (const [event, ending] of Object.entries(ENDINGS)) {
-  api.addEventListener(event, ({ detail: { prompt_id: ended } }) => {
-    for (const [text, sender] of prompts) {
-      if (sender !== ended && workflows.has(ended) && workflows.get(sender) === workflows.get(ended))
+  api.addEventListener(event, async ({ detail: { prompt_id: ended } }) => {
+    const earlier = [...prompts].filter(([, sender]) => sender !== ended);
+    await answered; // a short run can end before the page has read the reply that names it
+    for (const [text, sender] of earlier) {
+      if (prompts.get(text) === sender && workflows.has(ended) && workflows.get(sender) === workflows.get(ended))
         warnings.set(text, `OLD REPORT: ${ending}. This is from an earlier one.\n\n`);
     }
     redraw();
