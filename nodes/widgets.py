@@ -1,22 +1,19 @@
 """Turns the nodes' widgets into settings. An error names the node and the widget to change."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..patcher import settings
+from ..patcher import settings, typed
 from ..patcher.checks import proof
 from ..patcher.errors import InputError
 from ..patcher.reasons import worded
 from ..patcher.routing import schedule
 from . import advice, layers, plans
 from .names import SPARSE
-
-_RANGE = re.compile(r"(-?\d{1,12})?\s*:\s*(-?\d{1,12})?")
 
 
 @contextlib.contextmanager
@@ -28,28 +25,18 @@ def naming(node: str, widget: str) -> Iterator[None]:
         raise InputError(f"{node}, {widget}: {worded(error.args[0], advice.wording([node]))}") from None
 
 
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in re.split(r"[,\n]", text) if item.strip()]
-
-
 def _layers(text: str, model: nn.Module | None) -> list[str] | None:
-    asked = settings.parse("stock", exact_layers=_items(text))
+    asked = settings.parse("stock", exact_layers=typed.layer_patterns(text))
     if asked.exact_layers and model and (unknown := schedule.unknown_layers(asked, layers.block_names(model))):
         raise InputError(unknown)
     return list(asked.exact_layers) or None
 
 
 def _tokens(text: str) -> list[tuple[int | None, int | None]] | None:
-    ranges: list[tuple[int | None, int | None]] = []
-    for item in _items(text):
-        try:
-            start, stop = (end and int(end) for end in _RANGE.fullmatch(item).groups())  # type: ignore[union-attr]
-            ranges += settings.parse("stock", exact_tokens=[(start, stop)]).exact_tokens  # type: ignore[list-item]
-        except (AttributeError, InputError):
-            raise InputError(
-                f"{item[:60]!r} is no range of tokens. Write start:stop, such as 0:1560, or -256: for the last 256."
-            ) from None
-    return ranges or None
+    try:
+        return typed.token_ranges(text) or None
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _share(start: float | None, end: float) -> tuple[float, float] | None:

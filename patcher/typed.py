@@ -13,7 +13,7 @@ def token_ranges(text: str) -> list[tuple[int | None, int | None]]:
     ranges = []
     for word in layer_patterns(text):
         if not (found := re.fullmatch(r"(-?\d{1,12})?\s*:\s*(-?\d{1,12})?", word)):
-            raise ValueError(f"{word[:60]!r} is not a range of tokens. Write start:stop, such as 0:1560 or -256:")
+            raise ValueError(f"{word[:60]!r} is not a range of tokens. Write start:stop, like -256: or 0:1560.")
         start, stop = (None if end is None else int(end) for end in found.groups())
         ranges.append((start, stop))
     return ranges
