@@ -158,17 +158,14 @@ class _Generations:
         own = chosen or self.stock
         warm = None if (own.backends, own.precision) in self._warm_peaks else self.warm_up(own).report
         with showing(self.pipe, lambda done, total: None):
-            run = partial(self.runs, chosen, seed, on_step)
-            if self.device.type == "cpu":  # its memory cannot be watched without slowing it
-                sample, peak = run(), self._warm_peaks[own.backends, own.precision]
-            else:
-                sample, peak = with_peak_memory(run, self.device)
+            sample = self.runs(chosen, seed, on_step)
         if warm and sample.report:
             from_tuning = [note for note in warm.notes if code_of(note) not in ("not_finite", "over_budget")]
             sample.report.notes = list(dict.fromkeys([*from_tuning, *sample.report.notes]))
             sample.report.tuning_seconds += warm.tuning_seconds
             sample = sample._replace(seconds=sample.seconds + warm.tuning_seconds)
-        return sample._replace(peak_mb=peak)
+        is_cpu = self.device.type == "cpu"
+        return sample._replace(peak_mb=self._warm_peaks[own.backends, own.precision]) if is_cpu else sample
 
 
 def compare(

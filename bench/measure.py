@@ -4,16 +4,15 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import accumulate
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..patcher import timing, torch_private
+from ..comparison.memory import with_peak_memory as with_peak_memory
+from ..patcher import timing
 from ..patcher.timing import Prepared
 
-T = TypeVar("T")
 Tick = Callable[[], None]  # called between pieces of work; it may raise Cancelled
 
 
@@ -55,21 +54,6 @@ def paired(
     ticking = {name: partial(after_tick, work) for name, work in works.items()}
     *_, samples = timing.in_turns(ticking, device, 3, 200, seconds)
     return {name: Times(times) for name, times in samples.items()}
-
-
-def with_peak_memory(work: Callable[[], T], device: torch.device) -> tuple[T, float | None]:
-    """The result, and the most MB of tensors held beyond those at the start. None where torch cannot tell."""
-    if device.type in ("cuda", "xpu"):
-        module = torch.get_device_module(device)
-        module.reset_peak_memory_stats(device)
-        before = module.memory_allocated(device)
-        result = work()
-        return result, (module.max_memory_allocated(device) - before) / 2**20
-    if device.type != "cpu":
-        return work(), None
-    with torch_private.cpu_allocations() as sizes:
-        result = work()
-    return result, max(accumulate(sizes, initial=0)) / 2**20
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..patcher.hosts import discovery, progress_bar
 from ..patcher.hosts.progress_bar import OnStep
 from ..patcher.routing.router import Observer, Router
 from ..patcher.settings import BackendArg, Settings
+from .memory import with_peak_memory
 from .results import DEFAULT_FPS, Comparison
 from .runner import Progress, compare_settings
 from .trials import Sample, label_of
@@ -45,12 +47,16 @@ class Patched:
 
     def __call__(self, chosen: Settings | None, seed: int, on_step: OnStep) -> Sample:
         outputs: list[Any] = []
+        device = device_of(self.target)
+        timed = partial(timing.seconds, lambda: outputs.append(self.job(seed)), device)
         with (
             progress_bar.watching(self.target, on_step),
             self.applied(chosen) if chosen else contextlib.nullcontext() as handle,
         ):
-            seconds = timing.seconds(lambda: outputs.append(self.job(seed)), device_of(self.target))
-            return Sample(outputs[0], seconds, handle.report(), handle.plan) if handle else Sample(outputs[0], seconds)
+            # A CPU's memory cannot be watched without slowing it.
+            seconds, peak = (timed(), None) if device.type == "cpu" else with_peak_memory(timed, device)
+            sample = Sample(outputs[0], seconds, peak_mb=peak)
+            return sample._replace(report=handle.report(), plan=handle.plan) if handle else sample
 
 
 def device_of(target: Any) -> torch.device:

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from unittest import mock
 
 import attnswitch
 import numpy
@@ -172,6 +173,16 @@ def test_the_plan_repeats_the_winner_and_an_earlier_patch_goes_on_working():
     stock = clips_of(model.sample(0))[0]
     attnswitch.patch(model, plan=result.rows[1].plan)
     assert quality.measure(clips_of(model.sample(0))[0], stock).psnr == result.rows[1].psnr < quality.IDENTICAL
+
+
+def test_on_a_gpu_each_setting_has_its_peak_memory_beside_stocks():
+    model, card = Sampler(), mock.Mock()
+    card.memory_allocated.return_value = 2**20
+    card.max_memory_allocated.side_effect = lambda device: 2**20 * (4 if layer_of(model) else 9)
+    model._execution_device = torch.device("cuda")
+    with mock.patch.object(torch, "get_device_module", lambda device: card):
+        result = attnswitch.compare(model, model.sample, precision="exact", progress=False).to_dict()
+    assert (result["stock"]["peak_mb"], result["rows"][0]["peak_mb"]) == (8, 3)
 
 
 def test_an_interrupt_leaves_the_model_as_it_was():
