@@ -82,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--image", metavar="FILE", help="the first frame, for an image-to-video model")
     run.add_argument("--lora", action="append", metavar="FILE[:STRENGTH]", help="give it again for more")
     run.add_argument(
+        "--low-noise-lora", action="append", metavar="FILE[:STRENGTH]", help="the same for Wan 2.2's second transformer"
+    )
+    run.add_argument(
         "--transformer", action="append", metavar="FILE",
         help="a .safetensors or .gguf file in place of the model's own; give it again for Wan 2.2's second",
     )  # fmt: skip

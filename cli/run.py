@@ -133,7 +133,8 @@ def main(options: argparse.Namespace) -> int:
     )  # fmt: skip
     job.check()
     _make_room(options, output)
-    pipe = load_pipeline(options.model, device, options.config, options.transformer or (), options.lora or ())
+    files = (names or () for names in (options.transformer, options.lora, options.low_noise_lora))
+    pipe = load_pipeline(options.model, device, options.config, *files)
     capture = Capture() if options.capture else None
     with contextlib.closing(_Bars()) as bars:
         result = compare(

@@ -90,16 +90,27 @@ def denoisers(
     return loaded
 
 
-def add_loras(pipe: Any, loras: Sequence[tuple[Path, float]]) -> None:
+def lora_files(names: Sequence[str]) -> list[tuple[Path, float]]:
+    return [(existing(name, "LoRA", [".safetensors"]), strength) for name, strength in map(with_strength, names)]
+
+
+def add_loras(pipe: Any, loras: Sequence[tuple[Path, float]], low_noise: Sequence[tuple[Path, float]] = ()) -> None:
+    """`low_noise` are for the second transformer, which runs Wan 2.2's last steps."""
+    if low_noise and getattr(pipe, "transformer_2", None) is None:
+        raise InputError("This model has no second transformer for a low-noise LoRA. Give it as an ordinary LoRA.")
     if loras and not hasattr(pipe, "load_lora_weights"):
         raise InputError(f"{type(pipe).__name__} takes no LoRA. Leave it out.")
-    names = [f"lora{index}" for index in range(len(loras))]
-    for name, (path, _) in zip(names, loras, strict=True):
-        try:
-            pipe.load_lora_weights(str(path.parent), weight_name=path.name, adapter_name=name, use_safetensors=True)
-            if not any(name in own for own in pipe.get_list_adapters().values()):  # diffusers only warns
-                raise ValueError("none of its weights fit")
-        except Exception as error:
-            raise _failed(path, "LoRA", error) from error
-    if loras:
-        pipe.set_adapters(names, [strength for _, strength in loras])
+    strengths: dict[str, float] = {}
+    for files, options in ((loras, {}), (low_noise, {"load_into_transformer_2": True})):
+        for path, strength in files:
+            strengths[name := f"lora{len(strengths)}"] = strength
+            try:
+                pipe.load_lora_weights(
+                    str(path.parent), weight_name=path.name, adapter_name=name, use_safetensors=True, **options
+                )
+                if not any(name in own for own in pipe.get_list_adapters().values()):  # diffusers only warns
+                    raise ValueError("none of its weights fit")
+            except Exception as error:
+                raise _failed(path, "LoRA", error) from error
+    if strengths:
+        pipe.set_adapters(list(strengths), list(strengths.values()))

@@ -130,12 +130,11 @@ def load_pipeline(
     config: str | None = None,
     transformers: Sequence[str] = (),
     loras: Sequence[str] = (),
+    low_noise_loras: Sequence[str] = (),
 ) -> Any:
     """`config` is a hub id or folder with a single-file checkpoint's settings; by default it is inferred."""
     parts = [extras.existing(name, "transformer", (".safetensors", ".gguf")) for name in transformers]
-    strengths = [
-        (extras.existing(name, "LoRA", [".safetensors"]), own) for name, own in map(extras.with_strength, loras)
-    ]
+    strengths = extras.lora_files(loras), extras.lora_files(low_noise_loras)
     source = source.strip().strip('"')  # as Windows' "Copy as path" gives it
     path = Path(os.path.expanduser(source))
     if path.suffix.lower() in PICKLES:
@@ -155,6 +154,6 @@ def load_pipeline(
     except Exception as error:  # diffusers, the hub and safetensors each have their own kinds
         raise InputError(failures.explain(place, error)) from error
     _suit_few_steps(pipe)
-    extras.add_loras(pipe, strengths)
+    extras.add_loras(pipe, *strengths)
     placement.place(pipe, device, free_bytes(device) if device.type == "cuda" else None)
     return pipe

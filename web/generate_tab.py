@@ -78,7 +78,8 @@ def _generate(loader: ModelLoader, job: Job, form: dict[str, Any]) -> None:
     else:
         candidates, search = patched.labelled(backends, budgets, **routing), None
     files = (
-        [line.strip() for line in (form[name] or "").splitlines() if line.strip()] for name in ("transformer", "lora")
+        [line.strip() for line in (form[name] or "").splitlines() if line.strip()]
+        for name in ("transformer", "lora", "low_noise_lora")
     )
     pipe = loader.load(form["model"] or "", (form["config"] or "").strip(), job, *files)
     cards: dict[Trial, Card] = {}
@@ -129,6 +130,9 @@ def build(runner: Runner, loader: ModelLoader) -> None:
                 form["negative_prompt"] = gr.Textbox(label="What to avoid", max_lines=6)
                 form["guidance_scale"] = gr.Textbox(label="Guidance scale", placeholder="the model's own", max_lines=1)
                 form["lora"] = gr.Textbox(label="LoRAs", info="A file on each line, or file:strength.", max_lines=6)
+                form["low_noise_lora"] = gr.Textbox(
+                    label="Low-noise LoRA files", info="The same, for Wan 2.2's second transformer.", max_lines=6
+                )
                 form["transformer"] = gr.Textbox(
                     label="Transformer file", info="fp8 or GGUF, in place of the model's own.", max_lines=2
                 )

@@ -88,19 +88,24 @@ class ModelLoader:
         return [SDXL, SD15, SMALL] if roomy else [SD15, SDXL, SMALL]
 
     def load(
-        self, source: str, config: str, job: Job, transformers: Sequence[str] = (), loras: Sequence[str] = ()
-    ) -> Any:
+        self, source: str, config: str, job: Job,
+        transformers: Sequence[str] = (), loras: Sequence[str] = (), low_noise_loras: Sequence[str] = (),
+    ) -> Any:  # fmt: skip
         shown = source = _as_pasted(source)
         config = _as_pasted(config)
         if self.root:
             source = str(confined(source, self.root))
             config = config and str(confined(config, self.root))
             transformers = [str(confined(name, self.root)) for name in transformers]
-            loras = [f"{confined(name, self.root)}:{strength:f}" for name, strength in map(with_strength, loras)]
+            loras, low_noise_loras = (
+                [f"{confined(name, self.root)}:{strength:f}" for name, strength in map(with_strength, names)]
+                for names in (loras, low_noise_loras)
+            )
             if source.lower().endswith(".safetensors") and not config:
                 raise InputError("A checkpoint's settings cannot be fetched here. Name a diffusers folder for them.")
-        files = source, config, *transformers, *(with_strength(name)[0] for name in loras)
-        key = source, config, tuple(transformers), tuple(loras), *map(_version_on_disk, files)
+        files = source, config, *transformers, *(with_strength(name)[0] for name in (*loras, *low_noise_loras))
+        parts = tuple(transformers), tuple(loras), tuple(low_noise_loras)
+        key = source, config, parts, *map(_version_on_disk, files)
         if key not in self._loaded:
             if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not os.path.exists(source.split("/")[0]):
                 download(source, job)
@@ -108,7 +113,7 @@ class ModelLoader:
             self._loaded.clear()
             gc.collect()
             try:
-                self._loaded[key] = load_pipeline(source, self.device, config or None, transformers, loras)
+                self._loaded[key] = load_pipeline(source, self.device, config or None, *parts)
             except InputError as error:
                 text = str(error).replace("with --config", "as the checkpoint's settings")
                 raise InputError(text.replace(f"{self.root}{os.sep}", "") if self.root else text) from None

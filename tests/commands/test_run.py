@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from collections import defaultdict
@@ -152,11 +153,26 @@ def test_an_output_that_names_a_file_is_that_file(capsys, wan):
     assert sorted(file.name for file in Path("new").iterdir()) == ["out-stock.mp4", "out.mp4"]
 
 
+def lora_weights():
+    sides = {"A": (2, 16), "B": (16, 2)}
+    return {f"transformer.blocks.0.attn1.to_v.lora_{side}.weight": torch.ones(shape) for side, shape in sides.items()}
+
+
+def test_each_of_two_transformers_gets_its_own_loras(capsys, wan):
+    parts = wan.components | {"transformer_2": copy.deepcopy(wan.transformer)}
+    diffusers.WanPipeline(**parts, boundary_ratio=0.9).save_pretrained("two")
+    save_file(lora_weights(), name := "turbo.safetensors")
+    high, low = ["--lora", name], ["--low-noise-lora", name]
+    plain, only_high, only_low, both, off = (
+        pixels(video(capsys, *more, model="two")) for more in ([], high, low, high + low, [*high, low[0], f"{name}:0"])
+    )
+    assert len({plain, only_high, only_low, both}) == 4 and off == only_high
+    assert both == pixels(video(capsys, *high))  # the same weights in one transformer
+    assert main(["run", "wan", *low]) == 2 and "no second transformer" in capsys.readouterr().err
+
+
 def test_guidance_a_negative_prompt_and_a_loras_strength_reach_the_model(capsys, wan):
-    weights = {
-        f"transformer.blocks.0.attn1.to_v.lora_{side}.weight": torch.ones(shape)
-        for side, shape in (("A", (2, 16)), ("B", (16, 2)))
-    }
+    weights = lora_weights()
     save_file(weights, "my lora.safetensors")
     options = [], ["--guidance-scale", "1"], ["--negative-prompt", "blur"], ["--lora", "my lora.safetensors"]
     plain, *others = (pixels(video(capsys, *more)) for more in options)
