@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import mimetypes
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,8 @@ def _make_room(options: argparse.Namespace, output: Path) -> None:
     files = {"--capture": options.capture, "--save-plan": options.save_plan}
     if _is_a_file(output):
         files |= {"--output": output, "--output, for stock's result": _stock_beside(output)}
+    elif (mimetypes.guess_type(output.name)[0] or "").startswith(("image/", "video/")) and not output.is_dir():
+        raise InputError(f"Cannot write {output.suffix} files. End --output with one of {', '.join(media.SUFFIXES)}.")
     else:
         saving.make_folder(output)
     outputs.prepare(files, {"the model itself": options.model, "--plan": options.plan, "--image": options.image})
