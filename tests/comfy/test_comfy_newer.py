@@ -50,6 +50,12 @@ def test_a_checkpoints_sparse_kernel_is_kept_and_no_other_is_advised(comfy, ours
     assert "model (comfy_kitchen_sol)" in text and "already makes attention sparse" in text and "Next" not in text
 
 
+def test_a_large_call_on_cores_int8_is_quantised_a_few_heads_at_a_time(comfy):
+    comfy.run(workflow("flux") | {"seen": node("NewerSeen", latent=["sample", 0])})  # forgets earlier tests' calls
+    _, text, seen = watched(comfy, "flux", switch("stock"), ("NewerLargeCall", {}), steps=1, cfg=1.0)
+    assert seen["heads"] == [2] * 8 and 1e-3 < seen["error"] < 0.03 and calls(text, "stock") == 1
+
+
 def test_model_attention_backend_becomes_stock(comfy):
     theirs, _, _ = watched(comfy, "flux", ("NewerBackend", {}), kernel="sol", size=64)
     patched, text, _ = watched(comfy, "flux", switch(), ("NewerBackend", {}), kernel="sol", size=64)

@@ -19,7 +19,7 @@ from comfy.patcher_extension import WrappersMP
 
 _HOOK, _MARK = "optimized_attention_override", "_inside_attn_wrapper"
 _layer_choice = SimpleNamespace(function=None)
-_seen = {"int8": 0, "sol": 0, "freed": [], "kept_while_recording": 0}
+_seen = {"int8": 0, "sol": 0, "freed": [], "kept_while_recording": 0, "heads": [], "error": None}
 _unrecorded = []  # while allocations are recorded: the tensors from before, and from pauses
 
 
@@ -85,6 +85,7 @@ def _quantise(x):
 @wrap_attn
 def attention_int8(q, k, v, *args, **kwargs):
     _seen["int8"] += 1
+    _seen["heads"].append(args[0])
     return _sdpa(_quantise(q), _quantise(k), _quantise(v), *args, **kwargs)
 
 
@@ -189,6 +190,24 @@ class NewerSparse(NewerBackend):
         return (model,)
 
 
+class NewerLargeCall(NewerBackend):
+    """In place of the model's own pass, one call of 16 heads whose q is as large as a video's."""
+
+    def run(self, model):
+        def forward(executor, x, *args, **kwargs):
+            generator = torch.Generator().manual_seed(0)
+            q, k, v = (torch.randn(1, tokens, 16 * 128, generator=generator) for tokens in (8192, 8, 8))
+            out = attention.optimized_attention(q, k, v, 16)
+            q, k, v = (each.unflatten(2, (16, 128)).transpose(1, 2) for each in (q, k, v))
+            exact = ((q @ k.mT / 128**0.5).softmax(3) @ v).transpose(1, 2).flatten(2)
+            _seen["error"] = float((out - exact).norm() / exact.norm())
+            return x
+
+        model = model.clone()
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
+        return (model,)
+
+
 class NewerSeen:
     """What was seen since it last ran."""
 
@@ -200,9 +219,11 @@ class NewerSeen:
 
     def run(self, latent):
         text = json.dumps(_seen)
-        _seen.update(int8=0, sol=0, freed=[], kept_while_recording=0)
+        _seen.update(int8=0, sol=0, freed=[], kept_while_recording=0, heads=[], error=None)
         return {"ui": {"text": [text]}}
 
 
 _install()
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (NewerLayers, NewerBackend, NewerSparse, NewerSeen)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (NewerLayers, NewerBackend, NewerSparse, NewerLargeCall, NewerSeen)
+}
