@@ -1,5 +1,7 @@
 """Sets up a child process in which Triton's interpreter stands in for a GPU."""
 
+import dataclasses
+import functools
 import os
 import warnings
 from unittest import mock
@@ -18,6 +20,7 @@ def start():
     warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, for the infinities that masks are made of
     _teach_bfloat16(interpreter)
     _check_addresses(interpreter)
+    _skip_idle_work(interpreter)
 
 
 def run(sm, check, *arguments):
@@ -80,3 +83,16 @@ def _check_addresses(interpreter):
     executor._init_args_hst, executor._restore_args_dev = note_extents, lambda *_: None
     builder.create_masked_load = checked(builder.create_masked_load, 0)
     builder.create_masked_store = checked(builder.create_masked_store, 1)
+
+
+def _skip_idle_work(interpreter):
+    """Half its time goes on overflow checks whose result only a debug build reads, and on patching `tl` again."""
+    builder, launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+
+    def afresh(self, *arguments, **keywords):
+        interpreter._patch_lang.cache_clear()  # each launch ends by undoing its patches
+        return launch(self, *arguments, **keywords)
+
+    interpreter.GridExecutor.__call__ = afresh
