@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -61,7 +62,7 @@ def tabs(browser, url):
         page.goto(url)
         return page
 
-    context.route(lambda address: not address.startswith(url + "/"), block)
+    context.route(re.compile(f"^(?!{re.escape(url)}/)"), block)  # with a function, each request would wait for Python
     with context:
         yield open_tab
     assert faults == []
@@ -76,8 +77,11 @@ def choose(page, name):
 
 
 def field(page, label):
-    page.bring_to_front()  # a number typed into a tab behind another is not taken
-    return page.get_by_label(label, exact=True).locator("visible=true")
+    page.bring_to_front()
+    found = page.get_by_label(label, exact=True).locator("visible=true")
+    # One frame after a tab or an accordion opens, Gradio sets its fields back to their stored values.
+    found.evaluate("async () => { for (const _ of [1, 2]) await new Promise(requestAnimationFrame) }")
+    return found
 
 
 def fill(page, values):

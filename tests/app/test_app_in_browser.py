@@ -134,9 +134,7 @@ def test_a_bad_upload_is_explained_and_a_captures_names_stay_text(open_tab, tmp_
 def test_two_tabs_take_turns_keep_their_own_results_and_cancel_only_their_own(open_tab):
     first, second = open_tab(), open_tab()
     first.get_by_role("tab", name="Generate").click()
-    for steps in (999, 1000):  # Gradio drops a number that is typed while its tab is still being set up
-        fill(first, {"Steps": steps})
-        first.wait_for_timeout(1000)
+    fill(first, {"Steps": 1000})
     press(first, "Generate and compare")
     expect(status(first, "generate", "running")).to_contain_text("of 1000")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import shutil
 import urllib.parse
 
@@ -24,7 +25,8 @@ def opened(comfy):
     ):
         page = browser.new_page(viewport={"width": 1760, "height": 960})
         page.set_default_timeout(120_000)
-        page.route(lambda url: not url.startswith(comfy.url), lambda route: route.abort())
+        # With a function in place of the pattern, each request would wait for the test's next call to the page.
+        page.route(re.compile(f"^(?!{re.escape(comfy.url)}/)"), lambda route: route.abort())
         page.goto(comfy.url)
         page.wait_for_function("window.app?.vueAppReady && window.app.graph")
         yield page
