@@ -5,6 +5,7 @@ import sys
 
 import comfy_server
 import pytest
+import test_comfy_model
 from comfy_graphs import node, sparse, switch, values, workflow
 from test_comfy_model import (  # noqa: F401
     calls,
@@ -12,7 +13,6 @@ from test_comfy_model import (  # noqa: F401
     test_another_node_keeps_its_effect_before_and_after_the_patch,
     test_another_nodes_choice_of_kernel_becomes_stock,
     test_every_calling_convention_means_what_it_means_in_fp64,
-    test_patched_latents_agree_with_stock_and_stock_stays_stock,
 )
 
 
@@ -29,6 +29,14 @@ def watched(comfy, name, *patches, kernel="int8", **options):
     graph["seen"] = node("NewerSeen", latent=["sample", 0])
     outputs = comfy.run(graph)["outputs"]
     return values(outputs["result"]), outputs["report"]["text"][0], json.loads(outputs["seen"]["text"][0])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "count", "form"),
+    [("sd15", {}, 12, "none"), ("wan", {}, 4, "none"), ("hunyuan_video", {"live": 11}, 8, "padding")],
+)
+def test_patched_latents_agree_with_stock(comfy, name, options, count, form):
+    test_comfy_model.test_patched_latents_agree_with_stock_and_stock_stays_stock(comfy, name, options, count, form)
 
 
 @pytest.mark.parametrize("name", ["flux", "pixart"])
