@@ -10,7 +10,7 @@ import sys
 from pathlib import Path, PureWindowsPath
 
 import pytest
-from attnswitch.installer import commands, remedies
+from attnswitch.installer import commands, main, plan, remedies
 from attnswitch.installer.suggestions import suggest_kernel
 from attnswitch.patcher.device import EXAMPLES
 from installer_machines import described
@@ -112,6 +112,15 @@ def test_one_kernel_is_suggested_for_a_card(card, torch, libraries, fast, expect
     device = dataclasses.replace(EXAMPLES[card], libraries=tuple(libraries.items()))
     found = suggest_kernel(device, torch, described("", torch).torch.cuda, fast)
     assert (found and found.command) == (expected and commands.here().install(*expected.split()))
+    if not found:
+        return
+    # Followed, the command installs that kernel, which is then no longer advised.
+    machine = described(device.arch or device.name.split(" (")[0], torch, device.system, packages=libraries)
+    steps = plan.steps(machine, main._request(main.parser().parse_args(expected.split())))
+    (step,) = (step for step in steps if step.action == "install" and step.name == found.backend)
+    device = dataclasses.replace(device, libraries=tuple(plan.after(machine, step).packages.items()))
+    later = suggest_kernel(device, torch, machine.torch.cuda, fast)
+    assert later is None or later.backend != found.backend
 
 
 def test_a_suggestion_needs_no_torch_and_no_child_process():
