@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import json
-import mimetypes
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from ..pipelines.loading import load_pipeline
 from . import outputs
 from .options import places, unused_option_notes
 
+_OTHER_FORMATS = (".mov", ".mkv", ".webm", ".avi", ".m4v", ".wmv", ".apng", ".avif", ".bmp", ".exr", ".tif", ".tiff")
 _WORDING = COMMAND_LINE._replace(measure="The speed-up above is that of the whole run")
 
 
@@ -58,7 +58,7 @@ def _make_room(options: argparse.Namespace, output: Path) -> None:
     files = {"--capture": options.capture, "--save-plan": options.save_plan}
     if _is_a_file(output):
         files |= {"--output": output, "--output, for stock's result": _stock_beside(output)}
-    elif (mimetypes.guess_type(output.name)[0] or "").startswith(("image/", "video/")) and not output.is_dir():
+    elif output.suffix.lower() in _OTHER_FORMATS and not (output.is_dir() or options.output.endswith(("/", "\\"))):
         raise InputError(f"Cannot write {output.suffix} files. End --output with one of {', '.join(media.SUFFIXES)}.")
     else:
         saving.make_folder(output)

@@ -136,7 +136,7 @@ class _Runner:
             sample = self.reference(seed)
             self.stock_seconds.append(sample.seconds)
             stock.clips |= {(seed, n): quality.to_show(clip, clip) for n, clip in enumerate(self.references[seed])}
-            stock.peak_mb = sample.peak_mb
+            stock.peak_mb = max(filter(None, [stock.peak_mb, sample.peak_mb]), default=sample.peak_mb)
         stock.seconds, times = statistics.median(self.stock_seconds), self.stock_seconds
         self.result.noise = max(_NOISE_IF_REPEATED, max(times) / min(times) - 1) if len(times) > 1 else _NOISE
         self.on_trial(self.result)

@@ -15,6 +15,7 @@ from .execution.offers import NAMES
 from .plan import Plan
 from .reasons import Reason
 from .route import DOWNCAST
+from .typed import can_hold_a_token
 
 PRECISIONS = ("exact", "fast", "sparse")
 DEFAULT_ERROR_BUDGET = 0.05  # int8 kernels give 1 to 4% on healthy layers, and far more on the others
@@ -177,7 +178,7 @@ def _tokens(value: Any) -> TokenRanges:
     def is_range(pair: Any) -> bool:
         match pair:
             case (int() | None as start, int() | None as stop):
-                return stop is None or (stop != 0 and ((start or 0) < stop or stop < 0 <= (start or 0)))
+                return can_hold_a_token(start, stop)
         return False
 
     if not isinstance(value, (list, tuple)) or not all(map(is_range, value)):

@@ -51,7 +51,7 @@ def confined(name: str, root: Path) -> Path:
     # The text is judged first, as merely looking at a Windows network path contacts its host.
     # One message for all, so that it does not tell which files exist elsewhere.
     if not (name and path.is_relative_to(root) and os.path.exists(path) and _inside(path, root)):
-        raise InputError(f"There is no {name!r} in the models folder. Pick a model from the list.")
+        raise InputError(f"There is no {name!r} in the models folder. Give the name of something that is in it.")
     try:
         for file in _files(path, root, set()) if path.is_dir() else ():
             if _leads_away(file, root):

@@ -168,7 +168,11 @@ def test_start_percent_is_a_noise_level_and_the_last_steps_can_stay_dense(comfy)
 def test_the_hosts_text_and_audio_stay_dense_unasked_and_bad_steering_names_its_widget(comfy):
     text_and_audio, video = run(comfy, workflow("wan", switch("cpu"), sparse(), ("TinyH3", {}), cfg=1.0)).state["calls"]
     assert text_and_audio < 1e-4 < 1e-2 < video
-    for widget, typed, words in (("exact_layers", "block.0", "blocks.0"), ("exact_tokens", "0-9", "start:stop")):
+    for widget, typed, words in (
+        ("exact_layers", "block.0", "blocks.0"),
+        ("exact_tokens", "0-9", "start:stop"),
+        ("exact_tokens", "0:10, 5:2", "'5:2' holds no token. Write start:stop"),
+    ):
         with pytest.raises(ComfyError, match=f"AttnSwitch Sparse, {widget}: .*{words}"):
             comfy.run(workflow("wan", sparse(**{widget: typed})))
 

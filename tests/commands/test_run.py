@@ -233,7 +233,7 @@ def test_a_lowest_psnr_gives_a_plan_that_repeats_the_winner(capsys):
         ("run model --lora absent.safetensors:0.5", "There is no LoRA at 'absent.safetensors'"),
         ("run model --transformer huge.safetensors", "Cannot load huge.safetensors as this model's unet"),
         ("run model --guidance-scale 3", "takes no guidance scale"),
-        ("run model --output out.mov", "Cannot write .mov files. End --output with one of .mp4"),
+        ("run model --output out.mkv", "Cannot write .mkv files. End --output with one of .mp4"),
         ("run model --min-psnr 0", "above 0"),
         ("run model --exact-steps -1", "--exact-steps is -1"),
         ("run ~nobody-at-all/model", "There is no model at"),
