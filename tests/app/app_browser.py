@@ -43,7 +43,7 @@ def chromium():
     if not program:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium is on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])
 
 
 @contextlib.contextmanager

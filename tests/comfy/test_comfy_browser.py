@@ -65,7 +65,7 @@ def test_the_wan_example_runs_with_tiny_models_and_with_our_nodes_bypassed(comfy
 def test_the_report_is_still_there_after_a_visit_to_another_tab(comfy, page):
     comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
     text = comfy_page.run(page, comfy)
-    comfy_page.load_example(page, comfy_page.BENCHMARK, **SMALL)
+    comfy_page.load_example(page, comfy_page.BENCHMARK, **SMALL, backends="chunked")
     assert "s/step" in comfy_page.run(page, comfy)
     page.locator(".workflow-tab", has_text=comfy_page.REPORT).last.click()
     comfy_page.wait_for_text(page, text)
