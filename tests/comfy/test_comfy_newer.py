@@ -80,8 +80,8 @@ def test_beside_cores_sparse_node_every_call_is_counted_and_no_other_is_advised(
 
 
 def test_a_race_is_against_the_checkpoints_choice(comfy):
-    _, _, seen = watched(comfy, "flux", switch(), size=384)
-    assert seen["int8"] > 4
+    _, text, seen = watched(comfy, "flux", switch(), size=384)
+    assert seen["int8"] >= calls(text, "stock") + 3  # once cold and at least twice timed, whichever route wins
     assert any(
         "in ComfyUI attention_int8" in path.read_text() for path in (comfy.base / "attnswitch").glob("plan*.json")
     )

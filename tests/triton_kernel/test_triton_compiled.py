@@ -15,10 +15,17 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 DISTINCT = (80, 89, 90, 120)  # sm_86 gets sm_89's tiles, limits and instructions, and a few cases of its own below
 MOST_SPILLED = 128  # bytes a thread, an eighth of its registers
 
-# Each entry of the tile tables, at its widest head and in the variant that needs the most shared memory.
-HEAVIEST = [
-    (sm, size, variant) for sm in DISTINCT for size in triton_tiles.classes(sm) for variant in ("index+bias", "float32")
-]
+
+def entries(*more):
+    """Each entry of the tile tables, at its widest head. Video's head size and sm_89 are always compiled."""
+    return [
+        pytest.param(sm, size, *more, marks=() if sm == 89 or size == 128 else pytest.mark.exhaustive)
+        for sm in DISTINCT
+        for size in triton_tiles.classes(sm)
+    ]
+
+
+HEAVIEST = entries("index+bias") + entries("float32")  # the variants that need the most shared memory
 # The other variants, and heads in two pieces.
 OTHERS = [
     (80, 40, "spans"),
@@ -43,7 +50,7 @@ def test_configuration_fits_its_card_and_takes_the_fast_paths(sm, size, variant)
     assert not any(usage(helper).spilled for helper in helpers)
 
 
-@pytest.mark.parametrize(("sm", "size"), [(sm, size) for sm in DISTINCT for size in triton_tiles.classes(sm)])
+@pytest.mark.parametrize(("sm", "size"), entries())
 def test_block_lists_fit_each_card_with_no_spill(sm, size):
     assert_fits_and_is_fast(compiled_blocks(sm, size, torch.bfloat16 if sm in (80, 89) else torch.float16), sm, 0)
 
@@ -53,7 +60,7 @@ def test_the_blocks_of_a_mask_fit_too(sm, size, block):
     assert_fits_and_is_fast(compiled_blocks(sm, size, block=block), sm, MOST_SPILLED)
 
 
-@pytest.mark.parametrize("sm", [*SHARED_KIB, "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("sm", [*DISTINCT, pytest.param(86, marks=pytest.mark.exhaustive), "gfx1100", "gfx1201"])
 def test_sparse_and_int8_attention_fit_each_card_and_take_the_fast_paths(sm):
     kernels = compiled_sparse(sm, 128, dense=sm in (89, "gfx1201"))
     assert all(usage(kernel).shared <= SHARED_KIB.get(sm, 64) * 1024 for kernel in kernels)
