@@ -136,7 +136,7 @@ class _Runner:
             sample = self.reference(seed)
             self.stock_seconds.append(sample.seconds)
             stock.clips |= {(seed, n): quality.to_show(clip, clip) for n, clip in enumerate(self.references[seed])}
-            stock.peak_mb = max(filter(None, [stock.peak_mb, sample.peak_mb]), default=sample.peak_mb)
+            stock.keep_higher_peak(sample.peak_mb)
         stock.seconds, times = statistics.median(self.stock_seconds), self.stock_seconds
         self.result.noise = max(_NOISE_IF_REPEATED, max(times) / min(times) - 1) if len(times) > 1 else _NOISE
         self.on_trial(self.result)
@@ -169,7 +169,7 @@ class _Runner:
         tuning = sample.report.tuning_seconds if sample.report else 0.0
         trial.seconds, trial.tuning_seconds = max(trial.seconds, sample.seconds - tuning), trial.tuning_seconds + tuning
         trial.quality, trial.plan = worst if is_first else trial.quality.worst(worst), sample.plan
-        trial.peak_mb = max(filter(None, [trial.peak_mb, sample.peak_mb]), default=sample.peak_mb)
+        trial.keep_higher_peak(sample.peak_mb)
         for item, (clip, stock, own) in enumerate(zip(clips, self.references[seed], each, strict=True)):
             trial.clips[seed, item] = quality.to_show(clip, stock, own.largest_difference)
         if sample.report and all(row.route == STOCK for row in calls):

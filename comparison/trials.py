@@ -76,6 +76,9 @@ class Trial:
         """With the check's seed too."""
         return min(self.quality.psnr, self.check[1] if self.check else IDENTICAL)
 
+    def keep_higher_peak(self, peak_mb: float | None) -> None:
+        self.peak_mb = max(filter(None, [self.peak_mb, peak_mb]), default=peak_mb)
+
     def holds(self, min_psnr: float) -> bool:
         return self.lowest_psnr >= min_psnr
 
