@@ -17,11 +17,11 @@ class _Attention(nn.Module):
 
 
 class Sampler:
-    """`options` are `patch`'s. No step is left dense."""
+    """`options` are `patch`'s."""
 
     def __init__(self, calls: Sequence[Call], **options: Any) -> None:
         self._calls, self._layers, self._step = calls, nn.ModuleList(_Attention() for _ in calls), -1
-        self._handle = patch(self._layers, fast_steps=(0, None), **options)
+        self._handle = patch(self._layers, **options)
 
     def first_step(self) -> list[Tensor]:
         """Begins a run, in which nothing is known of any layer. The report begins afresh too."""
@@ -36,8 +36,11 @@ class Sampler:
         return [layer(call) for layer, call in zip(self._layers, self._calls, strict=True)]
 
     def latest(self) -> tuple[str, float | None]:
-        """The routes of the latest step. If any was sparse, also its mean density, with dense calls as 1."""
-        rows = [row for row in self._handle.report().layers if row.step == self._step]
+        """The routes of the latest step, with those of the earlier ones after the first.
+
+        If any was sparse, also their mean density, with dense calls as 1.
+        """
+        rows = [row for row in self._handle.report().layers if row.step or not self._step]
         routes = ", ".join(dict.fromkeys(row.route for row in rows))
         densities = [row.density for row in rows]
         return routes, sum(each or 1.0 for each in densities) / len(rows) if any(densities) else None

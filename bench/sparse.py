@@ -3,23 +3,23 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from ..comparison.patched import labelled
-from ..patcher.backends import BACKENDS
 from ..patcher.call import Call
 from ..patcher.context import Context, Run
 from ..patcher.device import describe
-from ..patcher.errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
-from ..patcher.execution.kinds import spec_of
+from ..patcher.errors import first_line, is_out_of_memory, must_propagate
 from ..patcher.execution.stock import run_sdpa
+from ..patcher.hosts.functions import attention
 from ..patcher.masks.layout import NONE
+from ..patcher.report import table
 from ..patcher.settings import DEFAULT_SPARSE_BUDGET
-from ..patcher.sparse.route import offers
 from ..pipelines.loading import load_pipeline
-from . import generation, peers, trained
+from . import densities, generation, peers, trained
 from .calls import Result
 from .measure import paired, with_peak_memory
 from .sampler import Sampler
@@ -29,6 +29,8 @@ from .workloads import Workload, default_dtype
 FIRST_STEP = "sparse, first step"
 _VIDEO_LAYERS = (5, 11, 17)
 _NOISE_STEPS = 8
+_DRAWS = 16
+Work = Callable[[], list[Tensor]]
 
 
 def head_errors(outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
@@ -39,11 +41,7 @@ def head_errors(outputs: Sequence[Tensor], exact: Sequence[Tensor]) -> Tensor:
 
 def at_density(call: Call, density: float) -> Tensor:
     """Our own sparse route with this share of the blocks exact, whatever error that gives."""
-    own = sorted((b for b in BACKENDS.values() if b.automatic and b.name != "sol"), key=lambda b: b.name != "triton")
-    for backend in own:
-        for route in offers(backend, describe(call.q.device), spec_of(call, NONE), 1.0)[0]:
-            return replace(route, density=density)(call, NONE, Context(Run())).out
-    raise BackendUnavailable("No backend here runs sparse attention.")
+    return replace(densities.own_route(call), density=density)(call, NONE, Context(Run())).out
 
 
 class Methods:
@@ -61,9 +59,10 @@ class Methods:
         return self._add(label, lambda: [attend(call) for call in self.calls], timed)
 
     def add_patched(self, label: str, first_step: bool = False, **options: object) -> Result:
-        """As the layers of a patched model: in a run's first step, or else from its second step on."""
+        """As the layers of a patched model: in a run's first step, at half the budget, or else in the next three."""
         sampler = Sampler(self.calls, **options)
-        result = self._add(label, sampler.first_step if first_step else sampler.next_step, timed=True)
+        before = [] if first_step else [sampler.first_step, sampler.next_step]
+        result = self._add(label, sampler.first_step if first_step else sampler.next_step, True, before)
         if result.status == "ok":
             result.detail, result.density = sampler.latest()
         return result
@@ -81,9 +80,10 @@ class Methods:
         if on_cpu and result.status == "ok":
             result.detail = "its reference, which has no key order"
 
-    def _add(self, label: str, work: Callable[[], list[Tensor]], timed: bool) -> Result:
+    def _add(self, label: str, work: Work, timed: bool, before: Sequence[Work] = ()) -> Result:
         result = self.results[label] = Result(self.name, label)
         try:
+            worst = [head_errors(step(), self._exact).max() for step in before]
             first = errors = head_errors(work(), self._exact)  # this also tunes and compiles
             if timed:
                 outputs, result.peak_mb = with_peak_memory(work, self.device)
@@ -93,7 +93,7 @@ class Methods:
                 raise
             result.status, result.detail = "failed", "out of memory" if is_out_of_memory(error) else first_line(error)
             return result
-        result.error, self.worst[label] = float(errors.mean()), float(first.maximum(errors).max())
+        result.error, self.worst[label] = float(errors.mean()), float(max([*worst, first.max(), errors.max()]))
         if timed:
             self._works[label] = work
         return result
@@ -106,13 +106,16 @@ class Methods:
         return list(self.results.values())
 
     def faster(self, ours: str, theirs: str, goal: float) -> list[Target]:
-        """No target where the peer did not run. A failure of ours misses it."""
-        other = self.results[theirs].speedup
-        return [Target(self.name, f"{ours}/{theirs}", goal, (self.results[ours].speedup or 0) / other)] if other else []
+        """No target where the peer did not run. It is missed where ours failed, or ran no call sparse."""
+        own, other = self.results[ours], self.results[theirs].speedup
+        stayed_dense = own.detail and own.density is None  # half precision alone may have gained
+        speed = 0.0 if stayed_dense else own.speedup or 0.0
+        return [Target(self.name, f"{ours}/{theirs}", goal, speed / other)] if other else []
 
     def within(self, label: str, budget: float) -> Target:
         measure = f"worst head's error, in budgets of {budget:g}"
-        return Target.at_most(self.name, measure, 1.25, self.worst.get(label, 1.0) / budget)
+        ran_sparse = self.results[label].density is not None
+        return Target.at_most(self.name, measure, 1.25, (self.worst[label] if ran_sparse else 1.0) / budget)
 
 
 def _sparse_beside_stock(name: str, calls: Sequence[Call]) -> Methods:
@@ -141,11 +144,46 @@ def _vjepa2(name: str, device: torch.device, seconds: float) -> Outcome:
     fixed = methods.add("sparse at 10%", partial(at_density, density=0.1), timed=False)
     methods.add_sol(0.1)
     methods.add_sol(0.2)
-    results, targets, *_ = _judged(methods, 1.8, seconds)
+    results, targets, *_ = _judged(methods, 2.2, seconds)
+    density = Target.at_most(name, "density at the default budget", 0.165, methods.results["sparse"].density or 1.0)
     mean = Target.at_most(
         name, "mean error with 10% of blocks exact", 0.11, 1.0 if fixed.error is None else fixed.error
     )
-    return Outcome(results, [*targets, methods.within(strict.backend, 0.05), mean])
+    return Outcome(results, [*targets, methods.within(strict.backend, 0.05), mean, density])
+
+
+def _clip_steps(name: str, device: torch.device, seconds: float) -> Outcome:
+    """The densities on which `sparse-cost` rests, and a check that those it has on record still hold."""
+    calls, targets, rows = trained.video_calls(_VIDEO_LAYERS, device, default_dtype(device)), [], []
+    for setting, budget in densities.BUDGETS.items():
+        steps, errors = zip(*densities.measure(calls, budget), strict=True)
+        rows += [{"setting": setting, "budget": budget, "error": error, **step._asdict()} for step, error in zip(steps, errors, strict=True)]
+        recorded = fmean(step.density for step in densities.RECORDED[setting])
+        measured = fmean(step.density for step in steps)
+        targets.append(Target.at_most(name, f"density at {setting}, over that on record", 1.05, measured / recorded))
+        if setting == densities.EQUAL_ERROR:
+            targets.append(Target.at_most(name, "mean error at equal error", densities.CORE_NODE_ERROR, fmean(errors[1:])))
+    shown = table(list(rows[0]), [[f"{x:.4f}" if isinstance(x, float) else x for x in row.values()] for row in rows])
+    return Outcome([], targets, {"sparse_steps": rows}, shown)
+
+
+def _draws(name: str, device: torch.device, seconds: float) -> Outcome:
+    """A few rows can hold most of a head's error, and noise far below any rounding changes which are sampled."""
+    calls, targets = trained.video_calls(_VIDEO_LAYERS, device, default_dtype(device)), []
+    exact, generator = [run_sdpa(call) for call in calls], torch.Generator(device).manual_seed(0)
+
+    def with_noise(tensor: Tensor) -> Tensor:
+        return tensor + 1e-5 * torch.randn(tensor.shape, generator=generator, device=device, dtype=tensor.dtype)
+
+    for budget in (0.05, DEFAULT_SPARSE_BUDGET):
+        worst = 0.0
+        for _ in range(_DRAWS):
+            noisy = [replace(call, q=with_noise(call.q), k=with_noise(call.k), v=with_noise(call.v)) for call in calls]
+            backend = densities.own_route(calls[0]).family
+            outputs = [attention(*call.tensors, backend=backend, precision="sparse", error_budget=budget) for call in noisy]
+            worst = max(worst, float(head_errors(outputs, exact).max()))
+        targets.append(Target.at_most(name, f"worst head's error, in budgets of {budget:g}", 1.25, worst / budget))
+    return Outcome([], targets)
 
 
 def _noise(name: str, device: torch.device, seconds: float) -> Outcome:
@@ -180,8 +218,8 @@ def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:
             Result(name, "sparse", "ok", detail, 1e3 * sparse.seconds, 0.0, sparse.speedup),
         ],
         [
-            Target(name, "sparse/stock", 1.35, sparse.speedup),
-            Target(name, "PSNR", 45, psnr),
+            Target(name, "sparse/stock", 1.45, sparse.speedup if sparse.sparse_share else 0.0),
+            Target(name, "PSNR", 53, psnr),
             Target(name, "1 - change in contrast", 0.98, 1 - abs(contrast - 1)),
         ],
     )
@@ -192,6 +230,8 @@ WORKLOADS: dict[str, tuple[str, Callable[[str, torch.device, float], Outcome]]] 
     "sparse-photo": ("dinov2's 12 calls on a photograph, 8,031 tokens", partial(_dinov2, 1, range(12), 2.2)),
     "sparse-frames": ("Three of dinov2's calls on four frames, 32,124 tokens", partial(_dinov2, 4, (2, 6, 10), 4.4)),
     "sparse-video": ("Three of V-JEPA 2's calls on a clip, 8,192 tokens", _vjepa2),
+    "sparse-steps": ("The same calls in a run of four steps: the densities that sparse-cost takes", _clip_steps),
+    "sparse-draws": (f"The same calls' worst head, over {_DRAWS} draws of faint noise", _draws),
     "sparse-noise": ("A run of 8 steps on random tensors, which have no structure", _noise),
     "sparse-ddpm": ("ddpm-cifar10-32 at 192x192, 10 steps, the whole run", _whole_run),
 }

@@ -1,6 +1,6 @@
 """The targets, judged from one run's results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
     results: list[Result]
     targets: list[Target]
-    counts: Sequence[dict[str, Any]] = ()  # of one that times nothing
+    counts: Mapping[str, list[dict[str, Any]]] = {}  # further tables, by their key in the JSON
     shown: str = ""  # the same as a table
 
     def judge(self, results: list[Result]) -> list[Target]:

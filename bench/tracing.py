@@ -18,8 +18,15 @@ from ..patcher.errors import InputError
 
 _READ_IN_PART = ("index", "index_select", "gather", "searchsorted")  # they read of a source only what they return
 _WRITTEN_IN_PART = ("scatter_",)
-_SAMPLING = {"survey": 1 / 256, "find_centres": 1 / 4, "rate": 1 / 4, "probe": 1 / 32}  # at most, of q, k and v
-_HOST_READS = 0.01  # what the host finds in each number that it waits for: a small error and density
+# The most that a Triton kernel reads or writes of a tensor, as a share of it. Keys in int8 fill half their room.
+_SHARES = {
+    "survey": dict.fromkeys("qkv", 1 / 32),
+    "score": {"q": 1 / 4, "packed_k": 1 / 64, "steps": 1 / 32},
+    "probe": {"q": 1 / 32},
+    "attend_rows": {"q": 1 / 32},
+    "fit": dict.fromkeys(("q", "out"), 1 / 16),
+}
+_INT8_KEYS = {"packed_k": 1 / 2}
 
 
 class Launch(NamedTuple):
@@ -27,6 +34,7 @@ class Launch(NamedTuple):
     bytes: int  # of each tensor that it is given or makes, once
     shapes: dict[str, torch.Size]  # of a Triton kernel's tensors, or of q, k and v
     options: dict[str, Any]
+    after_wait: bool = False  # the host has just waited for the card
 
 
 @dataclass
@@ -35,6 +43,14 @@ class Trace:
     waits: int = 0
     peak: int = 0  # bytes, beyond those held at the start
     _held: dict[int, int] = field(default_factory=dict)
+    _has_waited: bool = False
+
+    def add(self, launch: Launch) -> None:
+        self.launches.append(launch._replace(after_wait=self._has_waited))
+        self._has_waited = False
+
+    def wait(self) -> None:
+        self.waits, self._has_waited = self.waits + 1, True
 
     def hold(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
@@ -73,7 +89,7 @@ class _Operations(torch_private.DispatchMode):  # type: ignore[name-defined]
             elif name in _WRITTEN_IN_PART:
                 inputs, outputs = inputs[1:], inputs[-1:]
             shapes = dict(zip("qkv", (x.shape for x in inputs), strict=False)) if "attention" in name else {}
-            self.trace.launches.append(Launch(name, _bytes(inputs + outputs), shapes, {}))
+            self.trace.add(Launch(name, _bytes(inputs + outputs), shapes, {}))
         return result
 
 
@@ -82,7 +98,7 @@ def posing_as_a_card() -> Iterator[None]:
     """The meta device is an RTX 4090 whose kernels have passed their self-tests."""
     if not find_spec("triton"):
         raise InputError("This workload follows the Triton kernels' launches. Install Triton: `pip install triton`.")
-    card = replace(devices.EXAMPLES["RTX 4090 (Ada)"], libraries=(("triton", "3"),))
+    card = replace(devices.EXAMPLES["RTX 4090 (Ada)"], libraries=(("triton", "3.7"),))
 
     def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
         return torch_private.efficient_attention(q, k, v, bias, False, **options)[0]
@@ -97,24 +113,30 @@ def posing_as_a_card() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[Trace]:
+def tracing(last_column: float = 0.01) -> Iterator[Trace]:
+    """The host finds 0.01 in each number that it waits for, such as an error, but for a table's `last_column`."""
     from triton import JITFunction
 
     trace = Trace()
 
     def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
         given = dict(zip(kernel.arg_names, arguments, strict=False))
-        tensors = {name: x for name, x in given.items() if isinstance(x, Tensor) and name != "k8"}  # it is k16's memory
+        tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         shapes = {name: x.shape for name, x in tensors.items()}
         numbers = {name: x for name, x in given.items() if not isinstance(x, Tensor)}
-        share = _SAMPLING.get(kernel.__name__, 1)
-        moved = sum(x.nbytes * (share if name in ("q", "k", "v") else 1) for name, x in tensors.items())
-        trace.launches.append(Launch(kernel.__name__, int(moved), shapes, numbers))
+        shares = _INT8_KEYS | _SHARES.get(kernel.__name__, {})
+        if kernel.__name__ == "join_splits":  # it writes only the rows that it joins
+            shares["out"] = numbers["sampled"] / shapes["out"][1]
+        moved = sum(x.nbytes * shares.get(name, 1) for name, x in tensors.items())
+        trace.add(Launch(kernel.__name__, int(moved), shapes, numbers))
 
     def wait(tensor: Tensor) -> Any:
-        trace.waits += 1
+        trace.wait()
         with torch_private.without_dispatch_modes():
-            return real_tolist(torch.full(tensor.shape, _HOST_READS, device="cpu"))
+            found = torch.full(tensor.shape, 0.01, device="cpu")
+            if found.ndim == 2:
+                found[:, -1] = last_column
+            return real_tolist(found)
 
     real_tolist = Tensor.tolist  # any other way to read a meta tensor raises, so no wait goes uncounted
     with mock.patch.object(JITFunction, "run", launch), mock.patch.object(Tensor, "tolist", wait), _Operations(trace):

@@ -28,6 +28,7 @@ class Wan(NamedTuple):
     name: str
     heads: int
     grid: tuple[int, int, int]  # the frames, rows and columns of tokens in a clip of 81 frames
+    blocks: int
     hidden: int  # the width of its feed-forward layers
     over_sage: float  # the least speed-up at DENSITY
 
@@ -37,8 +38,8 @@ class Wan(NamedTuple):
 
 
 WAN_480P, WAN_720P = (
-    Wan("Wan 1.3B, 480p", 12, (21, 30, 52), 8960, 2.0),
-    Wan("Wan 14B, 720p", 40, (21, 45, 80), 13824, 2.5),
+    Wan("Wan 1.3B, 480p", 12, (21, 30, 52), 30, 8960, 2.0),
+    Wan("Wan 14B, 720p", 40, (21, 45, 80), 40, 13824, 2.5),
 )
 
 

@@ -91,7 +91,7 @@ def _sections(
         elif name in _BY_NAME_ONLY:
             if options.workloads:
                 outcome = _BY_NAME_ONLY[name][1](name, device, options.seconds)
-                counts |= {name.replace("-", "_"): outcome.counts} if outcome.counts else {}
+                counts |= outcome.counts
                 yield f"{name}: {_DESCRIPTIONS[name]}\n{outcome.shown}".strip(), outcome.results, outcome.judge
         elif name in models.MODELS:
             if options.workloads or importlib.util.find_spec("diffusers"):

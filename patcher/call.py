@@ -32,6 +32,8 @@ class Call:
     exact_only: bool = False  # the host asked for full precision
     math_gradients: bool = False  # it needs gradients, and stock would take them through a plain softmax
     by_token: bool | None = None  # whether stock stores its result token by token, where that is known
+    may_overwrite_q: bool = False  # the caller has handed q over, so its memory can hold the output
+    overwrote_q: bool = False  # a route has begun to do so. The call cannot be run again.
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -56,14 +58,30 @@ class Call:
         if mask is not None:
             mask = mask[items] if mask.shape[0] > 1 else mask
             mask = mask[:, heads] if mask.shape[1] > 1 else mask
-        return replace(self, q=self.q[items, heads], k=self.k[items, shared], v=self.v[items, shared], mask=mask)
+        q, k, v = self.q[items, heads], self.k[items, shared], self.v[items, shared]
+        return replace(self, q=q, k=k, v=v, mask=mask, may_overwrite_q=False, overwrote_q=False)
 
     def head_step(self, wanted: int) -> int:
         """The largest count of heads up to `wanted` by which `part` can step through all heads."""
-        group = self.q.shape[1] // self.k.shape[1]
-        if wanted >= group:
-            return wanted // group * group
-        return next(step for step in range(max(wanted, 1), 0, -1) if group % step == 0)
+        return _head_step(wanted, self.q.shape[1] // self.k.shape[1])
+
+    def head_chunks(self, most: int) -> list[slice]:
+        """All heads, in chunks of up to `most` that `part` takes."""
+        return head_chunks(self.q.shape[1], most, self.q.shape[1] // self.k.shape[1])
+
+
+def _head_step(wanted: int, group: int) -> int:
+    if wanted >= group:
+        return wanted // group * group
+    return next(step for step in range(max(wanted, 1), 0, -1) if group % step == 0)
+
+
+def head_chunks(heads: int, most: int, group: int = 1) -> list[slice]:
+    """As few chunks as hold up to `most` heads each, and at least one. `group` heads share a key head."""
+    step = _head_step(most, group)
+    unit = min(step, group)
+    units, number = heads // unit, -(-heads // step)
+    return [slice(units * index // number * unit, units * (index + 1) // number * unit) for index in range(number)]
 
 
 def stored(mask: Tensor) -> Tensor:

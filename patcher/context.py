@@ -37,6 +37,7 @@ class Run:
     _states: dict[Hashable, Any] = field(default_factory=dict)
     in_step: dict[Hashable, Any] = field(default_factory=dict)  # emptied at each step
     in_sparse_share: bool | None = None  # of this step, from a host that reads the share by noise level
+    is_early: bool | None = None  # the same for the early steps
     has_bar: bool = False  # a pipeline's progress bar tells its steps and its end
 
     def state(self, kind: Callable[[], T], *key: Hashable) -> T:
@@ -59,6 +60,7 @@ class Context(NamedTuple):
     steps: int | None = None
     branch: Hashable = None  # tells apart a layer's calls in one step, such as the prompt's and the negative prompt's
     exact_tokens: TokenRanges = ()  # sparse attention leaves them dense, as queries and as keys
+    early: bool = False  # the step is one of the first, which set the composition
     tuning: bool = False  # the call is a slice that is being timed, and its result is dropped
     compiled: bool = False
     signatures: list[Any] | None = None  # the router adds each call's, for `Router.link`

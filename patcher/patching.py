@@ -134,7 +134,7 @@ def patch(
     chain unless `strict`. `plan` is a saved plan to pin, which also gives each argument that is left out.
     `precision` is "exact" by default. `"fast"` allows approximate kernels, in layers whose relative error is
     within `error_budget`, and in the steps from `fast_steps[0]` up to `fast_steps[1]`, which may count from the end.
-    `precision="sparse"` also skips the scores that matter least, by default after the first 20% of the steps.
+    `precision="sparse"` also skips the scores that matter least, at half the budget in the first fifth of the steps.
     Layers that match the names or glob patterns in `exact_layers` stay exact. The (start, stop) ranges in
     `exact_tokens` stay dense, as queries and as keys.
     """

@@ -86,6 +86,7 @@ _TEXTS = {
     "first_step": "the number of steps is unknown, so only the first is left dense",
     "autoencoder": "a VAE stays dense, as no later step would smooth its error",
     "too_short": "it gains nothing under {tokens:,} queries and keys",
+    "too_long": "one head of {tokens:,} tokens would take more memory than it may",
     "needs_exact": "the call needs gradients or full precision",
     "positional": "the call has a bias, a causal mask, a window, a softcap or dropout",
     "no_long_block": "its mask leaves no block long enough to be sparse",

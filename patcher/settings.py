@@ -20,7 +20,8 @@ from .typed import can_hold_a_token
 PRECISIONS = ("exact", "fast", "sparse")
 DEFAULT_ERROR_BUDGET = 0.05  # int8 kernels give 1 to 4% on healthy layers, and far more on the others
 DEFAULT_SPARSE_BUDGET = 0.10
-DEFAULT_SPARSE_SHARE = (0.2, 1.0)  # the first steps set the composition
+DEFAULT_SPARSE_SHARE = (0.0, 1.0)
+EARLY_SHARE = 0.2  # of the steps. They set the composition, so sparse attention gets half its budget in them.
 
 BackendArg = str | Sequence[str] | None
 PlanArg = Plan | str | os.PathLike[str] | None
@@ -126,7 +127,7 @@ def parse(
         raise InputError(f"The plan's settings cannot be used. {error} Save a new plan, or leave it out.") from None
     if precision not in (None, saved.precision):  # its budget and steps were for another precision
         stored = {}
-    elif fast_steps is not None:  # they replace the share of steps, as they do without a plan
+    elif fast_steps is not None and _steps(fast_steps)[0] is not None:  # a first step replaces the plan's share
         stored.pop("sparse_share", None)
     backends = saved.backends if backend in (None, "auto") else backend_names(backend)
     return replace(_checked(backends, **stored | given), plan=pinned, strict=strict)
@@ -141,7 +142,7 @@ def _checked(
     fast, sparse = precision != "exact", precision == "sparse"
     first, stop = _steps((None, None) if fast_steps is None else fast_steps)
     if sparse_share is None:
-        sparse_share = DEFAULT_SPARSE_SHARE if first is None else (0.0, 1.0)
+        sparse_share = DEFAULT_SPARSE_SHARE
     if error_budget is None:
         error_budget = DEFAULT_SPARSE_BUDGET if sparse else DEFAULT_ERROR_BUDGET
     if isinstance(error_budget, bool) or not (isinstance(error_budget, Real) and 0 < cast(float, error_budget) <= 1):

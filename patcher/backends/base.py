@@ -125,7 +125,7 @@ class Backend:
     # A third-party kernel: the distributions that can provide it, and a function that imports it.
     # It runs only after a self-test in a child process.
     distributions: tuple[str, ...] = ()
-    min_version: tuple[int, ...] = ()  # of the first of them
+    min_version: tuple[int, ...] = ()  # of whichever is installed
     load: Callable[[], object] | None = None
     exact: bool = True
     automatic: bool = True  # False: only when asked for by name
@@ -148,10 +148,10 @@ class Backend:
 
     def too_old(self, device: Device) -> str:
         """Says so if the installed library lacks what this backend calls. That is no fault of the install."""
-        version = device.version_of(self.distributions[0]) if self.min_version else None
-        if version is None or Version(version).release >= self.min_version:
-            return ""
-        return f"{self.distributions[0]} {version} is too old; it needs {'.'.join(map(str, self.min_version))} or newer"
+        for name in self.distributions if self.min_version else ():
+            if (version := device.version_of(name)) and Version(version).release < self.min_version:
+                return f"{name} {version} is too old; it needs {'.'.join(map(str, self.min_version))} or newer"
+        return ""
 
     def refusals(self, device: Device, spec: CallSpec) -> list[str]:
         """Every reason why this backend cannot run such a call. A pure function of the two descriptions."""

@@ -164,4 +164,4 @@ def _sparse_sample(backend: Backend, device: torch.device, dtype: torch.dtype) -
     if backend.sparse:
         return _Sample(f"{backend.name}/sparse", call, partial(backend.sparse, q, k, v, 128**-0.5, 0.5, 3968), False)
     route = SparseRoute(backend, None, _APPROXIMATE_ERROR / 2)
-    return _Sample(route.name, call, lambda: route(call, NONE, Context(Run(), tuning=True)).out, False)
+    return _Sample(route.name, call, lambda: route(call, NONE, Context(Run())).out, False)

@@ -11,7 +11,7 @@ from ..call import Options
 from ..masks.block_lists import BlockLists
 from . import launch
 
-_CPU_BYTES, MOST_BYTES = 2**21, 2**26  # gathered for a launch: a CPU thread's cache; a GPU wants few, large launches
+_CPU_BYTES, MOST_BYTES = 2**21, 2**25  # gathered for a launch: a CPU thread's cache; a GPU wants few, large launches
 
 
 def launches(sizes: list[int], block_bytes: int, device: torch.device) -> Iterator[tuple[slice, int]]:

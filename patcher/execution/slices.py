@@ -31,13 +31,13 @@ def unobserved() -> Iterator[None]:
 
 
 def cut(
-    call: Call, layout: Layout, device: Device, all_queries: bool = False, all_items: bool = False
+    call: Call, layout: Layout, device: Device, all_queries: bool = False, all_items: bool = False, heads: int = 1
 ) -> tuple[Call, Layout]:
-    """Fewer heads first, as that changes least, then fewer items and queries."""
+    """Fewer heads first, as that changes least, though not under `heads`. Then fewer items and queries."""
     budget = _FLOPS.get(device.kind, 1e13) / slowness(device, call.q.dtype) / (3 if call.needs_grad else 1)
-    batch, heads = call.q.shape[:2]
-    fewest = min(torch.get_num_threads(), 4) if device.kind == "cpu" else 1  # or threads idle on small blocks
-    call = call.part(slice(None), slice(0, call.head_step(max(fewest, int(heads * budget / work(call, layout))))))
+    batch, fitting = len(call.q), int(call.q.shape[1] * budget / work(call, layout))
+    threads = min(torch.get_num_threads(), 4) if device.kind == "cpu" else 1  # or they idle on small blocks
+    call = call.part(slice(None), slice(0, call.head_step(max(heads, threads, fitting))))
     if not layout.pattern:  # fewer queries would shrink its blocks
         items = batch if all_items else max(4, int(batch * budget / work(call, layout)))
         smaller = call.part(slice(0, items), slice(None))

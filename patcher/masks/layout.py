@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from .. import lasting
+
 FORMS = ("none", "padding", "segments", "groups", "bias")
 
 Tokens = slice | Tensor  # a range with explicit start and stop, or rising int64 positions on the call's device
@@ -63,7 +65,7 @@ class Layout:
     def derived(self, name: Any, build: Callable[[], T]) -> T:
         """What `build` returns, built only once: a layout is reused while masks keep the same contents."""
         if name not in self._derived:
-            with torch.inference_mode(False):  # so that a later call that trains can save them
+            with lasting.allocations(), torch.inference_mode(False):  # so that a later call that trains can save them
                 self._derived[name] = build()
         return self._derived[name]
 

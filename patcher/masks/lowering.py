@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import torch_private
+from .. import lasting, torch_private
 from ..call import Call, stored
 from . import patterns, recent, segments
 from .layout import BIAS, NONE, Layout, packed
@@ -53,7 +53,7 @@ def _by_contents(mask: Tensor, sizes: tuple[int, int, int]) -> Layout:
     lookup = recent.Lookup(mask, sizes)
     if (layout := lookup.find()) is not None:
         return layout
-    with torch.inference_mode(False):  # so that a later call that trains can save the index tensors
+    with lasting.allocations(), torch.inference_mode(False):  # so that a later call that trains can save the index tensors
         starts = run_starts(mask) if lookup.starts is None else lookup.starts
         found = None
         if starts.any(0).sum() <= segments.MAX_BLOCKS:

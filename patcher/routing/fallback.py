@@ -1,7 +1,7 @@
 """Runs a call down its fallback chain. Heads that a route misses, or has no memory for, go down it on their own."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
@@ -26,11 +26,8 @@ TOO_LITTLE_HIDDEN = Reason("too_little_hidden")
 _PIECES = 4
 
 
-class RouteFailed(Exception):
-    """The chain has to be built again without this route."""
-
-    def __init__(self, route: Route, reason: str) -> None:
-        self.route, self.reason = route, reason
+class _RouteFailed(Exception):
+    """The chain has to be built again, and the call run on that one."""
 
 
 class Served(NamedTuple):
@@ -48,6 +45,15 @@ class Attempt:
     checker: Checker
     tally: Tally
     why_exact: Reason | None
+    failed: list[tuple[Route, str]] = field(default_factory=list)  # routes to leave out from now on, and why
+    _can_start_again: bool = True
+
+    def serve(self, call: Call, layout: Layout, host: Host, context: Context) -> Served | None:
+        """None if a route has failed, and the call has to go down a chain without it."""
+        try:
+            return self.run(call, layout, host, context)
+        except _RouteFailed:
+            return None
 
     def run(self, call: Call, layout: Layout, host: Host, context: Context, start: int = 0) -> Served:
         skipped, shortage = "", None
@@ -64,10 +70,16 @@ class Attempt:
                 self.tally.note(missed.note, warn=True)
                 continue
             except Exception as error:
+                if call.overwrote_q:
+                    raise
                 if must_propagate(error) or not is_out_of_memory(error):
-                    raise RouteFailed(route, tuner.why_failed(route, error)) from None
+                    self.failed.append((route, tuner.why_failed(route, error)))
+                    if self._can_start_again:
+                        raise _RouteFailed from None
+                    continue
                 shortage = error.with_traceback(None)  # the traceback holds tensors
             else:
+                self._can_start_again &= not call.overwrote_q
                 if result.redo:
                     self._fill(result.out, _ranges(call, result.redo), call, layout, host, context, position + 1)
                 return Served(result, position, skipped)
@@ -88,9 +100,8 @@ class Attempt:
     def _in_pieces(
         self, route: Route, call: Call, layout: Layout, host: Host, context: Context, position: int, shortage: str
     ) -> Served:
-        heads, out = call.q.shape[1], new_output(call.q, call.v.shape[3], call.by_token)
-        step = call.head_step(-(-heads // _PIECES))
-        places = ((slice(None), slice(first, first + step)) for first in range(0, heads, step))
+        out = new_output(call.q, call.v.shape[3], call.by_token)
+        places = ((slice(None), heads) for heads in call.head_chunks(-(-call.q.shape[1] // _PIECES)))
         parts = self._fill(out, places, call, layout, host, context, position)
         last = max(part.position for part in parts)
         errors = [part.result.error for part in parts if part.result.error is not None]

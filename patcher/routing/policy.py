@@ -14,7 +14,7 @@ from ..settings import Settings
 WITHOUT_STOCK = "without stock"  # in a plan's keys
 _ASKED = Reason("asked")
 _CLEAR_SPARSE_GAIN = 0.9
-_USUAL_DENSITY, _DENSEST = 0.1, 0.5  # trained models need about the first at the default budget
+_USUAL_DENSITY, DENSEST = 0.1, 0.5  # trained models need about the first at the default budget
 
 
 class Candidate(NamedTuple):
@@ -86,7 +86,7 @@ class Policy(NamedTuple):
         if asked[:1] == (STOCK,):
             return _ASKED
         if named := offered(name for name in asked if name not in (STOCK, DOWNCAST)):
-            return [Candidate(replace(named[0], densest=_DENSEST), _ASKED), *(dense or self._automatic(False))]
+            return [Candidate(replace(named[0], densest=DENSEST), _ASKED), *(dense or self._automatic(False))]
         if not dense or not (routes := offered(None)):
             return Reason("no_sparse_route")
         routes = [route for route in routes if route.family != LAST_RESORT or self.settings.plan] or routes
@@ -181,7 +181,7 @@ def decide_sparse(
     if (best := min(densities, key=seconds.__getitem__, default=None)) is None:
         return Choice(rival, 1.0, 1.0, seconds, rejected)
     ratio = seconds[best] / seconds[rival] if rival in seconds else 1e-9
-    up_to = min(_DENSEST, _break_even(ratio, densities[best], _CLEAR_SPARSE_GAIN))
+    up_to = min(DENSEST, _break_even(ratio, densities[best], _CLEAR_SPARSE_GAIN))
     # The timed layer may need a higher density than the others, so a loss there need not be one everywhere.
     gains = up_to >= min(densities[best], _USUAL_DENSITY)
     return Choice(best if gains else rival, up_to if gains else 1.0, densities[best], seconds, rejected)

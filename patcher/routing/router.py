@@ -30,7 +30,7 @@ from ..settings import Settings
 from ..timing import Interval
 from ..verdict import with_verdict
 from . import policy, schedule, switches
-from .fallback import Attempt, RouteFailed, Served
+from .fallback import Attempt, Served
 from .planner import FallbackChain, Planner, facts_of
 from .policy import Candidate
 from .settled import Settled
@@ -186,22 +186,22 @@ class Router:
         settings, why_dense = self.settings, None
         if settings.sparse:
             why_dense = schedule.why_dense(settings, context) or (None if has_long_block(layout) else _NO_LONG_BLOCK)
-            context = context._replace(exact_tokens=context.exact_tokens + settings.exact_tokens)
+            exact_tokens = context.exact_tokens + settings.exact_tokens
+            context = context._replace(exact_tokens=exact_tokens, early=schedule.is_early(context))
         self._note_unknown_step(context)
         key = kinds.shape_class(layout), why_dense
         while True:
             if (chain := signature.chains.get(key)) is None:
                 chain = self._planner.chain(call, layout, host, context, signature.device, why_dense)
                 signature.chains[key], timing = chain, timing and Interval(call.q.device)  # tuning is counted apart
-            attempt = Attempt(
-                chain, signature.device, self._checker, self._tally, schedule.why_exact(settings, context)
-            )
-            try:
-                served = attempt.run(call, layout, host, context)
-                break
-            except RouteFailed as failed:
-                self._planner.rule_out(failed.route, chain.kind, failed.reason)
+            why_exact = schedule.why_exact(settings, context)
+            attempt = Attempt(chain, signature.device, self._checker, self._tally, why_exact)
+            served = attempt.serve(call, layout, host, context)
+            for route, reason in attempt.failed:
+                self._planner.rule_out(route, chain.kind, reason)
                 signature.chains.clear()
+            if served is not None:
+                break
         # In another step or layer, a call that is held back from sparse attention would go another way.
         held_back = why_dense if why_dense and chain.refused.get(SPARSE) is why_dense else ""
         label = self._label(chain, served, held_back, call, layout, context)

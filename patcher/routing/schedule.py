@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ..context import Context, is_autoencoder
 from ..reasons import Reason
-from ..settings import Settings
+from ..settings import EARLY_SHARE, Settings
 
 EXACT_LAYER, _EXACT_STEP = Reason("exact_layer"), Reason("exact_step")
 _AUTOENCODER, _DENSE_STEP, _FIRST_STEP = Reason("autoencoder"), Reason("dense_step"), Reason("first_step")
@@ -53,3 +53,10 @@ def why_dense(settings: Settings, context: Context) -> Reason | None:
     if context.step is not None and context.steps:
         return None if start - 1e-9 <= context.step / context.steps < end - 1e-9 else _DENSE_STEP
     return _FIRST_STEP if context.step == 0 and not start <= 0 < end else None
+
+
+def is_early(context: Context) -> bool:
+    """Whether the step lies in the first fifth of the run. Where the number of steps is unknown, the first does."""
+    if context.run.is_early is not None:
+        return context.run.is_early
+    return context.step is not None and context.step < (EARLY_SHARE * context.steps - 1e-9 if context.steps else 1)

@@ -1,5 +1,6 @@
 """The autotuner: checks and times routes, each whole and on a slice of a live call."""
 
+import functools
 import logging
 import statistics
 import time
@@ -20,6 +21,7 @@ from ..device import Device
 from ..errors import first_line, is_out_of_memory, must_propagate
 from ..execution import slices
 from ..execution.launch import additive
+from ..execution.strategies import WORKSPACE_BYTES
 from ..masks.layout import Layout
 from ..masks.lowering import lower
 from ..plan import Choice
@@ -152,14 +154,14 @@ def _time(
         result.rejected, result.short_of_memory = dict(earlier.rejected), earlier.short_of_memory
         routes = [t.route for t in sorted(earlier.trials.values(), key=lambda t: (t.route.name != STOCK, t.best))[:4]]
     with slices.unobserved():
-        # Sparse attention's cost does not shrink in step with the queries.
-        needs_all = {route.name: all_queries or is_sparse(route.name) for route in routes}
-        cuts = {each: slices.cut(call, layout, device, each, earlier is not None) for each in {*needs_all.values()}}
+        cut = functools.cache(partial(slices.cut, call, layout, device, all_items=earlier is not None))
         for route in routes:
-            probe, lowered = cuts[needs_all[route.name]]
+            # Sparse attention's cost does not shrink in step with the queries, nor its launches with the heads.
+            sparse_heads = 1 if call.q.is_cpu else WORKSPACE_BYTES // call.q[:, 0].nbytes
+            probe, lowered = cut(True, heads=sparse_heads) if is_sparse(route.name) else cut(all_queries)
             scale = slices.work(call, layout) / slices.work(probe, lowered)
             probe = _for_stock(probe, call, device) if route.name == STOCK and route.exact else probe
-            result.enter(_Trial(route, probe, lowered, scale, context._replace(run=Run(), tuning=True)), not earlier)
+            result.enter(_Trial(route, probe, lowered, scale, context._replace(run=Run(), tuning=True, early=False)), not earlier)
         result.run(call.q.device)
     lowering = timing.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0
     seconds = {}

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..backends import BACKENDS
 from ..backends.base import Backend, CallSpec
-from ..backends.stages import Heads, Stages
+from ..backends.stages import FEATURES, LANDMARKS, Heads, Stages
 from ..call import Call
 from ..context import Context, TokenRanges
 from ..device import Device
@@ -19,18 +18,23 @@ from ..execution.offers import casts, has_long_block, is_long, sparse_obstacle
 from ..execution.pieces import Place, fill, new_output, take
 from ..execution.rows import any_kernel
 from ..masks.layout import Block, Layout, Tokens, count
+from ..reasons import Reason
 from ..route import SPARSE, Result
-from . import regrouping, steering
-from .densities import Goal, Memory
+from . import library_kernel, regrouping, steering
+from .thresholds import Goal, HeadOutcome, History
 from .torch_stages import TorchStages
 
 _TIMED_DENSITY = 0.25  # at most, so that a slice with little structure still tells what the route costs
 _PATIENCE, _RETRY_EVERY = 3, 4  # a layer that failed in that many calls in a row is then tried only now and then
+EARLY_BUDGET = 0.5  # as a share of the budget, in the steps that set the composition
+_RESERVED_BYTES = 2**24  # of the workspace, for the sampled rows
+_KEPT_BYTES = 2**25  # of it, for what all heads of a chunk keep throughout: their orders, above all
+_CPU_BYTES = 2**23  # small tensors stay in a CPU's cache, and need no fresh pages
 
 
 @dataclass
 class _Layer:
-    memories: dict[tuple[int, ...], Memory] = field(default_factory=dict)  # by block and range of heads
+    histories: dict[tuple[int, ...], History] = field(default_factory=dict)  # by block and range of heads
     failures: int = 0
 
 
@@ -55,64 +59,107 @@ class SparseRoute:
     def takes(self, call: Call, layout: Layout, device: Device) -> bool:
         return has_long_block(layout)
 
+    def why_too_long(self, call: Call, layout: Layout) -> str:
+        """Says so if a single head would not fit the workspace. A CPU has memory to spare."""
+        for block in () if call.q.is_cpu else _long_blocks(call, layout):
+            if self._head_bytes(call, block, False) > self._workspace(call, block, 1):
+                return Reason("too_long", tokens=max(count(block.queries), count(block.keys)))
+        return ""
+
     @torch.no_grad()
     def __call__(self, call: Call, layout: Layout, context: Context) -> Result:
         batch, heads = call.q.shape[:2]
         layer = context.run.state(_Layer, self.name, context.layer, context.branch, call.q.shape, call.k.shape)
-        if not context.tuning and _rests(layer, call):
+        if not context.tuning and _backs_off(layer, call):
             layer.failures += 1
             return Result(call.q, [math.inf] * batch * heads)
-        out, owners, tables = new_output(call.q, call.v.shape[3], call.by_token), [], []
+        call.overwrote_q = self._can_overwrite_q(call, layout)
+        out = call.q if call.overwrote_q else new_output(call.q, call.v.shape[3], call.by_token)
+        errors, saved, any_kept = [0.0] * batch * heads, [0.0] * batch * heads, False
         for index, block in enumerate(_long_blocks(call, layout)):
-            for some in self._head_groups(call, block):
-                memory = layer.memories.setdefault((index, some.start, some.stop), Memory())
-                tables.append(self._run(call, block, some, out, context, memory))
-                owners += [(block, head) for head in range(heads)[some]]
-        errors, saved = [0.0] * batch * heads, [0.0] * batch * heads
-        table = (torch.cat(tables) if len(tables) > 1 else tables[0]).tolist()  # the call's one wait for the device
-        for (block, head), (error, density) in zip(owners, table, strict=True):
-            entry = block.items.start * heads + head
-            errors[entry] = max(errors[entry], math.inf if math.isnan(error) else error)
-            saved[entry] += max(0.0, 1 - density) * _scores(block) / _live_scores(layout, block)
-        if context.tuning or any(errors[block.items.start * heads + head] <= self.budget for block, head in owners):
-            layer.failures = 0
-        elif not self.density:
-            layer.failures, layer.memories = layer.failures + 1, {}
+            for some in self._head_chunks(call, block):
+                history = layer.histories.setdefault((index, some.start, some.stop), History())
+                outcomes = self._run(call, block, some, out, context, history)
+                for entry, outcome in enumerate(outcomes, block.items.start * heads + some.start):
+                    errors[entry] = max(errors[entry], outcome.error)
+                    saved[entry] += max(0.0, 1 - outcome.density) * _scores(block) / _live_scores(layout, block)
+                    any_kept |= math.isfinite(outcome.error)
+        if not (any_kept or context.tuning or self.density):
+            layer.failures, layer.histories, call.overwrote_q = layer.failures + 1, {}, False
             return Result(call.q, [math.inf] * batch * heads)
+        layer.failures = 0
         for block in (block for block in layout.blocks if not is_long(block)):
-            for some in self._head_groups(call, block):
+            for some in self._head_chunks(call, block):
                 q, k, v = _piece(call, block, some, self.cast)
                 fill(out, [Place(block.items, some, block.queries)], [any_kernel(q, k, v, None, call.options.scale)])
         return Result(strategies.fill_dead(call, layout, out), errors, [1 - gain for gain in saved])
 
-    def _stages(self) -> Stages:
+    def stages(self) -> Stages:
         own = (self.stages_of or self.backend).stages
         return own() if own else TorchStages(self.backend)
 
-    def _head_groups(self, call: Call, block: Block) -> Iterator[slice]:
-        """All heads at once, unless they have to be copied."""
-        heads, size = call.q.shape[1], max(call.q.shape[3], call.v.shape[3])
-        in_place = isinstance(block.queries, slice) and isinstance(block.keys, slice) and is_long(block)
-        each = 2 * count(block.items) * (count(block.queries) + count(block.keys)) * size
-        fitting = strategies.WORKSPACE_BYTES // 2 // (each * (self.cast or call.q.dtype).itemsize)
-        step = heads if in_place and not self.cast and call.k.shape[1] == heads else call.head_step(max(1, fitting))
-        return (slice(first, min(heads, first + step)) for first in range(0, heads, step))
+    def _copied_bytes(self, call: Call, block: Block) -> int:
+        """Of one head's q, k, v and output, where they cannot be read in place."""
+        each = count(block.items) * max(call.q.shape[3], call.v.shape[3]) * (self.cast or call.q.dtype).itemsize
+        queries = 2 if not (isinstance(block.queries, slice) and is_long(block)) else 1 if self.cast else 0
+        keys_in_place = isinstance(block.keys, slice) and not self.cast and call.k.shape[1] == call.q.shape[1]
+        return each * (queries * count(block.queries) + (0 if keys_in_place else 2) * count(block.keys))
 
-    def _run(self, call: Call, block: Block, some: slice, out: Tensor, context: Context, memory: Memory) -> Tensor:
-        (q, k, v), in_place = _piece(call, block, some, self.cast), isinstance(block.queries, slice)
-        target = out[block.items, some, block.queries] if in_place else new_output(q, out.shape[3]).to(out.dtype)
-        goal = Goal(self.budget, self.densest, fixed=self.density)
-        if context.tuning or self.density:
-            goal = goal._replace(densest=math.inf, cap=_TIMED_DENSITY)
+    def _head_chunks(self, call: Call, block: Block) -> list[slice]:
+        """The heads that are regrouped together. The host waits once for each chunk."""
+        copied = self._copied_bytes(call, block)
+        most = _KEPT_BYTES // _kept_bytes(call, block)
+        if copied:
+            fitting = (self._workspace(call, block, 0) - _KEPT_BYTES - self._head_bytes(call, block, False)) // copied
+            most = min(most, strategies.WORKSPACE_BYTES // 2 // copied, fitting)
+        return call.head_chunks(most)
+
+    def _workspace(self, call: Call, block: Block, heads: int) -> int:
+        """What is left beside the things that a chunk of so many heads holds throughout."""
+        held = heads * (_kept_bytes(call, block) + self._copied_bytes(call, block))
+        return strategies.WORKSPACE_BYTES - _RESERVED_BYTES - held
+
+    def _head_bytes(self, call: Call, block: Block, in_place: bool) -> int:
+        dtype, sides = self.cast or call.q.dtype, (block.queries, block.keys, block.keys)
+        shapes = ((1, count(tokens), x.shape[3]) for x, tokens in zip((call.q, call.k, call.v), sides, strict=True))
+        q, k, v = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
+        return steering.head_bytes(self.stages(), Heads(q, k, v, q, 1.0), in_place)
+
+    def _can_overwrite_q(self, call: Call, layout: Layout) -> bool:
+        q = call.q
+        if not (call.may_overwrite_q and layout.whole) or self.cast or self.backend.sparse or q.shape[3] != call.v.shape[3]:
+            return False
+        if q.stride(3) != 1 or q.data_ptr() % 16 or any(stride % 8 for stride in q.stride()[1:3]):
+            return False
+        block = next(_long_blocks(call, layout))
+        return self._head_bytes(call, block, True) <= self._workspace(call, block, self._head_chunks(call, block)[0].stop + 1)
+
+    def _run(
+        self, call: Call, block: Block, some: slice, out: Tensor, context: Context, history: History
+    ) -> list[HeadOutcome]:
+        (q, k, v), is_span = (x[0] for x in _piece(call, block, some, self.cast)), isinstance(block.queries, slice)
+        if out is call.q:
+            target = q
+        else:
+            target = out[block.items.start, some, block.queries] if is_span else out.new_empty(*q.shape[:2], out.shape[3])
+        goal = Goal(self.budget * (EARLY_BUDGET if context.early else 1), self.densest, fixed=self.density)
+        if context.tuning:
+            goal = goal._replace(cap=_TIMED_DENSITY)
         exact = (
             _flags(context.exact_tokens, call.q, block.queries),
             _flags(context.exact_tokens, call.k, block.keys),
         )
-        run = partial(steering.on_kernel, self.backend.sparse) if self.backend.sparse else steering.on_stages
-        table = run(self._stages(), Heads(q[0], k[0], v[0], target[0], call.options.scale), exact, goal, memory)
-        if not in_place:
-            fill(out, [Place(block.items, some, block.queries)], [target])
-        return table
+        workspace = _CPU_BYTES if q.is_cpu else self._workspace(call, block, len(q))
+        job = steering.Job(self.stages(), Heads(q, k, v, target, call.options.scale), exact, goal, history, workspace)
+        outcomes = library_kernel.run(self.backend.sparse, job) if self.backend.sparse else steering.run(job)
+        if not is_span:
+            fill(out, [Place(block.items, some, block.queries)], [target[None]])
+        return outcomes
+
+
+def _kept_bytes(call: Call, block: Block) -> int:
+    """Of one head: its orders, its flags of rows to redo, and its projections."""
+    return 5 * count(block.queries) + 4 * count(block.keys) + 8 * (FEATURES + LANDMARKS) * call.q.shape[3]
 
 
 def _long_blocks(call: Call, layout: Layout) -> Iterator[Block]:
@@ -150,7 +197,7 @@ def _flags(ranges: TokenRanges, tensor: Tensor, tokens: Tokens) -> Tensor | None
     return flags[tokens]
 
 
-def _rests(layer: _Layer, call: Call) -> bool:
+def _backs_off(layer: _Layer, call: Call) -> bool:
     """Whether a layer that failed in its latest call is not worth trying in this one."""
     if layer.failures >= _PATIENCE and (layer.failures + 1) % _RETRY_EVERY:
         return True

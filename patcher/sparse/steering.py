@@ -1,117 +1,143 @@
 """Runs some heads sparse, each at about the least density that keeps its budget."""
 
-import functools
-from itertools import groupby
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends.base import SPARSE_KERNEL_BLOCK, SparseKernel
-from ..backends.stages import KEY_BLOCK, Heads, Stages
-from .correction import Sample, draw
-from .densities import DENSITIES, Goal, Memory
-from .regrouping import Regrouping, groups, of_heads, regroup
+from .. import lasting
+from ..backends.stages import KEY_BLOCK, Blocks, Correction, Heads, Regrouping, RowStats, Stages
+from ..call import head_chunks
+from . import sampling
+from .regrouping import ExactTokens, of_heads, regroup
+from .thresholds import LEAST_DENSITY, Goal, HeadOutcome, History
 
-_RATED = 4096  # blocks of a head, whose importance tells the level for each density
-_LIKE_DENSITIES = 3  # steps, whose heads share a launch of a library's kernel
-
-Exact = tuple[Tensor | None, Tensor | None]  # flags for the queries and the keys that stay dense
-
-
-def _on(device: torch.device, numbers: list[float] | list[int], dtype: torch.dtype) -> Tensor:
-    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")
+_RANKED = 4096  # blocks of a head, whose importance tells the threshold for a density
+_PROBES = 2
+_ROUNDING = 1 / 3  # of the budget, which int8 scores may take. That adds a twentieth to the error.
 
 
-@functools.lru_cache(maxsize=16)
-def _rated_blocks(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """A lattice of rows and columns, and each density's rank among them."""
-    steps, ranks = torch.arange(_RATED, device=device), [int(density * (_RATED - 1)) for density in DENSITIES]
-    return steps * rows // _RATED, steps * 2531 % _RATED * columns // _RATED, _on(device, ranks, torch.int64)
+class Job(NamedTuple):
+    """Some heads of one block of a call. Their `out` may be their q."""
+
+    stages: Stages
+    heads: Heads
+    exact: ExactTokens
+    goal: Goal
+    history: History
+    workspace: int  # the bytes that a chunk of these heads may take
 
 
-def _levels(importance: Tensor) -> Tensor:
-    """[heads, DENSITIES]: the importance above which that share of the blocks lies."""
-    rows, columns, ranks = _rated_blocks(*importance.shape[1:], importance.device)
-    return importance[:, rows, columns].sort(descending=True).values.index_select(1, ranks)
+def to_device(numbers: Tensor, device: torch.device) -> Tensor:
+    """With no wait for the device."""
+    return numbers.to(device, non_blocking=device.type == "cuda")
 
 
-@functools.lru_cache(maxsize=64)
-def _usual_scores_needed(densest: float, scores: int, device: torch.device) -> Tensor:
-    """For each density, how many scores must be of usual tokens for all that is computed to be within `densest`."""
-    skipped = 1 + 1 / KEY_BLOCK - densest
-    return _on(device, [skipped * scores / max(1 - density, 1e-6) for density in DENSITIES], torch.float32).clamp(
-        min=-1
-    )
+@lasting.cached
+def _lattice(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    steps = torch.arange(_RANKED, device=device)
+    return steps * rows // _RANKED, steps * 2531 % _RANKED * columns // _RANKED
 
 
-def _prepare(
-    stages: Stages, heads: Heads, exact: Exact, goal: Goal, block: int, one_order: bool = False
-) -> tuple[Regrouping, Sample, Tensor]:
-    """Also returns each head's first step of density that is too dense to gain."""
-    regrouping, strays = regroup(stages, heads, exact, block, one_order)
-    needed = _usual_scores_needed(goal.densest, heads.q.shape[1] * heads.k.shape[1], strays.device)
-    too_dense = torch.bucketize(regrouping.of_q.usual.float().mul_(regrouping.of_k.usual), needed)
-    return regrouping, draw(stages, heads, regrouping, strays), too_dense
+def highest_densities(job: Job, regrouping: Regrouping) -> Tensor:
+    """[heads, 1]: the share of the inliers' blocks that may be exact, for all that is computed to be in the goal."""
+    skipped = (1 + 1 / KEY_BLOCK - job.goal.densest) * job.heads.q.shape[1] * job.heads.k.shape[1]
+    return 1 - skipped / regrouping.of_q.inliers.float().mul_(regrouping.of_k.inliers)
 
 
-def _corrected(stages: Stages, heads: Heads, regrouping: Regrouping, sample: Sample) -> Tensor:
-    """Corrects the output. Returns each head's error, which is NaN where any of its rows is not finite."""
-    weights, errors = sample.fit(sample.taken_from(heads.out))
-    errors += stages.correct(heads, regrouping.of_q, regrouping.projection, weights)
-    sample.put_in(heads.out)
-    return errors
+def _limit_ranks(job: Job, regrouping: Regrouping) -> Tensor:
+    """[heads, 2]: the ranks among the lattice's blocks of the least and the highest density."""
+    goal, highest = job.goal, highest_densities(job, regrouping)
+    if goal.fixed or goal.cap:
+        highest.fill_(goal.fixed or goal.cap or 0)
+    densities = torch.cat([torch.full_like(highest, goal.fixed or LEAST_DENSITY), highest], 1)
+    return densities.clamp_(0, 1).mul_(_RANKED - 1).long()
 
 
-def on_stages(stages: Stages, heads: Heads, exact: Exact, goal: Goal, memory: Memory) -> Tensor:
-    """Returns each head's error and density, as [heads, 2]. With the Triton stages, the host never waits."""
-    (count, queries, _), block = heads.q.shape, stages.query_block(heads.q.shape[1])
-    regrouping, sample, too_dense = _prepare(stages, heads, exact, goal, block)
-    moves = () if goal.fixed else (goal.steer, goal.lift) if memory.steps is None else (goal.lift,)
-    steps, counts = memory.recall(heads.q, goal), regrouping.of_q.usual.new_empty(count, -(-queries // block))
-    for some in groups(heads, stages.head_bytes(heads)):
-        group, rows, own = of_heads(heads, some), of_heads(sample, some), steps[some]
-        of_q, of_k = of_heads(regrouping.of_q, some), of_heads(regrouping.of_k, some)
-        rated = stages.rate(group, of_q, of_k, goal.budget / 2)
-        levels = _levels(rated.importance)
-        for move in moves:
-            move(own, rows.fit(stages.probe(group, of_q, of_k, rated, levels.gather(1, own), rows.places))[1])
-        stages.attend(group, of_q, of_k, rated, levels.gather(1, own), own < too_dense[some], counts[some])
-        del rated  # before the next group's is made
-    errors, skipped = _corrected(stages, heads, regrouping, sample), steps >= too_dense
-    memory.keep(steps, errors, skipped, goal)
-    shares = counts.mean(1, keepdim=True, dtype=torch.float32).div_(heads.k.shape[1] // KEY_BLOCK).add_(1 / KEY_BLOCK)
-    return torch.cat([errors.masked_fill_(skipped, torch.inf), shares], 1)
+def _limits(importance: Tensor, ranks: Tensor) -> tuple[Tensor, ...]:
+    """The thresholds of those ranks: the highest, and the lowest."""
+    rows, columns = _lattice(*importance.shape[1:], importance.device)
+    return importance[:, rows, columns].sort(descending=True).values.gather(1, ranks).split(1, 1)
 
 
-def on_kernel(kernel: SparseKernel, stages: Stages, heads: Heads, exact: Exact, goal: Goal, memory: Memory) -> Tensor:
-    """The same on a library's kernel. It can only be measured after it has run, so heads that miss run again."""
-    (count, tokens, _), device = heads.q.shape, heads.q.device
-    # The kernel always attends to the blocks beside a query's own, so one order errs less than two.
-    regrouping, sample, too_dense = _prepare(stages, heads, exact, goal, SPARSE_KERNEL_BLOCK, one_order=True)
-    steps, shares = memory.recall(heads.q, goal), [0.0] * count
-    at_once = next(groups(heads, 6 * heads.q[0].nbytes)).stop  # four copies, and the kernel's own workspace
+def _probe(
+    job: Job, heads: Heads, regrouping: Regrouping, blocks: Blocks, thresholds: Tensor, limits: tuple[Tensor, ...]
+) -> None:
+    """Tries each head's threshold on a sample of its rows, and adjusts it."""
+    sample, indices, stats = sampling.before_attending(job.stages, heads, regrouping.of_q, blocks.distances)
+    for _ in range(_PROBES):
+        job.stages.probe(heads, blocks, thresholds.clamp_(limits[1], limits[0]), indices, stats)
+        fit = job.stages.fit(heads, regrouping, stats, sample, job.goal.budget)
+        job.goal.adjust(thresholds, fit.estimate[:, :1])
 
-    def launch(due: Tensor) -> None:
-        if not goal.fixed:
-            steps.add_(-steps % _LIKE_DENSITIES)
-        table = torch.cat([due & (steps < too_dense), steps, regrouping.of_q.usual], 1).tolist()
-        wanted = sorted((step, usual, head) for head, (is_due, step, usual) in enumerate(table) if is_due)
-        for step, alike in groupby(wanted, lambda entry: entry[0]):
-            entries = list(alike)
-            for first in range(0, len(entries), at_once):
-                usual, chosen = entries[first][1], [head for *_, head in entries[first : first + at_once]]
-                index = _on(device, chosen, torch.int64)
-                rows = index[:, None], regrouping.of_q.tokens[index].long()
-                q, k, v = (x[rows][None] for x in heads[:3])
-                heads.out[rows] = kernel(q, k, v, heads.scale, DENSITIES[step], usual)[0]
-                for head in chosen:
-                    shares[head] = 1 - (1 - DENSITIES[step]) * (usual / tokens) ** 2
 
-    launch(ran := steps < too_dense)
-    if not goal.fixed:
-        before = steps.clone()
-        goal.lift(steps, sample.fit(sample.taken_from(heads.out))[1].masked_fill_(~ran, 0))
-        launch(steps > before)
-    errors, densities = _corrected(stages, heads, regrouping, sample), _on(device, shares, torch.float32)[:, None]
-    memory.keep(steps, errors, densities == 0, goal)
-    return torch.cat([errors.masked_fill_(densities == 0, torch.inf), densities], 1)
+def correct(
+    job: Job, heads: Heads, regrouping: Regrouping, stats: RowStats, limit: Tensor, target: Tensor, redo: Tensor
+) -> Tensor:
+    """Measures `heads.out` and writes it to `target`, corrected. Returns `Fit.estimate`."""
+    stages, budget = job.stages, job.goal.allowed_error
+    sample = sampling.after_attending(stages, heads, stats)
+    fit = stages.fit(heads, regrouping, stats, sample, budget)
+    sampling.put_in(sample, heads.out, stats)
+    stages.correct(heads, Correction(regrouping.projection, stats, sample, fit, limit), budget, target, redo)
+    return fit.estimate
+
+
+def _redo_rows(job: Job, redo: Tensor, counts: Tensor, most: int) -> None:
+    """Computes the flagged rows exactly. `counts` has their number in each head, which is at most `most`."""
+    count, queries, size = job.heads.out.shape
+    for some in head_chunks(count, job.workspace // 2 // (32 * queries)):
+        heads = of_heads(job.heads, some)
+        flags, rows = redo[some].to(torch.uint8).sort(descending=True, stable=True)
+        at_once = max(1, job.workspace // 2 // (len(rows) * size * 16))
+        for first in range(0, most, at_once):
+            span = slice(first, min(most, first + at_once))
+            exact = job.stages.attend_rows(heads, rows[:, span].contiguous(), counts[some] - first)
+            index = rows[:, span, None].expand_as(exact)
+            result = torch.where(flags[:, span, None].bool(), exact.to(heads.out.dtype), heads.out.gather(1, index))
+            heads.out.scatter_(1, index, result)
+
+
+def finish(job: Job, thresholds: Tensor, estimates: Tensor, densities: Tensor, redo: Tensor) -> list[HeadOutcome]:
+    """Waits for the device, and redoes the flagged rows. Each tensor has a row for each head."""
+    counts, queries, outcomes = redo.sum(1, keepdim=True), redo.shape[1], []
+    table = torch.cat([thresholds, estimates[:, :2], densities, counts], 1).tolist()
+    for threshold, first_error, error, density, count in table:
+        redone, error = count / queries, error if error <= job.goal.allowed_error else math.inf
+        outcomes.append(HeadOutcome(threshold, first_error, error, density + redone * (1 - density), redone))
+    if most := max(int(count) for *_, count in table):
+        _redo_rows(job, redo, counts, most)
+    job.history.heads = outcomes
+    return outcomes
+
+
+def run(job: Job) -> list[HeadOutcome]:
+    """With the Triton stages, the host waits once."""
+    stages, goal, (count, queries, _), keys = job.stages, job.goal, job.heads.q.shape, job.heads.k.shape[1]
+    regrouping = regroup(stages, job.heads, job.exact, stages.query_block(queries, keys), job.workspace)
+    ranks, in_place = _limit_ranks(job, regrouping), job.heads.out is job.heads.q
+    thresholds = to_device(job.history.thresholds(count, goal), ranks.device)
+    redo, counts, estimates = ranks.new_empty(count, queries, dtype=torch.bool), [], []
+    for some in head_chunks(count, job.workspace // head_bytes(stages, job.heads, in_place)):
+        heads, own, own_thresholds = of_heads(job.heads, some), of_heads(regrouping, some), thresholds[some]
+        target = heads.out
+        if in_place:  # a head that misses still needs its q
+            heads = heads._replace(out=heads.q.new_empty(heads.q.shape))
+        blocks = stages.score_blocks(heads, own.of_q, own.of_k, _ROUNDING * goal.budget)
+        highest, lowest = limits = _limits(blocks.importance, ranks[some])
+        if job.history.must_probe(some) and not goal.fixed:
+            _probe(job, heads, own, blocks, own_thresholds, limits)
+        own_thresholds.clamp_(lowest if goal.fixed or goal.cap else None, highest)
+        stats, norm_limit = sampling.new_stats(heads.q), blocks.norm_limit
+        counts.append(stages.attend(heads, blocks, own_thresholds, own_thresholds >= lowest, stats))
+        del blocks
+        estimates.append(correct(job, heads, own, stats, norm_limit, target, redo[some]))
+        del heads, stats  # before the next chunk's are made
+    densities = torch.cat(counts).mean(1, keepdim=True, dtype=torch.float32).div_(keys // KEY_BLOCK)
+    return finish(job, thresholds, torch.cat(estimates), densities.add_(1 / KEY_BLOCK), redo)
+
+
+def head_bytes(stages: Stages, heads: Heads, in_place: bool) -> int:
+    """The workspace that `run` takes for one head."""
+    return stages.head_bytes(heads) + (heads.q[0].nbytes if in_place else 0)

@@ -17,7 +17,9 @@ from ..stages import Heads, Stages
 from .tiles import has_fast_int8
 
 _DISTRIBUTIONS = ("triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm")
+_OLDEST = (3, 2)  # which comes with torch 2.6
 _PACKED_HEAD = 128
+_MOST_PACKED_KEYS = 600_000  # one head of more would not fit the workspace
 
 
 def load() -> ModuleType:
@@ -65,6 +67,8 @@ def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
 def _int8_limits(device: Device, spec: CallSpec) -> Iterator[str]:
     yield from matrix_cores(device)
     yield from few_keys(spec)
+    if spec.keys > _MOST_PACKED_KEYS:
+        yield f"it takes up to {_MOST_PACKED_KEYS:,} keys"
     if not has_fast_int8(device):
         yield "RDNA3 is no faster in int8"
 
@@ -81,6 +85,7 @@ BACKEND = Backend(
     min_sm=80,
     max_head_dim=256,
     distributions=_DISTRIBUTIONS,
+    min_version=_OLDEST,
     load=load,
     limits=_limits,
 )
@@ -96,6 +101,7 @@ INT8 = Backend(
     head_multiple=8,
     max_grid=CUDA_GRID,
     distributions=_DISTRIBUTIONS,
+    min_version=_OLDEST,
     load=load,
     exact=False,
     suits=has_enough_keys,

@@ -9,7 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from .kernel import LOG2_E, fold_tile, load_piece, store_piece, unspecialised
+from .kernel import fold_tile, load_piece, store_piece, unspecialised
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def attention(
             )  # fmt: skip
 
     if extra_k is not None:
-        peak /= LOG2_E  # with a bias, the peak is in base e
+        peak *= scale  # with a bias, the peak is of scaled scores
         extra_k += head * extra_keys * HEAD
         extra_v += head * extra_keys * HEAD
         extra_bias += row * extra_keys

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-_SLICED = ("order", "usual", "usual_q", "usual_k", "counts", "gain")  # they can start at any head
+_SLICED = ("order", "inliers", "inliers_q", "inliers_k", "counts", "gain", "thresholds", "redo")  # they can start at any head
 
 
 def unspecialised(function: Callable[..., None]) -> Any:
@@ -69,19 +69,15 @@ def fold_tile(
         scores = tl.where(bias != 0, scores, -float("inf"))
     if seen is not None:
         scores = tl.where(seen, scores, -float("inf"))
-    # Without an added bias the peak is in base 2. The scale is positive, so it can follow the maximum.
-    factor = 1.0 if ADDED else scale * LOG2_E
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
     origin = new_peak
     if seen is not None or bias is not None:
         origin = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-    if ADDED:
-        # Subtract first: a bias of the lowest finite float would overflow on its way to base 2.
-        weights = tl.exp2((scores - origin[:, None]) * LOG2_E)
-        decay = tl.exp2((peak - origin) * LOG2_E)
-    else:
-        weights = tl.exp2(scores * factor - origin[:, None])
-        decay = tl.exp2(peak - origin)
+    # Subtract first. Scaling first would fuse into one multiply-add, in which a large maximum no longer cancels itself,
+    # and would make a bias of the lowest finite float overflow. The scale is positive, so it can follow the maximum.
+    factor = LOG2_E if ADDED else scale * LOG2_E
+    weights = tl.exp2((scores - origin[:, None]) * factor)
+    decay = tl.exp2((peak - origin) * factor)
     total = total * decay + tl.sum(weights, 1)
     weights = weights.to(q_wide.dtype)
     out_wide *= decay[:, None]

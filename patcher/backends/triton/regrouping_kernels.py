@@ -1,4 +1,4 @@
-"""The kernels that order tokens and correct a result. `stages.Stages` says what each computes."""
+"""The kernels that order tokens. `stages.Stages` says what each computes."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ import triton.language as tl
 
 from .. import stages
 from .kernel import store_piece, unspecialised
-from .packed import load_tokens
+from .packing_kernels import load_tokens
 
-FEATURES, ANCHORS = tl.constexpr(stages.FEATURES), tl.constexpr(stages.ANCHORS)
-FEATURE_LIMIT, WHITENING_STEPS = tl.constexpr(stages.FEATURE_LIMIT), tl.constexpr(stages.WHITENING_STEPS)
+FEATURES, LANDMARKS = tl.constexpr(stages.FEATURES), tl.constexpr(stages.LANDMARKS)
+WHITENING_STEPS = tl.constexpr(stages.WHITENING_STEPS)
 DOUBLING, LAST_BUCKET = tl.constexpr(stages.DOUBLING), tl.constexpr(stages.LAST_BUCKET)
 LEAST_MEDIAN, FAR = tl.constexpr(stages.LEAST_MEDIAN), tl.constexpr(stages.FAR)
 DIRECTION_TOKENS = tl.constexpr(stages.DIRECTION_TOKENS)
@@ -22,10 +22,8 @@ def _norm(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def whiten(grams: tl.tensor, roots: tl.tensor) -> None:
+def inverse_root(gram: tl.tensor) -> tl.tensor:
     lanes = tl.arange(0, FEATURES)
-    entries = (tl.program_id(0) * FEATURES + lanes[:, None]) * FEATURES + lanes[None, :]
-    gram = tl.load(grams + entries)
     identity = tl.where(lanes[:, None] == lanes[None, :], 1.0, 0.0)
     norm = _norm(gram)
     root, inverse = gram / norm, identity
@@ -33,11 +31,18 @@ def whiten(grams: tl.tensor, roots: tl.tensor) -> None:
         step = 1.5 * identity - 0.5 * tl.dot(inverse, root, input_precision="ieee")
         root = tl.dot(root, step, input_precision="ieee")
         inverse = tl.dot(step, inverse, input_precision="ieee")
-    tl.store(roots + entries, inverse / tl.sqrt(norm))
+    return inverse / tl.sqrt(norm)
 
 
 @triton.jit
-def _features(
+def whiten(grams: tl.tensor, roots: tl.tensor) -> None:
+    lanes = tl.arange(0, FEATURES)
+    entries = (tl.program_id(0) * FEATURES + lanes[:, None]) * FEATURES + lanes[None, :]
+    tl.store(roots + entries, inverse_root(tl.load(grams + entries)))
+
+
+@triton.jit
+def features_of(
     points: tl.tensor, mean: tl.tensor, gain: tl.tensor, matrix: tl.tensor, head: tl.tensor, HEAD: tl.constexpr
 ) -> Any:
     """The normalised tokens and their features."""
@@ -51,24 +56,38 @@ def _features(
 @unspecialised
 def project(
     x: tl.tensor, x_head: tl.int64, x_token: tl.int64, length: tl.int32,
-    mean: tl.tensor, gain: tl.tensor, matrix: tl.tensor, anchors: tl.tensor, offsets: tl.tensor,
+    mean: tl.tensor, gain: tl.tensor, matrix: tl.tensor, landmarks: tl.tensor, offsets: tl.tensor,
     features: tl.tensor, buckets: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     head, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)
     real = tokens < length
     points = load_tokens(x + head * x_head * 8, x_token, tokens, real, HEAD, WIDTH)
-    points, own = _features(points, mean, gain, matrix, head, HEAD)
+    points, own = features_of(points, mean, gain, matrix, head, HEAD)
     store_piece(features + (head * length + tokens) * FEATURES, real, own, 0, FEATURES)
     distances, halves = tl.sum(points * points, 1), points.to(tl.float16)
     nearest = tl.full((TILE,), 1e30, tl.float32)
-    for start in range(0, ANCHORS, 32):
-        some = head * ANCHORS + start + tl.arange(0, 32)
-        others = load_tokens(anchors, HEAD // 8, some, None, HEAD, WIDTH).to(tl.float16)
+    for start in range(0, LANDMARKS, 32):
+        some = head * LANDMARKS + start + tl.arange(0, 32)
+        others = load_tokens(landmarks, HEAD // 8, some, None, HEAD, WIDTH).to(tl.float16)
         gaps = tl.load(offsets + some)[None, :] - 2 * tl.dot(halves, tl.trans(others))
         nearest = tl.minimum(nearest, tl.min(gaps, 1))
     found = DOUBLING * tl.log2(tl.maximum(distances + nearest, 1e-9)) + 128
     found = tl.where(distances < 1e9, tl.minimum(tl.maximum(found, 0), LAST_BUCKET - 1), LAST_BUCKET - 1)
     tl.store(buckets + head * length + tokens, found.to(tl.uint8), real)
+
+
+@triton.jit
+def _running_counts(buckets: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """How many tokens lie in each bucket or below. The last bucket also counts what fills the last tile up.
+
+    Before 3.5, Triton's histogram is wrong where several threads hold one number. So it gets a whole tile as it was
+    loaded, with at least one number for each thread.
+    """
+    counts, lanes = tl.zeros((LAST_BUCKET + 1,), tl.int32), tl.arange(0, TILE)
+    for start in range(0, length, TILE):
+        own = tl.load(buckets + start + lanes, start + lanes < length, LAST_BUCKET)
+        counts += tl.histogram(own.to(tl.int32), LAST_BUCKET + 1)
+    return tl.cumsum(counts, 0)
 
 
 @triton.jit
@@ -81,39 +100,35 @@ def _partition(
     ties = cut - tl.max(tl.where(running < cut, running, 0))  # how many of the pivot's bucket go to the front
     fronts = 0
     for start in range(0, length, TILE):
-        places = start + tl.arange(0, TILE)
-        real = places < length
-        own = tl.load(buckets + places, real, 0).to(tl.int32)
+        indices = start + tl.arange(0, TILE)
+        real = indices < length
+        own = tl.load(buckets + indices, real, 0).to(tl.int32)
         tied = (real & (own == pivot)).to(tl.int32)
         front = (real & (own < pivot)) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties))
         before = fronts + tl.cumsum(front.to(tl.int32), 0)
-        tokens = places if source is None else tl.load(source + places, real, 0)
-        tl.store(target + tl.where(front, before - 1, cut + places - before), tokens, real)
+        tokens = indices if source is None else tl.load(source + indices, real, 0)
+        tl.store(target + tl.where(front, before - 1, cut + indices - before), tokens, real)
         fronts += tl.sum(front.to(tl.int32))
         ties -= tl.sum(tied)
 
 
 @unspecialised
-def split(
-    buckets: tl.tensor, order: tl.tensor, usual: tl.tensor, length: tl.int32, block: tl.int32, TILE: tl.constexpr
+def split_off_outliers(
+    buckets: tl.tensor, order: tl.tensor, inliers: tl.tensor, length: tl.int32, block: tl.int32, TILE: tl.constexpr
 ) -> None:
-    head, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    head = tl.program_id(0).to(tl.int64)
     buckets += head * length
-    counts = tl.zeros((LAST_BUCKET + 1,), tl.int32)
-    for start in range(0, length, TILE):
-        own = tl.load(buckets + start + lanes, start + lanes < length, LAST_BUCKET)
-        counts += tl.histogram(own.to(tl.int32), LAST_BUCKET + 1)
-    running = tl.cumsum(counts, 0)
+    running = _running_counts(buckets, length, TILE)
     median = tl.sum((running <= (length - 1) // 2).to(tl.int32))
     median = tl.minimum(tl.maximum(median, LEAST_MEDIAN), LAST_BUCKET - 1 - FAR)
     cut = tl.max(tl.where(tl.arange(0, LAST_BUCKET + 1) <= median + FAR, running, 0)) // block * block
-    tl.store(usual + head, cut)
+    tl.store(inliers + head, cut)
     _partition(buckets, None, order + head * length, length, cut, running, TILE)
 
 
 @unspecialised
-def halve(
-    features: tl.tensor, source: tl.tensor, target: tl.tensor, usual: tl.tensor, buckets: tl.tensor,
+def split_in_two(
+    features: tl.tensor, source: tl.tensor, target: tl.tensor, inliers: tl.tensor, buckets: tl.tensor,
     tokens: tl.int32, size: tl.int32, TILE: tl.constexpr, SCAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program is one set. `buckets` is scratch space."""
@@ -123,7 +138,7 @@ def halve(
     target += head * tokens + first
     buckets += head * tokens + first
     lanes, columns = tl.arange(0, TILE), tl.arange(0, FEATURES)[None, :]
-    length = tl.minimum(tl.load(usual + head) - first, size)
+    length = tl.minimum(tl.load(inliers + head) - first, size)
     length = tl.where(length > size // 2, length, 0)  # a shorter set lies in its first half already
     for start in range(length, tl.minimum(size, tokens - first), TILE):
         stays = start + lanes < tl.minimum(size, tokens - first)
@@ -141,7 +156,6 @@ def halve(
         direction /= _norm(direction)
         direction *= 64 * DIRECTION_TOKENS**0.5 / _norm(tl.sum(sample * direction[None, :], 1))
         middle = 128 - tl.sum(mean * direction)
-        counts = tl.zeros((LAST_BUCKET + 1,), tl.int32)
         for start in range(0, length, TILE):
             real = start + lanes < length
             own = tl.load(source + start + lanes, real, 0)
@@ -149,39 +163,5 @@ def halve(
             along = tl.sum(points * direction[None, :], 1) + middle
             found = tl.where(along > 0, tl.minimum(along, LAST_BUCKET - 1), 0).to(tl.int32)  # NaN gives 0
             tl.store(buckets + start + lanes, found.to(tl.uint8), real)
-            counts += tl.histogram(tl.where(real, found, LAST_BUCKET), LAST_BUCKET + 1)
         tl.debug_barrier()  # all threads have written their buckets
-        _partition(buckets, source, target, length, size // 2, tl.cumsum(counts, 0), SCAN)
-
-
-@unspecialised
-def stray(
-    features: tl.tensor, order: tl.tensor, usual: tl.tensor, found: tl.tensor, tokens: tl.int32, BLOCK: tl.constexpr
-) -> None:
-    head, places = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    is_usual = places < tl.load(usual + head)
-    own = tl.load(order + head * tokens + places, is_usual, 0)
-    points = load_tokens(features + head * tokens * FEATURES, FEATURES // 8, own, is_usual, FEATURES, FEATURES)
-    points -= tl.sum(points, 0)[None, :] / BLOCK
-    tl.store(found + head * tokens + places, tl.sum(points * points, 1), places < tokens)
-
-
-@unspecialised
-def correct(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, out: tl.tensor, out_head: tl.int64, out_token: tl.int64,
-    order: tl.tensor, usual: tl.tensor, length: tl.int32, mean: tl.tensor, gain: tl.tensor, matrix: tl.tensor,
-    weights: tl.tensor, totals: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    head, places = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)
-    real, is_usual, lanes = places < length, places < tl.load(usual + head), tl.arange(0, FEATURES)
-    tokens = tl.load(order + head * length + places, real, 0)
-    points = load_tokens(q + head * q_head * 8, q_token, tokens, is_usual, HEAD, WIDTH)
-    _, own = _features(points, mean, gain, matrix, head, HEAD)
-    own = tl.where(lanes[None, :] == FEATURES - 1, 1.0, tl.minimum(tl.maximum(own, -FEATURE_LIMIT), FEATURE_LIMIT))
-    change = tl.dot(own, load_tokens(weights, HEAD // 8, head * FEATURES + lanes, None, HEAD, WIDTH))
-    out += head * out_head * 8
-    result = load_tokens(out, out_token, tokens, real, HEAD, WIDTH) + tl.where(is_usual[:, None], change, 0.0)
-    result = result.to(out.dtype.element_ty)
-    store_piece(out + tokens.to(tl.int64) * out_token * 8, is_usual, result, 0, HEAD)
-    finite = tl.min((tl.abs(result.to(tl.float32)) < float("inf")).to(tl.int32))
-    tl.store(totals + head * tl.num_programs(0) + tl.program_id(0), tl.where(finite != 0, 0.0, float("nan")))
+        _partition(buckets, source, target, length, size // 2, _running_counts(buckets, length, SCAN), SCAN)

@@ -81,8 +81,3 @@ def launch_options(card: Device, options: dict[str, int]) -> dict[str, int]:
 def has_fast_int8(card: Device) -> bool:
     """RDNA3 multiplies int8 no faster than half precision."""
     return not card.arch.startswith("gfx11")
-
-
-def has_fast_half_sums(card: Device) -> bool:
-    """GeForce cards add up float16 products in float16 at twice the speed."""
-    return card.sm in (86, 89) or card.sm >= 120

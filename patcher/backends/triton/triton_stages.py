@@ -1,4 +1,4 @@
-"""Launches the stages of sparse attention, and dense int8 attention, which is two of them with full lists."""
+"""Launches the stages of sparse attention, and dense int8 attention, which shares their packing."""
 
 from typing import Any, NamedTuple
 
@@ -6,25 +6,46 @@ import torch
 from torch import Tensor
 
 from ... import device as devices
-from ..stages import FEATURES, KEY_BLOCK, Heads, Order, Projection, Rated
-from . import packed, rating_kernels, regrouping_kernels, tiles
+from ...call import head_chunks
+from .. import stages
+from ..stages import (
+    FEATURES,
+    KEY_BLOCK,
+    STRETCH,
+    Blocks,
+    Correction,
+    Fit,
+    Heads,
+    Order,
+    Projection,
+    Regrouping,
+    RowStats,
+    Sample,
+)
+from . import attending_kernels, correcting_kernels, packing_kernels, regrouping_kernels, scoring_kernels, tiles
 from .launch import VECTOR, in_vectors
 
 _TILE = 64
-_PROBE_PROGRAMS = 256  # enough to fill a card
-_DENSE_ROUNDING = 0.05  # in a score. The output errs by less, so that it keeps fast precision's default budget.
+_SPLIT_PROGRAMS, _FEWEST_SPLIT_KEYS = 192, 1024  # a few rows fill the card when their keys are split
+_DENSE_ROUNDING = 0.02  # of the output, so that it keeps fast precision's default budget
 _DENSE_BYTES = 2**27
 
 
 class Table(NamedTuple):
-    """As `packed.py` describes it."""
+    """As `packing_kernels.py` describes it."""
 
-    k8: Tensor
-    k16: Tensor
-    steps: Tensor
-    values: Tensor
-    units: Tensor
-    spoilt: Tensor
+    packed_k: Tensor  # int8 [heads, rows, 2 x width]
+    packed_v: Tensor  # int8 [heads, rows x width]
+    steps: Tensor  # [heads, 2, rows]
+    channels: Tensor  # [heads, 4, width]
+    in_half: Tensor  # int32 [heads]
+
+
+class _Packed(NamedTuple):
+    table: Table
+    block_stats: Tensor  # [heads, 3, key blocks]
+    mass: Tensor
+    importance: Tensor  # filled up to whole tiles
 
 
 def _rows(tokens: Tensor) -> tuple[Tensor, int, int]:
@@ -53,65 +74,79 @@ def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int)
         kernel[grid](*arguments, **options)
 
 
-def _pack(heads: Heads, order: Tensor | None, rounding: float) -> tuple[Table, Tensor | None]:
-    """The table, and with an order, the spread of each block's values."""
+def _table_bytes(k: Tensor, pooled: bool) -> int:
+    return _tiles(k.shape[1], pooled)[1] * _TILE * (3 * _widths(k)[1] + 8)
+
+
+def _pack(heads: Heads, order: Tensor | None, block_stats: Tensor | None, rounding: float) -> Table:
     (count, keys, _), widths, k = heads.k.shape, _widths(heads.k), heads.k
     key_tiles, all_tiles = _tiles(keys, order is not None)
-    k16, values = (k.new_empty(count, all_tiles * _TILE, widths[1], dtype=torch.float16) for _ in range(2))
-    units, spoilt, means = _floats(k, count), k.new_empty(count, dtype=torch.int32), _floats(k, count, widths[1])
-    table = Table(k16.view(torch.int8), k16, _floats(k, count, all_tiles * _TILE), values, units, spoilt)
-    programs = max(2 * key_tiles, (all_tiles - key_tiles) * _TILE)
-    spreads = None if order is None else _floats(k, count, programs)
+    table = Table(
+        packed_k=k.new_empty(count, all_tiles * _TILE, 2 * widths[1], dtype=torch.int8),
+        packed_v=k.new_empty(count, all_tiles * _TILE * widths[1], dtype=torch.int8),
+        steps=_floats(k, count, 2, all_tiles * _TILE),
+        channels=_floats(k, count, 4, widths[1]),
+        in_half=k.new_empty(count, dtype=torch.int32),
+    )
     tolerance = rounding if tiles.has_fast_int8(devices.describe(k.device)) else -1.0
     q_rows, k_rows, v_rows = map(_rows, heads[:3])
-    _launch(
-        packed.survey, (count,), *q_rows, *k_rows, *v_rows, heads.q.shape[1], keys, float(heads.scale), tolerance,
-        means, units, spoilt, *widths, num_warps=8,
-    )  # fmt: skip
-    _launch(
-        packed.pack,
-        (programs, count),
-        *k_rows,
-        *v_rows,
-        order,
-        means,
-        spreads,
-        *table,
-        keys,
-        key_tiles,
-        all_tiles,
-        *widths,
-    )
-    return table, spreads
+    sizes = heads.q.shape[1], keys, float(heads.scale), tolerance
+    _launch(packing_kernels.survey, (count,), *q_rows, *k_rows, *v_rows, *sizes, *table[3:], *widths, num_warps=8, num_stages=1)
+    grid = 2 * key_tiles if block_stats is None else block_stats.shape[2], count
+    _launch(packing_kernels.pack, grid, *k_rows, *v_rows, order, block_stats, *table, keys, key_tiles, all_tiles, *widths)
+    return table
 
 
-def _attend(heads: Heads, table: Table, lists: tuple[Tensor | None, ...], query_block: int) -> None:
-    (count, queries, _), card = heads.q.shape, devices.describe(heads.q.device)
-    own = tiles.for_sparse(card)
+def _in_each_precision(kernel: Any, grid: tuple[int, ...], heads: Heads, *arguments: Any) -> None:
+    """Launches an attention kernel for the heads whose keys are in int8, and for the others."""
+    card = devices.describe(heads.q.device)
+    own, tensors = tiles.for_sparse(card), (*_rows(heads.q), *_rows(heads.out))
+    constants = float(heads.scale), *_widths(heads.q), own.queries
     for int8 in (True, False) if tiles.has_fast_int8(card) else (False,):
-        _launch(
-            packed.attend, (-(-queries // own.queries), count), *_rows(heads.q), *_rows(heads.out), *table, *lists,
-            queries, query_block, *_tiles(heads.k.shape[1], bool(query_block)), float(heads.scale), *_widths(heads.q),
-            own.queries, int8, tiles.has_fast_half_sums(card), num_warps=own.warps, num_stages=own.stages,
-        )  # fmt: skip
+        _launch(kernel, grid, *tensors, *arguments, *constants, int8, num_warps=own.warps, num_stages=own.stages)
+
+
+def _query_tile(q: Tensor) -> int:
+    return tiles.for_sparse(devices.describe(q.device)).queries
 
 
 def attend_densely(heads: Heads) -> None:
-    step = max(1, _DENSE_BYTES // (4 * heads.k.shape[1] * _widths(heads.k)[1]))
-    for first in range(0, len(heads.q), step):
-        q, k, v, out = (x[first : first + step] for x in heads[:4])
-        some = Heads(q, k, v, out, heads.scale)
-        _attend(some, _pack(some, None, _DENSE_ROUNDING)[0], (None,) * 5, 0)
+    queries, all_tiles = heads.q.shape[1], _tiles(heads.k.shape[1], False)[1]
+    for some in head_chunks(len(heads.q), _DENSE_BYTES // _table_bytes(heads.k, False)):
+        chunk = Heads(heads.q[some], heads.k[some], heads.v[some], heads.out[some], heads.scale)
+        grid = -(-queries // _query_tile(heads.q)), len(chunk.q)
+        table = _pack(chunk, None, None, _DENSE_ROUNDING)
+        _in_each_precision(attending_kernels.attend_densely, grid, chunk, *table, queries, all_tiles)
+        del table  # before the next chunk's is made
+
+
+def _ordered(heads: Heads, of_q: Order) -> tuple[Any, ...]:
+    return *_rows(heads.q), of_q.tokens, heads.q.shape[1], of_q.block, float(heads.scale)
+
+
+def _split_results(heads: Heads, rows: int, tile: int) -> tuple[tuple[int, int, int], Tensor, Tensor]:
+    """The grid for so many rows of each head, and room for each split's outputs and logarithms of its weights' sums."""
+    (count, keys, size), row_tiles = heads.v.shape, -(-rows // tile)
+    splits = max(1, min(_SPLIT_PROGRAMS // (count * row_tiles), keys // _FEWEST_SPLIT_KEYS))
+    return (row_tiles, splits, count), _floats(heads.v, splits, count, rows, size), _floats(heads.v, splits, count, rows)
+
+
+def _join(parts: Tensor, log_sums: Tensor, out: Tensor, probed: tuple[Any, ...] = (None,) * 4) -> None:
+    """`probed` has a probe's pooled shares, its indices, the order, and where the shares go."""
+    splits, count, rows, _ = parts.shape
+    grid, sizes = (-(-rows // correcting_kernels.JOINED_ROWS.value), count), (rows, splits, out.shape[1], *_widths(out))
+    _launch(correcting_kernels.join_splits, grid, parts, log_sums, *probed[:3], *_rows(out), probed[3], *sizes)
 
 
 class TritonStages:
-    def query_block(self, queries: int) -> int:
-        return 256 if queries >= 16384 else 128
+    def query_block(self, queries: int, keys: int) -> int:
+        return stages.query_block(queries, keys)
 
     def head_bytes(self, heads: Heads) -> int:
-        key_tiles, all_tiles = _tiles(heads.k.shape[1], True)
-        ratings = -(-heads.q.shape[1] // self.query_block(heads.q.shape[1])) * (all_tiles - key_tiles) * _TILE * 8
-        return ratings + all_tiles * _TILE * (_widths(heads.k)[1] + 1) * 4
+        queries, keys = heads.q.shape[1], heads.k.shape[1]
+        key_tiles, all_tiles = _tiles(keys, True)
+        scores = -(-queries // self.query_block(queries, keys)) * (all_tiles - key_tiles) * _TILE * 6
+        return _table_bytes(heads.k, True) + scores + 24 * queries + 2**19
 
     def whiten(self, gram: Tensor) -> Tensor:
         roots = _floats(gram, *gram.shape)
@@ -122,90 +157,88 @@ class TritonStages:
         count, length, _ = tokens.shape
         features = tokens.new_empty(count, length, FEATURES, dtype=torch.float16)
         buckets = tokens.new_empty(count, length, dtype=torch.uint8)
-        _launch(
-            regrouping_kernels.project, (-(-length // 128), count), *_rows(tokens), length, *projection, features,
-            buckets, *_widths(tokens), 128, num_warps=8, num_stages=2,
-        )  # fmt: skip
+        arguments = *_rows(tokens), length, *projection, features, buckets, *_widths(tokens), 128
+        _launch(regrouping_kernels.project, (-(-length // 128), count), *arguments, num_warps=8, num_stages=2)
         return features, buckets
 
-    def split(self, buckets: Tensor, block: int) -> Order:
+    def split_off_outliers(self, buckets: Tensor, block: int) -> Order:
         count, length = buckets.shape
-        tokens, usual = (buckets.new_empty(count, columns, dtype=torch.int32) for columns in (length, 1))
-        _launch(regrouping_kernels.split, (count,), buckets, tokens, usual, length, block, 2048, num_warps=8)
-        return Order(tokens, usual, block)
+        tokens, inliers = (buckets.new_empty(count, columns, dtype=torch.int32) for columns in (length, 1))
+        _launch(regrouping_kernels.split_off_outliers, (count,), buckets, tokens, inliers, length, block, 2048, num_warps=8)
+        return Order(tokens, inliers, block)
 
-    def halve(self, features: Tensor, order: Order, size: int) -> Order:
+    def split_in_two(self, features: Tensor, order: Order, size: int) -> Order:
         count, length = order.tokens.shape
         tokens, scratch = torch.empty_like(order.tokens), torch.empty_like(order.tokens, dtype=torch.uint8)
         tile, scan, warps = (512, 2048, 8) if size >= 2048 else (128, 128, 4)
-        _launch(
-            regrouping_kernels.halve, (-(-length // size), count), features, order.tokens, tokens, order.usual, scratch,
-            length, size, tile, scan, num_warps=warps,
-        )  # fmt: skip
+        arguments = features, order.tokens, tokens, order.inliers, scratch, length, size, tile, scan
+        _launch(regrouping_kernels.split_in_two, (-(-length // size), count), *arguments, num_warps=warps)
         return order._replace(tokens=tokens)
 
-    def stray(self, features: Tensor, order: Order) -> Tensor:
-        count, length = order.tokens.shape
-        found = _floats(features, count, length)
-        _launch(
-            regrouping_kernels.stray,
-            (-(-length // order.block), count),
-            features,
-            *order[:2],
-            found,
-            length,
-            order.block,
-        )
-        return found
+    def centre(self, heads: Heads, of_q: Order) -> tuple[Tensor, Tensor]:
+        count, queries, size = heads.q.shape
+        centres, distances = _floats(heads.q, count, -(-queries // of_q.block), size), _floats(heads.q, count, queries)
+        arguments = *_ordered(heads, of_q), of_q.inliers, centres, distances, *_widths(heads.q)
+        _launch(scoring_kernels.centre, (centres.shape[1], count), *arguments)
+        return centres, distances
 
-    def rate(self, heads: Heads, of_q: Order, of_k: Order, rounding: float) -> Rated:
-        (count, queries, _), keys, widths = heads.q.shape, heads.k.shape[1], _widths(heads.q)
-        table, spreads = _pack(heads, of_k.tokens, rounding)
-        (key_tiles, all_tiles), blocks = _tiles(keys, True), -(-queries // of_q.block)
-        centres, ordered = _floats(heads.q, count, blocks, widths[1]), _ordered(heads, of_q)
-        mass, importance = (table.values.new_empty(count, blocks, (all_tiles - key_tiles) * _TILE) for _ in range(2))
-        _launch(rating_kernels.find_centres, (blocks, count), *ordered, centres, *widths)
-        _launch(
-            rating_kernels.weigh, (-(-blocks // _TILE), all_tiles - key_tiles, count), centres, *table[:3],
-            table.spoilt, mass, blocks, keys // KEY_BLOCK, all_tiles, widths[1],
-        )  # fmt: skip
-        _launch(
-            rating_kernels.rate, (blocks, count), *ordered, *table[:3], table.spoilt, mass, spreads, importance,
-            key_tiles, all_tiles, *widths, num_stages=2,
-        )  # fmt: skip
-        return Rated(importance[..., : keys // KEY_BLOCK], (table, mass, importance))
+    def score_blocks(self, heads: Heads, of_q: Order, of_k: Order, rounding: float) -> Blocks:
+        (count, keys, _), widths = heads.k.shape, _widths(heads.q)
+        (key_tiles, all_tiles), whole = _tiles(keys, True), keys // KEY_BLOCK
+        block_stats = _floats(heads.k, count, 3, (all_tiles - key_tiles) * _TILE)
+        table = _pack(heads, of_k.tokens, block_stats, rounding)
+        centres, distances = self.centre(heads, of_q)
+        blocks, packed_keys = centres.shape[1], (table.packed_k, *table[2:])
+        mass, importance = (centres.new_empty(count, blocks, block_stats.shape[2], dtype=torch.float16) for _ in range(2))
+        grid = -(-blocks // _TILE), all_tiles - key_tiles, count
+        _launch(scoring_kernels.weigh, grid, centres, *packed_keys, mass, blocks, whole, all_tiles, *widths)
+        tensors = *_ordered(heads, of_q), *packed_keys, mass, block_stats, distances, importance
+        _launch(scoring_kernels.score, (blocks, count), *tensors, whole, key_tiles, all_tiles, *widths, num_stages=2)
+        norm_limit = block_stats[:, packing_kernels.NORM_LIMIT.value].amax(1, keepdim=True)
+        packed = _Packed(table, block_stats, mass, importance)
+        return Blocks(of_q, of_k, importance[..., :whole], distances, norm_limit, packed)
 
-    def probe(self, heads: Heads, of_q: Order, of_k: Order, rated: Rated, levels: Tensor, places: Tensor) -> Tensor:
-        (count, rows), (table, *ratings) = places.shape, rated.packed
-        splits = max(1, min(_PROBE_PROGRAMS // (count * rows // _TILE), heads.k.shape[1] // 1024))
-        out, log_sums = (_floats(places, splits, count, rows, size) for size in (heads.v.shape[2], 1))
-        _launch(
-            rating_kernels.probe, (rows // _TILE, splits, count), *_ordered(heads, of_q), *table, *ratings, levels,
-            of_q.usual, of_k.usual, places, out, log_sums, *_tiles(heads.k.shape[1], True), *_widths(heads.q),
-            num_stages=2,
-        )  # fmt: skip
-        return out.mul_(log_sums.softmax(0)).sum(0)
+    def probe(self, heads: Heads, blocks: Blocks, thresholds: Tensor, indices: Tensor, stats: RowStats) -> None:
+        (table, _, mass, importance), of_q = blocks.packed, blocks.of_q
+        grid, parts, log_sums = _split_results(heads, indices.shape[1], attending_kernels.PROBED_ROWS.value)
+        shares, sizes = torch.empty_like(log_sums), (*_tiles(heads.k.shape[1], True), *_widths(heads.q))
+        inputs = *_ordered(heads, of_q), *table, mass, importance, thresholds, of_q.inliers, blocks.of_k.inliers, indices
+        _launch(attending_kernels.probe, grid, *inputs, parts, log_sums, shares, *sizes, num_warps=8, num_stages=2)
+        _join(parts, log_sums, heads.out, (shares, indices, of_q.tokens, stats.pooled))
 
-    def attend(
-        self, heads: Heads, of_q: Order, of_k: Order, rated: Rated, levels: Tensor, active: Tensor, counts: Tensor
-    ) -> None:
-        (table, mass, importance), keys = rated.packed, heads.k.shape[1]
-        lists = counts.new_empty(*counts.shape, 2 * _tiles(keys, True)[0])
-        _launch(
-            rating_kernels.list_blocks, tuple(reversed(counts.shape)), mass, importance, levels, of_q.usual, of_k.usual,
-            lists, counts, of_q.block, keys, *_tiles(keys, True), 512,
-        )  # fmt: skip
-        _attend(heads, table, (of_q.tokens, lists, counts, mass, active), of_q.block)
+    def attend(self, heads: Heads, blocks: Blocks, thresholds: Tensor, active: Tensor, stats: RowStats) -> Tensor:
+        (table, block_stats, mass, importance), of_q, keys = blocks.packed, blocks.of_q, heads.k.shape[1]
+        (count, query_blocks, _), tile_counts = mass.shape, _tiles(keys, True)
+        lists = mass.new_empty(count, query_blocks, 2 * tile_counts[0], dtype=torch.int16)
+        counts, length_classes = (mass.new_empty(count, query_blocks, dtype=torch.int32) for _ in range(2))
+        tensors = mass, importance, thresholds, of_q.inliers, blocks.of_k.inliers, lists, counts, length_classes
+        _launch(scoring_kernels.list_blocks, (query_blocks, count), *tensors, of_q.block, keys, *tile_counts, 512)
+        schedule = length_classes.flatten().argsort(descending=True, stable=True)
+        inputs = *table, of_q.tokens, schedule, lists, counts, mass, block_stats, blocks.distances, active
+        grid = (len(schedule) * of_q.block // _query_tile(heads.q),)
+        _in_each_precision(attending_kernels.attend, grid, heads, *inputs, *stats, heads.q.shape[1], of_q.block, *tile_counts)
+        return counts
 
-    def correct(self, heads: Heads, of_q: Order, projection: Projection, weights: Tensor) -> Tensor:
-        count, queries, _ = heads.q.shape
-        totals = _floats(weights, count, -(-queries // _TILE))
-        _launch(
-            regrouping_kernels.correct, (totals.shape[1], count), *_rows(heads.q), *_rows(heads.out), *of_q[:2],
-            queries, *projection[:3], weights, totals, *_widths(heads.q), _TILE, num_warps=8,
-        )  # fmt: skip
-        return totals.sum(1, keepdim=True)
+    def attend_rows(self, heads: Heads, rows: Tensor, counts: Tensor | None = None) -> Tensor:
+        tile = _query_tile(heads.q)
+        grid, parts, log_sums = _split_results(heads, rows.shape[1], tile)
+        tensors = *_rows(heads.q), *_rows(heads.k), *_rows(heads.v), rows, counts, parts, log_sums
+        sizes = rows.shape[1], heads.k.shape[1], float(heads.scale), *_widths(heads.q), tile, 32
+        _launch(correcting_kernels.attend_rows, grid, *tensors, *sizes, num_warps=8, num_stages=3)
+        _join(parts, log_sums, exact := torch.empty_like(parts[0]))
+        return exact
 
+    def fit(self, heads: Heads, regrouping: Regrouping, stats: RowStats, sample: Sample, budget: float) -> Fit:
+        (count, queries, size), rows = heads.q.shape, sample.rows.shape[1]
+        fit = Fit(_floats(heads.q, count, FEATURES, size), _floats(heads.q, count, rows), _floats(heads.q, count, 3))
+        tensors = *_rows(heads.q), *_rows(heads.out), *regrouping.projection[:3], *stats, *sample, *fit
+        arguments = *tensors, regrouping.of_q.inliers, queries, rows, float(budget), *_widths(heads.q)
+        _launch(correcting_kernels.fit, (count,), *arguments, num_warps=8, num_stages=1)
+        return fit
 
-def _ordered(heads: Heads, of_q: Order) -> tuple[Any, ...]:
-    return *_rows(heads.q), of_q.tokens, heads.q.shape[1], of_q.block, float(heads.scale)
+    def correct(self, heads: Heads, correction: Correction, budget: float, target: Tensor, redo: Tensor) -> None:
+        (count, queries, _), (projection, stats, sample, fit, norm_limit) = heads.q.shape, correction
+        tokens = *_rows(heads.q), *_rows(heads.out), *_rows(target)
+        tensors = *tokens, *projection[:3], *stats, *sample[:2], *fit, norm_limit, redo
+        sizes = queries, sample.rows.shape[1], float(budget), torch.finfo(target.dtype).max, *_widths(heads.q)
+        _launch(correcting_kernels.correct, (-(-queries // STRETCH), count), *tensors, *sizes, num_warps=8)

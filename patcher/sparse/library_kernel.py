@@ -1,0 +1,88 @@
+"""Runs some heads on a library's sparse kernel, which picks its own blocks, with our order and our correction."""
+
+import math
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ..backends.base import SPARSE_KERNEL_BLOCK, SparseKernel
+from ..backends.stages import Heads, Order, RowStats, Stages
+from ..call import head_chunks
+from . import sampling, steering
+from .regrouping import of_heads, regroup
+from .steering import Job, to_device
+from .thresholds import LEAST_DENSITY, HeadOutcome
+from .torch_stages import norm_limit
+
+_THRESHOLD_STEP = 0.25  # thresholds are rounded down to this, so that heads share launches
+
+
+def _density(threshold: float) -> float:
+    """The share of blocks that gives a typical head about the error that this threshold does on our own kernels."""
+    return max(LEAST_DENSITY, 0.17 * math.exp(2 - threshold / 2) - 0.05)
+
+
+def _launch(kernel: SparseKernel, job: Job, order: Order, wanted: dict[int, tuple[float, int]]) -> None:
+    """`wanted` has the density and the number of inliers of each head to run."""
+    heads = job.heads
+    at_once = max(1, job.workspace // (6 * heads.q[0].nbytes))  # four copies, and the kernel's own workspace
+    for density, alike in groupby(sorted(wanted, key=wanted.__getitem__), lambda head: wanted[head][0]):
+        numbers = list(alike)
+        for first in range(0, len(numbers), at_once):
+            chosen = to_device(torch.tensor(numbers[first : first + at_once], device="cpu"), heads.q.device)
+            rows = chosen[:, None], order.tokens[chosen].long()
+            q, k, v = (x[rows][None] for x in heads[:3])
+            heads.out[rows] = kernel(q, k, v, heads.scale, density, wanted[numbers[first]][1])[0]
+
+
+def _row_stats(stages: Stages, heads: Heads, order: Order, ran: Tensor) -> RowStats:
+    """The kernel tells nothing of its rows, so each inlier counts as wholly pooled."""
+    stats, tokens, queries = sampling.new_stats(heads.q), order.tokens.long(), heads.q.shape[1]
+    is_inlier = torch.arange(queries, device=tokens.device) < order.inliers
+    stats.pooled.zero_().scatter_(1, tokens, is_inlier.float())
+    stats.risks.zero_().scatter_(1, tokens, stages.centre(heads, order)[1])
+    stats.levels.zero_()[:, :queries] = torch.linalg.vector_norm(heads.out, dim=2, dtype=torch.float32)
+    stats.levels.masked_fill_(~ran, torch.nan)
+    return stats
+
+
+def run(kernel: SparseKernel, job: Job) -> list[HeadOutcome]:
+    """The kernel can only be measured after it has run, so heads that miss run again. The host waits three times."""
+    stages, goal, (count, tokens, _), device = job.stages, job.goal, job.heads.q.shape, job.heads.q.device
+    # The kernel always attends to the blocks beside a query's own, so one order errs less than two.
+    regrouping = regroup(stages, job.heads, job.exact, SPARSE_KERNEL_BLOCK, job.workspace, one_order=True)
+    limits = torch.cat([steering.highest_densities(job, regrouping), regrouping.of_q.inliers], 1).tolist()
+    thresholds, densities = job.history.thresholds(count, goal), torch.zeros(count, 1, device="cpu").float()
+    chunks = head_chunks(count, job.workspace // (64 * tokens))
+
+    def launch(due: list[int]) -> None:
+        thresholds.div_(_THRESHOLD_STEP).floor_().mul_(_THRESHOLD_STEP).clamp_(max=6.0)
+        wanted = {}
+        for head in due:
+            density, (highest, inliers) = goal.fixed or min(_density(float(thresholds[head])), goal.cap or 1), limits[head]
+            if goal.fixed or goal.cap or density <= highest:
+                wanted[head] = density, int(inliers)
+                densities[head] = 1 - (1 - density) * (inliers / tokens) ** 2
+        _launch(kernel, job, regrouping.of_q, wanted)
+
+    def measured(some: slice) -> tuple[Heads, RowStats]:
+        heads, ran = of_heads(job.heads, some), to_device(densities[some] > 0, device)
+        return heads, _row_stats(stages, heads, of_heads(regrouping.of_q, some), ran)
+
+    def errors_of(some: slice) -> Tensor:
+        heads, stats = measured(some)
+        sample = sampling.after_attending(stages, heads, stats)
+        return stages.fit(heads, of_heads(regrouping, some), stats, sample, goal.budget).estimate[:, :2]
+
+    launch(list(range(count)))
+    if not goal.fixed:
+        errors = torch.tensor(torch.cat([errors_of(some) for some in chunks]).tolist(), device="cpu").float()
+        misses = errors[:, 1:] > goal.budget
+        goal.adjust(thresholds, errors[:, :1].masked_fill(~misses, torch.nan))
+        launch(misses[:, 0].nonzero()[:, 0].tolist())
+    redo, estimates = job.heads.q.new_empty(count, tokens, dtype=torch.bool), []
+    for some in chunks:
+        (heads, stats), own = measured(some), of_heads(regrouping, some)
+        estimates.append(steering.correct(job, heads, own, stats, norm_limit(heads.v), heads.out, redo[some]))
+    return steering.finish(job, to_device(thresholds, device), torch.cat(estimates), to_device(densities, device), redo)
