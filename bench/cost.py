@@ -27,7 +27,11 @@ from .wan import HEAD_SIZE, WAN_480P, WAN_720P, Wan
 
 CORE_NODE = "core node"
 _LIMITS = {WAN_480P: (149, 3e9), WAN_720P: (452, 22e9)}  # launches, and bytes outside the attention kernel
-_CLIP_TARGETS = {(WAN_720P, DEFAULT): 1.6, (WAN_720P, EQUAL_ERROR): 1.72, (WAN_480P, DEFAULT): 1.38}  # on the first card
+_CLIP_TARGETS = {
+    (WAN_720P, DEFAULT): 1.6,
+    (WAN_720P, EQUAL_ERROR): 1.72,
+    (WAN_480P, DEFAULT): 1.38,
+}  # on the first card
 _HOST_LAUNCH, _SHORTEST_KERNEL = 10e-6, 3e-6  # seconds
 # A pass is one read or write of q. A block's norms, rotation, casts and residuals take the first number of them.
 _BLOCK_PASSES, _SAGE_PASSES, _CORE_NODE_PASSES = 50, 6, 8
@@ -150,7 +154,10 @@ def _shown(rows: list[dict[str, Any]]) -> str:
     def cells(row: dict[str, Any]) -> dict[str, str]:
         counts = {name: str(row[name]) for name in ("model", "launches", "waits")}
         sizes = {"GB moved": f"{row['bytes'] / 1e9:.1f}", "workspace MB": f"{row['workspace'] / 2**20:.0f}"}
-        times = {f"{card}, estimated ms": f"{own['ms']:.1f}; Sage {own['sage_ms']:.0f}" for card, own in row["estimate"].items()}
+        times = {
+            f"{card}, estimated ms": f"{own['ms']:.1f}; Sage {own['sage_ms']:.0f}"
+            for card, own in row["estimate"].items()
+        }
         return counts | sizes | times
 
     return table([*cells(rows[0])], [[*cells(row).values()] for row in rows])
@@ -167,7 +174,9 @@ def _clip_rows(wan: Wan) -> Iterator[dict[str, Any]]:
             )
             for setting, steps in RECORDED.items()
         }
-        calls[CORE_NODE] = _CORE_NODE_DENSITY * _call(wan).flops / card.sol + _CORE_NODE_PASSES * _pass_seconds(wan, card)
+        calls[CORE_NODE] = _CORE_NODE_DENSITY * _call(wan).flops / card.sol + _CORE_NODE_PASSES * _pass_seconds(
+            wan, card
+        )
         rest = _rest_seconds(wan, card)
         for setting, seconds in calls.items():
             over_sage = (rest + _sage_seconds(wan, card)) / (rest + seconds)
@@ -187,8 +196,9 @@ def sparse(name: str, device: torch.device, seconds: float) -> Outcome:
     for wan, (most_launches, most_bytes) in _LIMITS.items():
         first, *_, last = _sparse_steps(wan, steps, hands_over=False)
         first_in_q, *_, last_in_q = _sparse_steps(wan, steps, hands_over=True)
+        call = _call(wan)
         with posing_as_a_card(), tracing() as dense:
-            strategies.run(KernelRoute(BACKENDS["triton_int8"], "dense"), _call(wan), NONE)
+            strategies.run(KernelRoute(BACKENDS["triton_int8"], "dense"), call, NONE)
         row = _counts(wan, last, steps[-1].density - steps[-1].redone)
         row.update(first_launches=len(first.launches), int8_workspace=_counts(wan, dense)["workspace"])
         row.update(launches_in_q=len(last_in_q.launches), peak_in_q=max(first_in_q.peak, last_in_q.peak))

@@ -157,12 +157,17 @@ def _clip_steps(name: str, device: torch.device, seconds: float) -> Outcome:
     calls, targets, rows = trained.video_calls(_VIDEO_LAYERS, device, default_dtype(device)), [], []
     for setting, budget in densities.BUDGETS.items():
         steps, errors = zip(*densities.measure(calls, budget), strict=True)
-        rows += [{"setting": setting, "budget": budget, "error": error, **step._asdict()} for step, error in zip(steps, errors, strict=True)]
+        rows += [
+            {"setting": setting, "budget": budget, "error": error, **step._asdict()}
+            for step, error in zip(steps, errors, strict=True)
+        ]
         recorded = fmean(step.density for step in densities.RECORDED[setting])
         measured = fmean(step.density for step in steps)
         targets.append(Target.at_most(name, f"density at {setting}, over that on record", 1.05, measured / recorded))
         if setting == densities.EQUAL_ERROR:
-            targets.append(Target.at_most(name, "mean error at equal error", densities.CORE_NODE_ERROR, fmean(errors[1:])))
+            targets.append(
+                Target.at_most(name, "mean error at equal error", densities.CORE_NODE_ERROR, fmean(errors[1:]))
+            )
     shown = table(list(rows[0]), [[f"{x:.4f}" if isinstance(x, float) else x for x in row.values()] for row in rows])
     return Outcome([], targets, {"sparse_steps": rows}, shown)
 
@@ -180,7 +185,9 @@ def _draws(name: str, device: torch.device, seconds: float) -> Outcome:
         for _ in range(_DRAWS):
             noisy = [replace(call, q=with_noise(call.q), k=with_noise(call.k), v=with_noise(call.v)) for call in calls]
             backend = densities.own_route(calls[0]).family
-            outputs = [attention(*call.tensors, backend=backend, precision="sparse", error_budget=budget) for call in noisy]
+            outputs = [
+                attention(*call.tensors, backend=backend, precision="sparse", error_budget=budget) for call in noisy
+            ]
             worst = max(worst, float(head_errors(outputs, exact).max()))
         targets.append(Target.at_most(name, f"worst head's error, in budgets of {budget:g}", 1.25, worst / budget))
     return Outcome([], targets)

@@ -53,7 +53,7 @@ def _add_places(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--exact-steps", type=int, metavar="N",
-        help="keep the first N steps dense, on an exact kernel or your own Sage (sparse starts a fifth in)",
+        help="keep the first N steps dense, on an exact kernel or your own Sage",
     )  # fmt: skip
     add("--exact-last-steps", type=int, metavar="N", help="the same for the last N steps; 1 suits turbo LoRAs")
     add(

@@ -11,7 +11,7 @@ import torch
 from comfy.ldm.modules.attention import get_attn_precision
 from torch import Tensor
 
-from ..patcher import torch_private
+from ..patcher import lasting, ownership, torch_private
 from ..patcher.call import Call, Options, from_sdpa, stored
 from ..patcher.context import Context, Host
 from ..patcher.errors import InputError
@@ -65,9 +65,9 @@ def peeked(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return (args[0].peek(), args[1].peek(), args[2].peek(), *args[3:]) if has_containers(args) else args
 
 
-def outside_recording() -> contextlib.AbstractContextManager[object]:
-    """Newer ComfyUI replays a step's allocations, so what outlives the step must be made outside the recording."""
-    return getattr(_prefetch, "pause_malloc_graph", contextlib.nullcontext)()
+def sharing_the_recording() -> contextlib.AbstractContextManager[object]:
+    """Newer ComfyUI replays a step's allocations, and has to be paused for those that outlive the step."""
+    return lasting.recording_paused_by(getattr(_prefetch, "pause_malloc_graph", contextlib.nullcontext))
 
 
 try:
@@ -94,6 +94,8 @@ def _host(run: Callable[[Call], Tensor], name: str, q: Tensor) -> Host:
 class Arguments:
     """Those of one of ComfyUI's attention functions, whose parameters' names and order these are."""
 
+    owns_q = False  # the model has handed q over
+
     def __init__(
         self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, attn_precision: Any = None,
         skip_reshape: bool = False, skip_output_reshape: bool = False, **extra: Any,
@@ -119,7 +121,7 @@ class Arguments:
         q, k, v, mask = sdpa.autocast(*self.as_sdpa())
         options = Options(q.shape[-1] ** -0.5 if self.scale is None else float(self.scale))
         call, _ = from_sdpa(q, k, v, mask, options, self.gqa)
-        call.exact_only = self.exact_only
+        call.exact_only, call.may_overwrite_q = self.exact_only, self.owns_q
         return call
 
     def heads_first(self, out: Tensor) -> Tensor:
@@ -138,10 +140,9 @@ def _cast(call: Call, dtype: torch.dtype) -> Call:
 
 def _by_heads(run: Callable[[Call], Tensor], call: Call) -> Tensor:
     """A quantised copy of a few heads takes less memory than ComfyUI saves by freeing q, k and v early."""
-    heads, out = call.q.shape[1], new_output(call.q, call.v.shape[3], True)
-    step = call.head_step(max(1, heads // _PIECES))
-    for first in range(0, heads, step):
-        out[:, first : first + step] = run(call.part(slice(None), slice(first, first + step)))
+    out = new_output(call.q, call.v.shape[3], True)
+    for heads in call.head_chunks(call.q.shape[1] // _PIECES):
+        out[:, heads] = run(call.part(slice(None), heads))
     return out
 
 
@@ -152,9 +153,15 @@ def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...]
         with contextlib.suppress(InputError):
             router.count_stock(Arguments(*peeked(args), **kwargs).call(), context, Reason("own_sparse"))
         return stock.run(args, kwargs)
+    owns_q = False
     if has_containers(args):  # a result that fails its check is redone from q, k and v, so stock must not free them
-        args = (*(container.take() for container in args[:3]), *args[3:])
-    return _route(router, context, stock, Arguments(*args, **kwargs), lambda: stock.function(*args, **kwargs))
+        may_reuse = router.settings.sparse and not torch.is_grad_enabled() and not sdpa.unreadable(*peeked(args)[:3])
+        # Detached, each is a tensor that nobody else has, so a model that kept its own shows as a user of the memory.
+        args = (*(each.take().detach() if may_reuse else each.take() for each in args[:3]), *args[3:])
+        owns_q = may_reuse and ownership.may_overwrite_q(*args[:3])
+    given = Arguments(*args, **kwargs)
+    given.owns_q = owns_q
+    return _route(router, context, stock, given, lambda: stock.function(*args, **kwargs))
 
 
 def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_called: Callable[[], Tensor]) -> Tensor:
@@ -193,7 +200,7 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
 
     host = _host(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)
     host = host._replace(original=original, exact=stock.kind is Kind.EXACT)
-    with outside_recording():
+    with sharing_the_recording():
         out = router.attend(_cast(call, torch.float32) if upcast else call, host, context._replace(signatures=seen))
     router.link(key, seen)
     return given.laid_out(out.to(dtype) if upcast else out)

@@ -99,9 +99,10 @@ def _share_inputs() -> dict[str, Any]:
 
     return {
         "start_percent": share(
-            0.2,
+            0.0,
             "Steps before this point stay dense. 0.2 is 20% of the way from noise to picture, as on ComfyUI's own "
-            "nodes. The first steps set the composition, so later is safer. A pair of samplers counts as one run.",
+            "nodes. At 0, the steps up to there run sparse at half the error budget, since they set the composition. "
+            "If that changes it, try 0.2. A pair of samplers counts as one run.",
         ),
         "end_percent": share(1.0, "Steps after this point stay dense. 1.0 is the end."),
     }
@@ -192,7 +193,7 @@ class AttnSwitchSparse:
             "optional": _steering(),
         }
 
-    def patch(self, model: Any, start_percent: float = 0.2, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
+    def patch(self, model: Any, start_percent: float = 0.0, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
         share = {"start_percent": start_percent, "end_percent": end_percent}
         return (_patched(model, SPARSE, {"precision": "sparse", "error_budget": None, **share, **options}),)
 
@@ -212,7 +213,7 @@ class AttnSwitchWanVideoWrapper(_Switch):
             "optional": {"plan": _plan(), **_steering()},
         }
 
-    def patch(self, model: Any, start_percent: float = 0.2, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
+    def patch(self, model: Any, start_percent: float = 0.0, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
         _require_hook()
         from . import widgets
         from .wan_wrapper import patch_model
@@ -325,6 +326,9 @@ class AttnSwitchBenchmark:
                     "STRING", "", "Names with commas between them. Empty means all that this machine has."
                 ),
                 "error_budget": _error_budget(),
+                "dense_first_step": _advanced(
+                    "BOOLEAN", False, "With precision sparse: also try it with the first step dense, which is safer."
+                ),
             },
         }
 

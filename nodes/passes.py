@@ -14,7 +14,7 @@ from ..patcher.errors import InputError
 from ..patcher.hosts import sdpa
 from ..patcher.reasons import Reason
 from . import interception, watching
-from .attention import HOOK, Arguments, Attention, Kind, Stock, attend, kind_of, outside_recording, peeked
+from .attention import HOOK, Arguments, Attention, Kind, Stock, attend, kind_of, peeked, sharing_the_recording
 from .layers import Layers
 from .runs import Run
 
@@ -52,7 +52,7 @@ class Pass:
         """A call of torch's own attention."""
         self.run.calls_torch = True
         try:
-            with outside_recording():
+            with sharing_the_recording():
                 return sdpa.route(self.router, self._context(self.component), *args, **kwargs)
         except InputError:  # the model gets torch's own answer, or torch's own error
             return torch_private.sdpa(*args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ..patcher.routing.router import Router
+from ..patcher.settings import EARLY_SHARE
 
 PercentToSigma = Callable[[float], float]
 _BISECTIONS = 14
@@ -63,4 +64,5 @@ class Steps:
         self._router.set_step(step, steps)
         highest, lowest = (float(percent_to_sigma(share)) for share in self._router.settings.sparse_share)
         # A step that lies right on a level must not hang on float32's rounding.
-        self._router.steps.run.in_sparse_share = lowest < sigma * (1 - 1e-6) <= highest
+        run, sigma = self._router.steps.run, sigma * (1 - 1e-6)
+        run.in_sparse_share, run.is_early = lowest < sigma <= highest, sigma > float(percent_to_sigma(EARLY_SHARE))

@@ -17,7 +17,7 @@ from ..patcher.hosts import sdpa
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from . import interception, plans
-from .attention import Attention, outside_recording, unknown_kernel
+from .attention import Attention, sharing_the_recording, unknown_kernel
 from .interception import Slot
 from .names import VAE
 from .passes import Pass
@@ -50,7 +50,7 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
         return _tokens_first(stock(queries, keys, values))
 
     host = Host(run_stock, unknown_kernel, f"ComfyUI VAE {stock.__name__}", lambda: _tokens_first(stock(q, k, v)))
-    with outside_recording():
+    with sharing_the_recording():
         return router.attend(call, host, context).mT.reshape(q.shape)
 
 

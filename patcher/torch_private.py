@@ -47,6 +47,7 @@ assert_async = _find("torch:_assert_async", lambda *_: None)
 register_script_builtin = _find("torch.jit._builtins:_register_builtin", lambda *_: None)
 version_of = _find("torch:Tensor._version.__get__")
 base_of = _find("torch:Tensor._base.__get__", lambda _: None)  # what a view is a view of; None for other tensors
+_storage_use_count = _find("torch:_C._storage_Use_Count", lambda _: -1)
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
@@ -70,6 +71,11 @@ def operator_changes(name: str, positional: str, keywords: str) -> tuple[str, ..
     required = {a.name for a in schema.arguments if not a.has_default_value()}
     fits = names[: len(first)] == first and required <= given <= {*names} and len(schema.returns) > 1
     return () if fits else (f"torch {torch.__version__} has changed {name}; update attnswitch",)
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors and storage objects refer to this memory. -1 if torch does not tell."""
+    return _storage_use_count(storage._cdata)
 
 
 def in_forward_ad() -> bool:

@@ -59,7 +59,7 @@ def precision(several_budgets: bool = False) -> dict[str, Any]:
             gr.update(visible=name != "exact"),
             _HINTS.get(name, "") + plot * several_budgets,
             gr.update(placeholder=f"{100 * default_budget(name):g}"),
-            gr.update(placeholder="a fifth of them" if name == "sparse" else "0"),
+            gr.update(placeholder="0"),
         )
 
     choice.change(show, choice, [details, hint, budget, exact_steps], **QUIET)

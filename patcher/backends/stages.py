@@ -1,13 +1,14 @@
 """The stages of sparse attention, which torch and the Triton kernels both implement, and the data between them."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
 # Regrouping.
 KEY_BLOCK = 32  # blocks of 64 have a third more error
 FEATURES = 32
-LANDMARKS = 128
+FEATURE_STEP = 1 / 8  # the kernels keep features in int8, since each halving reads them all
+LANDMARKS = 64
 DIRECTION_TOKENS = 64  # of each set, from which its leading direction is found
 WHITENING_STEPS = 16  # enough for a condition number of some ten thousand
 
@@ -26,11 +27,11 @@ BLOCK_LEVEL = 0.1  # that share, of the squares
 ROW_BUDGETS = 1.1  # allowed for the mean over the rows, in which quiet ones count as much as loud ones
 FEATURE_LIMIT = 4.0  # so that a query unlike all sampled ones gets no wild correction
 RIDGE, LEAST_VARIANCE = 2.0, 3e-4  # as a number of sampled rows; and the least that a regressor is taken to vary
-MOST_SAMPLED_ROWS = 512
+SAMPLED_ROWS = 256
 NORM_MARGIN = 1.05  # of an output over the largest value, for rounding
 
-# Redoing rows exactly. Those above a cutoff in sampling weight can be; a typical row's weight is 34.
-LOWEST_CUTOFF, CUTOFFS, CUTOFFS_IN_A_DOUBLING = 48.0, 32, 4.0
+# Redoing rows exactly. Those above a cutoff in sampling weight can be; a typical row's weight is 30.
+LOWEST_CUTOFF, CUTOFFS, CUTOFFS_IN_A_DOUBLING = 36.0, 32, 4.0
 # So is a stretch of positions whose own estimate is above SHORT_BUDGETS budgets, or around which the NEARBY_ROWS
 # sampled rows on each side are above LONG_BUDGETS. Lower limits would redo much of any picture, by chance alone.
 STRETCH, NEARBY_ROWS, SHORT_BUDGETS, LONG_BUDGETS = 64, 16, 1.5, 1.35
@@ -129,6 +130,8 @@ class Correction(NamedTuple):
 
 
 class Stages(Protocol):
+    regrouping_bytes: ClassVar[int]  # the workspace that ordering takes for each token
+
     def query_block(self, queries: int, keys: int) -> int:
         """The number of queries in a block."""
 

@@ -53,7 +53,10 @@ def _by_contents(mask: Tensor, sizes: tuple[int, int, int]) -> Layout:
     lookup = recent.Lookup(mask, sizes)
     if (layout := lookup.find()) is not None:
         return layout
-    with lasting.allocations(), torch.inference_mode(False):  # so that a later call that trains can save the index tensors
+    with (
+        lasting.allocations(),
+        torch.inference_mode(False),
+    ):  # so that a later call that trains can save the index tensors
         starts = run_starts(mask) if lookup.starts is None else lookup.starts
         found = None
         if starts.any(0).sum() <= segments.MAX_BLOCKS:

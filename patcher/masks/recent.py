@@ -112,7 +112,7 @@ class Lookup:
             _biases.append((self.signature, self.sample))
             return
         elif found and len(found[0].numbers) * found[0].size * self.mask.itemsize <= _MOST_BYTES:
-            runs = _Runs(starts, starts.flatten().nonzero()[:, 0], found[1])
+            runs = _Runs(starts.clone(), starts.flatten().nonzero()[:, 0], found[1])
             entry = _Entry(self.signature, layout, rows_of(self.bits, runs.numbers).fetch(found[0].numbers), runs)
         else:
             return

@@ -161,7 +161,9 @@ def _time(
             probe, lowered = cut(True, heads=sparse_heads) if is_sparse(route.name) else cut(all_queries)
             scale = slices.work(call, layout) / slices.work(probe, lowered)
             probe = _for_stock(probe, call, device) if route.name == STOCK and route.exact else probe
-            result.enter(_Trial(route, probe, lowered, scale, context._replace(run=Run(), tuning=True, early=False)), not earlier)
+            result.enter(
+                _Trial(route, probe, lowered, scale, context._replace(run=Run(), tuning=True, early=False)), not earlier
+            )
         result.run(call.q.device)
     lowering = timing.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0
     seconds = {}

@@ -60,7 +60,10 @@ def run(kernel: SparseKernel, job: Job) -> list[HeadOutcome]:
         thresholds.div_(_THRESHOLD_STEP).floor_().mul_(_THRESHOLD_STEP).clamp_(max=6.0)
         wanted = {}
         for head in due:
-            density, (highest, inliers) = goal.fixed or min(_density(float(thresholds[head])), goal.cap or 1), limits[head]
+            density, (highest, inliers) = (
+                goal.fixed or min(_density(float(thresholds[head])), goal.cap or 1),
+                limits[head],
+            )
             if goal.fixed or goal.cap or density <= highest:
                 wanted[head] = density, int(inliers)
                 densities[head] = 1 - (1 - density) * (inliers / tokens) ** 2

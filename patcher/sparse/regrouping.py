@@ -63,9 +63,8 @@ def _order(
     stages: Stages, tokens: Tensor, projection: Projection, block: int, exact: Tensor | None, workspace: int
 ) -> Order:
     count, length, _ = tokens.shape
-    head_bytes = length * FEATURES * (3 if tokens.itemsize == 2 and not tokens.is_cpu else 5)
     parts = []
-    for some in head_chunks(count, workspace // head_bytes):
+    for some in head_chunks(count, workspace // (length * stages.regrouping_bytes)):
         features, buckets = stages.project(tokens[some], of_heads(projection, some))
         if exact is not None:
             buckets.masked_fill_(exact, LAST_BUCKET)

@@ -27,9 +27,9 @@ from .torch_stages import TorchStages
 _TIMED_DENSITY = 0.25  # at most, so that a slice with little structure still tells what the route costs
 _PATIENCE, _RETRY_EVERY = 3, 4  # a layer that failed in that many calls in a row is then tried only now and then
 EARLY_BUDGET = 0.5  # as a share of the budget, in the steps that set the composition
-_RESERVED_BYTES = 2**24  # of the workspace, for the sampled rows
-_KEPT_BYTES = 2**25  # of it, for what all heads of a chunk keep throughout: their orders, above all
-_CPU_BYTES = 2**23  # small tensors stay in a CPU's cache, and need no fresh pages
+_RESERVED_BYTES = 10 * 2**20  # of the workspace, for the sampled rows
+_KEPT_BYTES = 5 * 2**23  # of it, for what all heads of a chunk keep throughout: their orders, above all
+_CPU_BYTES = 5 * 2**21  # small tensors stay in a CPU's cache, and need no fresh pages
 
 
 @dataclass
@@ -127,12 +127,19 @@ class SparseRoute:
 
     def _can_overwrite_q(self, call: Call, layout: Layout) -> bool:
         q = call.q
-        if not (call.may_overwrite_q and layout.whole) or self.cast or self.backend.sparse or q.shape[3] != call.v.shape[3]:
+        if (
+            not (call.may_overwrite_q and layout.whole)
+            or self.cast
+            or self.backend.sparse
+            or q.shape[3] != call.v.shape[3]
+        ):
             return False
         if q.stride(3) != 1 or q.data_ptr() % 16 or any(stride % 8 for stride in q.stride()[1:3]):
             return False
         block = next(_long_blocks(call, layout))
-        return self._head_bytes(call, block, True) <= self._workspace(call, block, self._head_chunks(call, block)[0].stop + 1)
+        return self._head_bytes(call, block, True) <= self._workspace(
+            call, block, self._head_chunks(call, block)[0].stop + 1
+        )
 
     def _run(
         self, call: Call, block: Block, some: slice, out: Tensor, context: Context, history: History
@@ -141,7 +148,9 @@ class SparseRoute:
         if out is call.q:
             target = q
         else:
-            target = out[block.items.start, some, block.queries] if is_span else out.new_empty(*q.shape[:2], out.shape[3])
+            target = (
+                out[block.items.start, some, block.queries] if is_span else out.new_empty(*q.shape[:2], out.shape[3])
+            )
         goal = Goal(self.budget * (EARLY_BUDGET if context.early else 1), self.densest, fixed=self.density)
         if context.tuning:
             goal = goal._replace(cap=_TIMED_DENSITY)

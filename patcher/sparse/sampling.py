@@ -5,20 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import lasting
-from ..backends.stages import MOST_SAMPLED_ROWS, STRETCH, Heads, Order, RowStats, Sample, Stages
+from ..backends.stages import SAMPLED_ROWS, STRETCH, Heads, Order, RowStats, Sample, Stages
 
 # A row's sampling weight is _LEAST + _TYPICAL * (its risk / the mean risk) ** 2.
-_LEAST, _TYPICAL = 10, 24
-
-
-def row_count(queries: int) -> int:
-    return min(max(256, queries // 16384 * 128), MOST_SAMPLED_ROWS)
+_LEAST, _TYPICAL = 6, 24
 
 
 @lasting.cached
-def _constants(queries: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _constants(device: torch.device) -> tuple[Tensor, Tensor]:
     """Evenly spaced points from 0 to 1, one for each sampled row; and _LEAST."""
-    steps = torch.arange(row_count(queries), dtype=torch.float32, device=device)
+    steps = torch.arange(SAMPLED_ROWS, dtype=torch.float32, device=device)
     return (steps + 0.5) / len(steps), steps[_LEAST]
 
 
@@ -28,7 +24,7 @@ def _draw(risks: Tensor, queries: int) -> tuple[Tensor, Tensor]:
     A few risky rows can hold most of a head's error, and evenly spread ones would miss them. It turns the risks into
     the sampling weights.
     """
-    points, least = _constants(queries, risks.device)
+    points, least = _constants(risks.device)
     certain = (1.5 * queries / len(points)) ** 0.5  # any riskier row would only be drawn twice
     risks.div_(risks.mean(1, keepdim=True)).nan_to_num_(0).clamp_(max=certain)
     weights = torch.addcmul(least, risks, risks, value=_TYPICAL, out=risks)

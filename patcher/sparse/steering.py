@@ -48,11 +48,13 @@ def highest_densities(job: Job, regrouping: Regrouping) -> Tensor:
 
 def _limit_ranks(job: Job, regrouping: Regrouping) -> Tensor:
     """[heads, 2]: the ranks among the lattice's blocks of the least and the highest density."""
-    goal, highest = job.goal, highest_densities(job, regrouping)
-    if goal.fixed or goal.cap:
-        highest.fill_(goal.fixed or goal.cap or 0)
-    densities = torch.cat([torch.full_like(highest, goal.fixed or LEAST_DENSITY), highest], 1)
-    return densities.clamp_(0, 1).mul_(_RANKED - 1).long()
+    goal, inliers = job.goal, regrouping.of_q.inliers
+    ranks = inliers.new_full((len(inliers), 2), int((goal.fixed or LEAST_DENSITY) * (_RANKED - 1)), dtype=torch.int64)
+    if goal.cap:
+        ranks[:, 1:] = int(goal.cap * (_RANKED - 1))
+    elif not goal.fixed:
+        ranks[:, 1:] = highest_densities(job, regrouping).clamp_(0, 1).mul_(_RANKED - 1)
+    return ranks
 
 
 def _limits(importance: Tensor, ranks: Tensor) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-LEAST_DENSITY = 0.02  # the pooled keys cost 3%, so less would gain little
+LEAST_DENSITY = 0.015  # the pooled keys cost 3%, so less would gain little
 # In trained models the logarithm of a head's error rises by 0.4 to 1 with the threshold. Taking a high slope makes
 # moves short, so that they seldom overshoot.
 _SLOPE, _LARGEST_MOVE = 0.9, 3.0

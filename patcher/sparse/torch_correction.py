@@ -38,9 +38,7 @@ class TorchCorrection(TorchRegrouping):
                 found[one, :count] = attend_rows(q[:, one, :count], k[:, one], v[:, one], None, heads.scale)[0]
         return found
 
-    def fit(
-        self, heads: Heads, regrouping: Regrouping, stats: RowStats, sample: Sample, budget: float
-    ) -> Fit:
+    def fit(self, heads: Heads, regrouping: Regrouping, stats: RowStats, sample: Sample, budget: float) -> Fit:
         rows, queries, device = sample.rows, heads.q.shape[1], sample.rows.device
         pooled, risks, levels = (each.gather(1, rows) for each in stats)
         levels += 1e-18
@@ -55,7 +53,9 @@ class TorchCorrection(TorchRegrouping):
         weights = root @ (whitened.mT @ errors)
         left = (errors.baddbmm_(design, weights, alpha=-1).norm(dim=2) / (1 - whitened.square().sum(2))).square_()
 
-        cutoffs = stages.LOWEST_CUTOFF * 2 ** (torch.arange(stages.CUTOFFS, device=device).float() / stages.CUTOFFS_IN_A_DOUBLING)
+        cutoffs = stages.LOWEST_CUTOFF * 2 ** (
+            torch.arange(stages.CUTOFFS, device=device).float() / stages.CUTOFFS_IN_A_DOUBLING
+        )
         cutoffs[-1:].fill_(torch.inf)
         kept = left[:, None] * (risks[:, None] <= cutoffs[:, None])
         squares = levels.square_()

@@ -1,6 +1,7 @@
 """The stages that order tokens, in plain torch."""
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,8 @@ def _unit(matrices: Tensor) -> Tensor:
 
 
 class TorchRegrouping:
+    regrouping_bytes: ClassVar[int] = 8 * FEATURES + 64
+
     def whiten(self, gram: Tensor) -> Tensor:
         """By Newton-Schulz iteration. torch.linalg fails on many users' cards."""
         identity = torch.eye(FEATURES, dtype=gram.dtype, device=gram.device)
@@ -65,7 +68,7 @@ class TorchRegrouping:
         indices = torch.arange(length + -length % size, device=device)
         tokens = F.pad(order.tokens, (0, -length % size))
         starts, steps = indices[::size], torch.arange(stages.DIRECTION_TOKENS, device=device)
-        for some in spans(count, len(indices) * FEATURES, device):
+        for some in spans(count, len(indices) * FEATURES // 2, device):
             heads = torch.arange(some.stop - some.start, device=device)[:, None]
             points = take_rows(features[some].flatten(0, 1), tokens[some] + heads * length)
             sampled = starts[:, None] + steps * (order.inliers[some] - starts).clamp_(1, size)[..., None] // len(steps)
@@ -78,7 +81,10 @@ class TorchRegrouping:
             # 64 buckets for each standard deviation.
             direction *= 64 * len(steps) ** 0.5 / (direction @ sample.mT).norm(dim=2, keepdim=True).clamp_(min=1e-20)
             along = torch.baddbmm(128 - direction @ mean.mT, direction, points.view(-1, size, FEATURES).mT)
-            buckets = along.nan_to_num_().clamp_(0, LAST_BUCKET - 1).to(torch.uint8).view(len(heads), -1)
-            rising = buckets.masked_fill_(indices >= order.inliers[some], LAST_BUCKET).view(-1, size).argsort(stable=True)
-            tokens[some] = tokens[some].view(-1, size).gather(1, rising).view(len(heads), -1)
+            buckets = along.nan_to_num_().clamp_(0, LAST_BUCKET - 1).int().view(len(heads), -1)
+            buckets.masked_fill_(indices >= order.inliers[some], LAST_BUCKET)
+            # One sort for all sets, since only a long row of integers gets a CPU's radix sort.
+            sets = torch.arange(buckets.numel() // size, dtype=torch.int32, device=device)[:, None] * (LAST_BUCKET + 1)
+            rising = buckets.view(-1, size).add_(sets).flatten().argsort(stable=True)
+            tokens[some] = tokens[some].flatten().index_select(0, rising).view(len(heads), -1)
         return order._replace(tokens=tokens[:, :length])

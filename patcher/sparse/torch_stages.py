@@ -80,7 +80,9 @@ class TorchStages(TorchCorrection):
             counts[head] = exact.sum(1)
             for chosen, k, v, bias in _gathered(tables, exact, counts[head], heads.k):
                 rows = tokens[chosen]
-                result = gather.on_kernel(self.backend, take_rows(heads.q[head], rows), k, v, bias[:, None], heads.scale)
+                result = gather.on_kernel(
+                    self.backend, take_rows(heads.q[head], rows), k, v, bias[:, None], heads.scale
+                )
                 heads.out[head].index_copy_(0, rows.flatten(), result.flatten(0, 1).to(heads.out.dtype))
             for span in spans(len(tokens), tokens.shape[1] * exact.shape[1], exact.device):
                 rows = tokens[span]
@@ -149,7 +151,7 @@ def _log_sum_exp(scores: Tensor) -> Tensor:
 
 def _pooled_weights(q: Tensor, pooled_k: Tensor, mass: Tensor, scale: float) -> Tensor:
     """The attention weights of [query blocks, queries, size] if every key block were pooled."""
-    scores = (q.float() @ (pooled_k.mT * scale)).add_(mass[:, None])
+    scores = (q.float() @ (pooled_k * scale).mT).add_(mass[:, None])
     return scores.softmax(2).clamp_(min=1e-13)  # their squares must not be denormal
 
 

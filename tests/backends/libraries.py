@@ -14,6 +14,7 @@ VERSIONS = {
     "flash-attn-4": "4.0.0b43",
     "xformers": "0.0.35",
     "sageattention": "1.0.6",
+    "triton": "3.2.0",  # the oldest that the kernels accept
     "comfy-kitchen": os.environ.get("TESTED_KITCHEN", "0.2.44"),
 }
 _PIP_OPTIONS = {

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from exact import tensors
 from triton.backends.compiler import GPUTarget
 from triton.runtime import jit
 
+_CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 VARIANTS = ("dense", "spans", "window", "index", "index+bias", "bool", "half", "float32")
 
 
@@ -99,7 +101,10 @@ def compiled_sparse(sm, size, dtype=torch.bfloat16, *, heads=40, queries=75600, 
     inputs = Heads(q, k, k, torch.empty_like(q), size**-0.5)
     job = steering.Job(triton_stages.TritonStages(), inputs, (None, None), Goal(0.1, 0.5), History(), 2**28)
     # What the host reads back makes it redo some rows of each head.
-    with card(sm) as kernels, mock.patch.object(torch.Tensor, "tolist", lambda table: [[4, 0.1, 0.1, 0.2, 9]] * len(table)):
+    with (
+        card(sm) as kernels,
+        mock.patch.object(torch.Tensor, "tolist", lambda table: [[4, 0.1, 0.1, 0.2, 9]] * len(table)),
+    ):
         steering.run(job)
         if dense:
             triton_stages.attend_densely(inputs)
@@ -112,12 +117,25 @@ def usage(kernel):
             re.search(rf"\.{name}: +(\d+)", kernel.asm["amdgcn"])[1] for name in ("vgpr_count", "vgpr_spill_count")
         )
         return Usage(int(next(found)), 4 * int(next(found)), kernel.metadata.shared)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "-res-usage")).groups()
+    return Usage(int(registers), int(stack), kernel.metadata.shared)
+
+
+def _dump(kernel, option):
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(kernel.asm["cubin"])
-        text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
-    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", text).groups()
-    return Usage(int(registers), int(stack), kernel.metadata.shared)
+        return subprocess.check_output([_CUOBJDUMP, option, binary], text=True, stderr=subprocess.DEVNULL)
+
+
+def product_loops(kernel):
+    """The opcodes of each loop of the machine code that multiplies matrices."""
+    lines = re.findall(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)([^;]*);", _dump(kernel, "-sass"), re.MULTILINE)
+    for address, opcode, operands in lines:
+        if opcode == "BRA" and (start := int(operands.rpartition("0x")[2], 16)) < int(address, 16):
+            body = Counter(name for at, name, _ in lines if start <= int(at, 16) <= int(address, 16))
+            if any(name.endswith("MMA") for name in body):
+                yield body
 
 
 if __name__ == "__main__":

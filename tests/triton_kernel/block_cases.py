@@ -122,7 +122,13 @@ def block_sparse_mask(device, seed):
     assert attend.called
 
 
+def lists_with_huge_scores(device):
+    q, k, v, lists = draw_call(1, device, 128, (128, 32), None)
+    check(q * 2.0**16, k * 2.0**16, v, lists)
+
+
 CASES = [
+    (lists_with_huge_scores,),
     *((block_sparse_mask, seed) for seed in range(6)),
     *((lists_at_head_size, size) for size in HEAD_SIZES),
     *((random_lists, seed) for seed in range(24)),

@@ -253,7 +253,17 @@ def causal_varlen(device):
 
 
 LOWERED = ("padding", "biased padding", "segments", "groups", "dead rows", "bias")
+
+
+def huge_scores(device, power, mask):
+    """Each row's best key must win outright. A fused multiply-add once kept the maximum from cancelling itself."""
+    q, k, v = tensors(1, 2, 130, 200, 64, torch.bfloat16, device=device)
+    layout, bias = (BIAS, torch.ones(1, 1, 130, 200, dtype=mask, device=device)) if mask else (NONE, None)
+    check(q * 2.0 ** (power // 2), k * 2.0 ** (power // 2), v, layout, bias)
+
+
 CASES = [
+    *((huge_scores, power, mask) for power in (28, 40) for mask in (None, torch.bool, torch.bfloat16)),
     *((head_size, size) for size in HEAD_SIZES),
     *((random_layout, seed) for seed in range(18)),
     *((random_band, seed) for seed in range(24)),

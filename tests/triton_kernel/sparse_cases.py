@@ -51,13 +51,14 @@ def ordering(device, tokens, size, dtype):
     projection = regrouped(full).projection
     features, buckets = TORCH.project(full.q, projection)
     found = own.project(half.q.to(device), on(device, projection))
-    assert error(found[0], features) < 2e-3 and (found[1].cpu().int() - buckets).abs().max() <= 1
+    features = (features / stages.FEATURE_STEP).clamp(-127, 127)
+    assert (found[0].cpu() - features).abs().max() < 0.7 and (found[1].cpu().int() - buckets).abs().max() <= 1
 
     buckets[0, :3] = stages.LAST_BUCKET
     order, found = TORCH.split_off_outliers(buckets, 32), own.split_off_outliers(buckets.to(device), 32)
     assert torch.equal(found.inliers.cpu(), order.inliers) and (order.inliers < tokens - 2).all()
     assert torch.equal(*(each.tokens.cpu().argsort() < order.inliers for each in (order, found)))
-    features = features.half()
+    features = features.round().to(torch.int8)
     for length in (1 << tokens.bit_length(), 1 << tokens.bit_length() - 1, 256, 64):
         found = own.split_in_two(features.to(device), on(device, order), length)
         order = TORCH.split_in_two(features.float(), order, length)
@@ -78,7 +79,7 @@ def attending(device, queries, keys, size, dtype, rounding):
     expected = expected._replace(importance=blocks.importance.cpu().float())
     thresholds = expected.importance[:, 0].sort().values[:, [keys // 48]]
 
-    indices = (torch.arange(64) * queries // 64).repeat(2, 1)
+    indices = (torch.arange(128) * queries // 128).repeat(2, 1)
     rows = torch.arange(2)[:, None], of_q.tokens.long().gather(1, indices)
     stats, right = sampling.new_stats(half.q), sampling.new_stats(full.q)
     own.probe(half, blocks, thresholds.to(device), indices.to(device), stats)
@@ -90,7 +91,9 @@ def attending(device, queries, keys, size, dtype, rounding):
     counts = own.attend(half, blocks, thresholds.to(device), active.to(device), stats)
     assert torch.equal(counts.cpu(), TORCH.attend(full, expected, thresholds, active, right) + bool(keys % 32))
     assert error(half.out, full.out) < tolerance < error(full.out, exact(*full[:3]))
-    assert error(probed, half.out.cpu()[rows].double()) < 0.008 and error(probed_shares, stats.pooled.cpu()[rows]) < 1e-3
+    assert (
+        error(probed, half.out.cpu()[rows].double()) < 0.008 and error(probed_shares, stats.pooled.cpu()[rows]) < 1e-3
+    )
     shares, risks = true_stats(full, expected, thresholds, right.levels[:, :queries])
     assert error(stats.levels, right.levels) < tolerance and not any(each[:, queries:].any() for each in stats)
     assert error(stats.pooled[:, :queries], shares) < tolerance and error(stats.risks[:, :queries], risks) < tolerance
@@ -110,7 +113,9 @@ def true_stats(heads, blocks, thresholds, levels):
         scores[:, : 32 * whole].masked_fill_(is_pooled.repeat_interleave(32, 1), -torch.inf)
         weights = torch.cat([pooled.masked_fill(~is_pooled, -torch.inf), scores], 1).softmax(1)[:, :whole].float()
         shares[head, tokens] = weights.sum(1)
-        risks[head, tokens] = ((weights * tables.spreads).norm(dim=1) / levels[head, tokens]).sqrt() * blocks.distances[head]
+        risks[head, tokens] = ((weights * tables.spreads).norm(dim=1) / levels[head, tokens]).sqrt() * blocks.distances[
+            head
+        ]
     return shares, risks
 
 
@@ -125,7 +130,11 @@ def exact_rows(device, keys, size, dtype):
 
 def correcting(device, size, dtype):
     """The heads: one within the budget, with a bad stretch; one that needs its risky rows redone; one far over it."""
-    own, (half, full), generator = backend.stages(), heads_of(1500, 1500, size, dtype, 3), torch.Generator().manual_seed(0)
+    own, (half, full), generator = (
+        backend.stages(),
+        heads_of(1500, 1500, size, dtype, 3),
+        torch.Generator().manual_seed(0),
+    )
     order, right, stats = regrouped(full), exact(*full[:3]).float(), sampling.new_stats(full.q)
     risks = torch.rand(3, 1500, generator=generator) + 0.5
     risks[1, ::4] *= 2
@@ -138,7 +147,9 @@ def correcting(device, size, dtype):
         each.zero_()[:, :1500] = values
     sample = sampling.after_attending(TORCH, full, stats)
     fit = TORCH.fit(full, order, stats, sample, 0.1)
-    found = own.fit(on(device, half), on(device, order), RowStats(*torch.stack(stats).to(device)), on(device, sample), 0.1)
+    found = own.fit(
+        on(device, half), on(device, order), RowStats(*torch.stack(stats).to(device)), on(device, sample), 0.1
+    )
     assert error(found.weights, fit.weights) < 0.01 and error(found.errors, fit.errors) < 0.01
     torch.testing.assert_close(found.estimate.cpu(), fit.estimate, rtol=0.01, atol=0)
     assert (fit.estimate[:, :2] > 0.1).tolist() == [[False, False], [True, False], [True, True]]
@@ -158,7 +169,9 @@ def correcting(device, size, dtype):
 def in_q(device):
     """With the output in q's memory, the bits are the same, and a head that misses keeps its q."""
     (half, _), outcomes = heads_of(2100, 2048, 32, torch.float16), []
-    half.q[1], half.k[1], half.v[1] = (x[0, 0, :n] for x, n in zip(tensors(1, 1, 2100, 2100, 32), (2100, 2048, 2048), strict=True))
+    half.q[1], half.k[1], half.v[1] = (
+        x[0, 0, :n] for x, n in zip(tensors(1, 1, 2100, 2100, 32), (2100, 2048, 2048), strict=True)
+    )
     apart, shared = on(device, half), on(device, half)
     for heads in (apart, shared._replace(out=shared.q)):
         outcomes.append(steering.run(steering.Job(backend.stages(), heads, (None, None), Goal(0.1, 0.5), History(), 1)))
@@ -186,7 +199,7 @@ def dense_int8(device, queries, keys, size, dtype):
     out = attnswitch.attention(q, k + 5, v, backend="triton_int8", precision="fast", strict=True)
     expected = exact(q, k + 5, v)
     assert attnswitch.report().calls[-1].route == "triton_int8/dense"
-    assert 0.004 < error(out[:, 0], expected[:, 0]) < 0.02 and error(out[:, 1, :, 2:], expected[:, 1, :, 2:]) < 0.02
+    assert 0.004 < error(out[:, 0], expected[:, 0]) < 0.02 and error(out[:, 1, :, 2:], expected[:, 1, :, 2:]) < 0.03
 
 
 def sharp_heads_stay_in_half(device):

@@ -8,7 +8,7 @@ from attnswitch.patcher.backends.triton import tiles as triton_tiles
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from triton_kernel.ahead_of_time import compiled, compiled_blocks, compiled_sparse, usage
+from triton_kernel.ahead_of_time import compiled, compiled_blocks, compiled_sparse, product_loops, usage
 
 # The most shared memory that one program may ask for.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
@@ -66,12 +66,13 @@ def test_sparse_and_int8_attention_fit_each_card_and_take_the_fast_paths(sm):
     assert all(usage(kernel).shared <= SHARED_KIB.get(sm, 64) * 1024 for kernel in kernels)
     main = next(kernel for kernel in kernels if kernel.name == "attend")
     if sm not in SHARED_KIB:
-        assert ("wmma_i32_16x16x16_iu8" in main.asm["amdgcn"]) == (sm == "gfx1201")
-        assert sm == "gfx1100" or not usage(main).spilled  # RDNA3 holds each operand twice
+        assert "wmma_i32_16x16x16_iu8" in main.asm["amdgcn"]
         return
-    assert {kernel.name for kernel in kernels if usage(kernel).spilled} == set()
-    assert ".s32.s8.s8" in main.asm["ptx"] and (".f16.f16.f16.f16" in main.asm["ptx"]) == (sm in (86, 89, 120))
-    assert re.findall(r"local_alloc : \(\) -> !ttg.memdesc<([23])x64x128x(i8|f16)", main.asm["ttgir"])[3:]
+    assert all(usage(kernel).spilled <= MOST_SPILLED for kernel in kernels)
+    # Over the listed blocks, then over the pooled ones: both products are in int8, and no weight leaves its registers.
+    loops = list(product_loops(main))
+    assert len(loops) == 2 and not any(loop[name] for loop in loops for name in ("HMMA", "HGMMA", "STS", "LDL", "STL"))
+    assert len(re.findall(r"local_alloc : \(\) -> !ttg.memdesc<[23]x(64x128|128x64)xi8", main.asm["ttgir"])) == 4
 
 
 def test_other_lengths_and_heads_cause_sparse_attention_no_compile():

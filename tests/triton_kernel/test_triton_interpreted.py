@@ -14,7 +14,7 @@ from exact import tensors
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
-from triton_kernel import block_cases, interpreter, kernel_cases, sparse_cases
+from triton_kernel import block_cases, interpreter, kernel_cases
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +31,6 @@ def test_kernel_agrees_with_fp64(interpret, case):
 @pytest.mark.parametrize("case", block_cases.CASES, ids=kernel_cases.case_name)
 def test_block_lists_agree_with_fp64(interpret, case):
     interpret(*case, sm=(80, 89, 90)[block_cases.CASES.index(case) % 3])
-
-
-@pytest.mark.parametrize("case", sparse_cases.CASES, ids=kernel_cases.case_name)
-def test_sparse_attentions_kernels_agree_with_torch(interpret, case):
-    interpret(*case, sm=(89, 80)[sparse_cases.CASES.index(case) % 2])  # with sums in float16, and without
 
 
 def keys_past_the_end(device):

@@ -24,14 +24,23 @@ from .packing_kernels import (
 
 LOG2_BLOCK = tl.constexpr(stages.KEY_BLOCK.bit_length() - 1)
 STRETCH, BLOCK_LEVEL = tl.constexpr(stages.STRETCH), tl.constexpr(stages.BLOCK_LEVEL)
-PROBED_ROWS = tl.constexpr(64)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # added to a small float, it leaves the nearest whole number in the lowest bits
 
 
 @triton.jit
 def fold(
-    peak: tl.tensor, origin: tl.tensor, total: tl.tensor, out: tl.tensor, q: tl.tensor, factors: tl.tensor,
-    k: tl.tensor, values: tl.tensor, steps: tl.tensor, length: tl.tensor, first: tl.tensor, second: tl.tensor,
+    peak: tl.tensor,
+    origin: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    q: tl.tensor,
+    factors: tl.tensor,
+    k: tl.tensor,
+    values: tl.tensor,
+    steps: tl.tensor,
+    length: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
     bias: tl.tensor,
 ) -> Any:
     """One online softmax step in base 2, over two blocks of a table, with both products in int8.
@@ -53,7 +62,9 @@ def fold(
     wholes = (scaled * 127 + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
     # In this order each thread already holds the columns that the next product wants of it, so none is moved.
     wholes = tl.reshape(tl.permute(tl.reshape(wholes, (q.shape[0], 4, 2, 4, 2)), (0, 1, 3, 2, 4)), (q.shape[0], TILE_K))
-    tile = tl.load(values + (starts * q.shape[1] + lanes % KEY_BLOCK)[None, :] + tl.arange(0, q.shape[1])[:, None] * KEY_BLOCK)
+    tile = tl.load(
+        values + (starts * q.shape[1] + lanes % KEY_BLOCK)[None, :] + tl.arange(0, q.shape[1])[:, None] * KEY_BLOCK
+    )
     out = out * decay[:, None] + tl.dot(wholes, tl.trans(tile)).to(tl.float32)
     return peak, new_origin, total * decay + tl.sum(weights, 1), out, weights, decay
 
@@ -66,8 +77,17 @@ def _unpacked(out: tl.tensor, total: tl.tensor, channels: tl.tensor, head: tl.te
 
 @triton.jit
 def _attend_to_lists(
-    q: tl.tensor, factors: tl.tensor, k: tl.tensor, values: tl.tensor, steps: tl.tensor, listed: tl.tensor,
-    count: tl.tensor, mass: tl.tensor, spreads: tl.tensor, key_tiles: tl.tensor, tiles: tl.tensor,
+    q: tl.tensor,
+    factors: tl.tensor,
+    k: tl.tensor,
+    values: tl.tensor,
+    steps: tl.tensor,
+    listed: tl.tensor,
+    count: tl.tensor,
+    mass: tl.tensor,
+    spreads: tl.tensor,
+    key_tiles: tl.tensor,
+    tiles: tl.tensor,
 ) -> Any:
     """Returns the sums, each row's pooled share, and the sum of its squared pooled weights times their spreads."""
     peak, total = tl.full((q.shape[0],), NO_PEAK, tl.float32), tl.zeros((q.shape[0],), tl.float32)
@@ -98,13 +118,37 @@ def _attend_to_lists(
 
 @unspecialised
 def attend(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, out: tl.tensor, out_head: tl.int64, out_token: tl.int64,
-    packed_k: tl.tensor, packed_v: tl.tensor, steps: tl.tensor, channels: tl.tensor, in_half: tl.tensor,
-    order: tl.tensor, schedule: tl.tensor, lists: tl.tensor, counts: tl.tensor, mass: tl.tensor,
-    block_stats: tl.tensor, distances: tl.tensor, active: tl.tensor,
-    pooled: tl.tensor, risks: tl.tensor, levels: tl.tensor,
-    queries: tl.int32, query_block: tl.int32, key_tiles: tl.int32, tiles: tl.int32, scale: tl.float32,
-    HEAD: tl.constexpr, WIDTH: tl.constexpr, TILE_Q: tl.constexpr, INT8: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    out: tl.tensor,
+    out_head: tl.int64,
+    out_token: tl.int64,
+    packed_k: tl.tensor,
+    packed_v: tl.tensor,
+    steps: tl.tensor,
+    channels: tl.tensor,
+    in_half: tl.tensor,
+    order: tl.tensor,
+    schedule: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    mass: tl.tensor,
+    block_stats: tl.tensor,
+    distances: tl.tensor,
+    active: tl.tensor,
+    pooled: tl.tensor,
+    risks: tl.tensor,
+    levels: tl.tensor,
+    queries: tl.int32,
+    query_block: tl.int32,
+    key_tiles: tl.int32,
+    tiles: tl.int32,
+    scale: tl.float32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     """One program is one tile of queries. A launch serves the heads whose keys are in int8, or else the others.
 
@@ -125,14 +169,25 @@ def attend(
             numbers, factors = pack_queries(some_q, load_channels(channels, head, BALANCE, WIDTH), INT8)
             columns = (tiles - key_tiles) * TILE_K
             total, sums, share, squares = _attend_to_lists(
-                numbers, factors, k8 if INT8 else k16, values, steps, lists + row * 2 * key_tiles, tl.load(counts + row),
-                mass + row * columns, block_stats + head * 3 * columns, key_tiles, tiles,
+                numbers,
+                factors,
+                k8 if INT8 else k16,
+                values,
+                steps,
+                lists + row * 2 * key_tiles,
+                tl.load(counts + row),
+                mass + row * columns,
+                block_stats + head * 3 * columns,
+                key_tiles,
+                tiles,
             )
             result = _unpacked(sums, total, channels, head)
             store_piece(out + (head * out_head + tokens.to(tl.int64) * out_token) * 8, real, result, 0, HEAD)
             powers = tl.sum(result * result, 1)
             level = tl.sqrt((1 - BLOCK_LEVEL) * powers + BLOCK_LEVEL / TILE_Q * tl.sum(powers))
-            risk = tl.sqrt(tl.sqrt(squares) / (level + 1e-18)) * tl.load(distances + head * queries + indices, real, 0.0)
+            risk = tl.sqrt(tl.sqrt(squares) / (level + 1e-18)) * tl.load(
+                distances + head * queries + indices, real, 0.0
+            )
         entries = head * length + tl.where(real, tokens, indices)
         tl.store(pooled + entries, tl.where(real, share, 0.0), indices < length)
         tl.store(risks + entries, tl.where(real, risk, 0.0), indices < length)
@@ -141,10 +196,24 @@ def attend(
 
 @unspecialised
 def attend_densely(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, out: tl.tensor, out_head: tl.int64, out_token: tl.int64,
-    packed_k: tl.tensor, packed_v: tl.tensor, steps: tl.tensor, channels: tl.tensor, in_half: tl.tensor,
-    queries: tl.int32, tiles: tl.int32, scale: tl.float32,
-    HEAD: tl.constexpr, WIDTH: tl.constexpr, TILE_Q: tl.constexpr, INT8: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    out: tl.tensor,
+    out_head: tl.int64,
+    out_token: tl.int64,
+    packed_k: tl.tensor,
+    packed_v: tl.tensor,
+    steps: tl.tensor,
+    channels: tl.tensor,
+    in_half: tl.tensor,
+    queries: tl.int32,
+    tiles: tl.int32,
+    scale: tl.float32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    INT8: tl.constexpr,
 ) -> None:
     """The same over all keys, with the tokens as they lie."""
     head = tl.program_id(1).to(tl.int64)
@@ -165,19 +234,45 @@ def attend_densely(
 
 @triton.jit
 def _probe(
-    q: tl.tensor, balance: tl.tensor, k: tl.tensor, values: tl.tensor, steps: tl.tensor, mass: tl.tensor,
-    importance: tl.tensor, thresholds: tl.tensor, inlier_blocks: tl.tensor, key_tiles: tl.tensor, tiles: tl.tensor,
+    q: tl.tensor,
+    balance: tl.tensor,
+    k: tl.tensor,
+    values: tl.tensor,
+    steps: tl.tensor,
+    mass: tl.tensor,
+    importance: tl.tensor,
+    thresholds: tl.tensor,
+    inlier_blocks: tl.tensor,
+    key_tiles: tl.tensor,
+    tiles: tl.tensor,
     INT8: tl.constexpr,
 ) -> Any:
     numbers, factors = pack_queries(q, balance, INT8)
-    peak, total = tl.full((PROBED_ROWS,), NO_PEAK, tl.float32), tl.zeros((PROBED_ROWS,), tl.float32)
-    origin, pooled, out, lanes, length = peak, total, tl.zeros(q.shape, tl.float32), tl.arange(0, TILE_K), tiles * TILE_K
+    peak, total = tl.full((q.shape[0],), NO_PEAK, tl.float32), tl.zeros((q.shape[0],), tl.float32)
+    origin, pooled, out, lanes, length = (
+        peak,
+        total,
+        tl.zeros(q.shape, tl.float32),
+        tl.arange(0, TILE_K),
+        tiles * TILE_K,
+    )
     for block in range(2 * tl.program_id(1), 2 * key_tiles, 2 * tl.num_programs(1)):
         first_is_pooled = (tl.load(importance + block) <= thresholds) & (block < inlier_blocks)
         second_is_pooled = (tl.load(importance + block + 1) <= thresholds) & (block + 1 < inlier_blocks)
         hidden = tl.where(lanes[None, :] < KEY_BLOCK, first_is_pooled[:, None], second_is_pooled[:, None])
         peak, origin, total, out, _, _ = fold(
-            peak, origin, total, out, numbers, factors, k, values, steps, length, block, block + 1,
+            peak,
+            origin,
+            total,
+            out,
+            numbers,
+            factors,
+            k,
+            values,
+            steps,
+            length,
+            block,
+            block + 1,
             tl.where(hidden, -float("inf"), 0.0),
         )
     for tile in range(key_tiles + tl.program_id(1), tiles, tl.num_programs(1)):
@@ -193,25 +288,59 @@ def _probe(
 
 @unspecialised
 def probe(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, order: tl.tensor, queries: tl.int32, query_block: tl.int32,
-    scale: tl.float32, packed_k: tl.tensor, packed_v: tl.tensor, steps: tl.tensor, channels: tl.tensor,
-    in_half: tl.tensor, mass: tl.tensor, importance: tl.tensor, thresholds: tl.tensor, inliers_q: tl.tensor,
-    inliers_k: tl.tensor, indices: tl.tensor, parts: tl.tensor, log_sums: tl.tensor, shares: tl.tensor,
-    key_tiles: tl.int32, tiles: tl.int32, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    order: tl.tensor,
+    queries: tl.int32,
+    query_block: tl.int32,
+    scale: tl.float32,
+    packed_k: tl.tensor,
+    packed_v: tl.tensor,
+    steps: tl.tensor,
+    channels: tl.tensor,
+    in_half: tl.tensor,
+    mass: tl.tensor,
+    importance: tl.tensor,
+    thresholds: tl.tensor,
+    inliers_q: tl.tensor,
+    inliers_k: tl.tensor,
+    indices: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    shares: tl.tensor,
+    key_tiles: tl.int32,
+    tiles: tl.int32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_Q: tl.constexpr,
 ) -> None:
     """One program is a tile of rows against a split of the keys, as so few rows would not fill the card."""
-    head, sampled = tl.program_id(2).to(tl.int64), tl.num_programs(0) * PROBED_ROWS
+    head, sampled = tl.program_id(2).to(tl.int64), tl.num_programs(0) * TILE_Q
     k8, k16, values, steps = table_of(head, packed_k, packed_v, steps, tiles * TILE_K, WIDTH)
-    entries = head * sampled + tl.program_id(0) * PROBED_ROWS + tl.arange(0, PROBED_ROWS)
+    entries = head * sampled + tl.program_id(0) * TILE_Q + tl.arange(0, TILE_Q)
     own = tl.load(indices + entries)
-    some_q = load_tokens(q + head * q_head * 8, q_token, tl.load(order + head * queries + own), None, HEAD, WIDTH) * scale
+    some_q = (
+        load_tokens(q + head * q_head * 8, q_token, tl.load(order + head * queries + own), None, HEAD, WIDTH) * scale
+    )
     rows = (head * tl.cdiv(queries, query_block) + own // query_block) * (tiles - key_tiles) * TILE_K
     own_thresholds = tl.where(own < tl.load(inliers_q + head), tl.load(thresholds + head), -float("inf"))
     inlier_blocks, balance = tl.load(inliers_k + head) // KEY_BLOCK, load_channels(channels, head, BALANCE, WIDTH)
     mass, importance = mass + rows, importance + rows
     if tl.load(in_half + head) != 0:
         origin, total, out, pooled = _probe(
-            some_q, balance, k16, values, steps, mass, importance, own_thresholds, inlier_blocks, key_tiles, tiles, False
+            some_q,
+            balance,
+            k16,
+            values,
+            steps,
+            mass,
+            importance,
+            own_thresholds,
+            inlier_blocks,
+            key_tiles,
+            tiles,
+            False,
         )
     else:
         origin, total, out, pooled = _probe(

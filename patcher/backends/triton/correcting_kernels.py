@@ -11,7 +11,7 @@ from .packing_kernels import load_tokens
 from .regrouping_kernels import FEATURES, features_of, inverse_root
 
 FEATURE_LIMIT, RIDGE = tl.constexpr(stages.FEATURE_LIMIT), tl.constexpr(stages.RIDGE)
-LEAST_VARIANCE, MOST_SAMPLED_ROWS = tl.constexpr(stages.LEAST_VARIANCE), tl.constexpr(stages.MOST_SAMPLED_ROWS)
+LEAST_VARIANCE, SAMPLED_ROWS = tl.constexpr(stages.LEAST_VARIANCE), tl.constexpr(stages.SAMPLED_ROWS)
 LOWEST_CUTOFF, CUTOFFS = tl.constexpr(stages.LOWEST_CUTOFF), tl.constexpr(stages.CUTOFFS)
 CUTOFFS_IN_A_DOUBLING, ROW_BUDGETS = tl.constexpr(stages.CUTOFFS_IN_A_DOUBLING), tl.constexpr(stages.ROW_BUDGETS)
 STRETCH, NEARBY_ROWS = tl.constexpr(stages.STRETCH), tl.constexpr(stages.NEARBY_ROWS)
@@ -21,10 +21,26 @@ FITTED_ROWS, JOINED_ROWS = tl.constexpr(32), tl.constexpr(16)
 
 @unspecialised
 def attend_rows(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, k: tl.tensor, k_head: tl.int64, k_token: tl.int64,
-    v: tl.tensor, v_head: tl.int64, v_token: tl.int64, rows: tl.tensor, counts: tl.tensor,
-    parts: tl.tensor, log_sums: tl.tensor, sampled: tl.int32, keys: tl.int32, scale: tl.float32,
-    HEAD: tl.constexpr, WIDTH: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    k: tl.tensor,
+    k_head: tl.int64,
+    k_token: tl.int64,
+    v: tl.tensor,
+    v_head: tl.int64,
+    v_token: tl.int64,
+    rows: tl.tensor,
+    counts: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    sampled: tl.int32,
+    keys: tl.int32,
+    scale: tl.float32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
 ) -> None:
     """One program is a tile of rows against a split of the keys. It reads q, k and v as the caller gave them."""
     head, first = tl.program_id(2).to(tl.int64), tl.program_id(0) * TILE_Q
@@ -39,8 +55,22 @@ def attend_rows(
             own = tl.minimum(columns, keys - 1).to(tl.int64)
             padding = tl.where(columns < keys, 0.0, -float("inf"))[None, :]
             peak, total, out, _ = fold_tile(
-                peak, total, out, 0.0, some_q, 0.0, k + (head * k_head + own * k_token) * 8,
-                v + (head * v_head + own * v_token) * 8, None, None, padding, scale, HEAD, WIDTH, 0, True,
+                peak,
+                total,
+                out,
+                0.0,
+                some_q,
+                0.0,
+                k + (head * k_head + own * k_token) * 8,
+                v + (head * v_head + own * v_token) * 8,
+                None,
+                None,
+                padding,
+                scale,
+                HEAD,
+                WIDTH,
+                0,
+                True,
             )
         entries = (tl.program_id(1) * tl.num_programs(2) + head) * sampled + indices
         store_piece(parts + entries * HEAD, indices < sampled, out / total[:, None], 0, HEAD)
@@ -49,9 +79,20 @@ def attend_rows(
 
 @unspecialised
 def join_splits(
-    parts: tl.tensor, log_sums: tl.tensor, shares: tl.tensor, indices: tl.tensor, order: tl.tensor,
-    out: tl.tensor, out_head: tl.int64, out_token: tl.int64, pooled: tl.tensor,
-    sampled: tl.int32, splits: tl.int32, queries: tl.int32, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    shares: tl.tensor,
+    indices: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    out_head: tl.int64,
+    out_token: tl.int64,
+    pooled: tl.tensor,
+    sampled: tl.int32,
+    splits: tl.int32,
+    queries: tl.int32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """Joins the results of splits of the keys. A probe's go to their own tokens, with their pooled shares."""
     head, rows = tl.program_id(1).to(tl.int64), tl.program_id(0) * JOINED_ROWS + tl.arange(0, JOINED_ROWS)
@@ -84,40 +125,95 @@ def _regressors(
 
 @triton.jit
 def _weighted_rows(
-    q: tl.tensor, q_token: tl.tensor, out: tl.tensor, out_token: tl.tensor, mean: tl.tensor, gain: tl.tensor,
-    matrix: tl.tensor, pooled: tl.tensor, levels: tl.tensor, rows: tl.tensor, stands_for: tl.tensor, exact: tl.tensor,
-    head: tl.tensor, entries: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    q: tl.tensor,
+    q_token: tl.tensor,
+    out: tl.tensor,
+    out_token: tl.tensor,
+    mean: tl.tensor,
+    gain: tl.tensor,
+    matrix: tl.tensor,
+    pooled: tl.tensor,
+    levels: tl.tensor,
+    rows: tl.tensor,
+    stands_for: tl.tensor,
+    exact: tl.tensor,
+    head: tl.tensor,
+    entries: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> Any:
     """Some sampled rows' regressors and relative errors, weighted by the other rows that they stand for."""
     tokens, weights = tl.load(rows + entries), tl.sqrt(tl.maximum(tl.load(stands_for + entries) - 1, 0.0))
     design = _regressors(load_tokens(q, q_token, tokens, None, HEAD, WIDTH), mean, gain, matrix, head, HEAD)
     design *= (weights * tl.load(pooled + tokens))[:, None]
-    errors = load_tokens(exact, HEAD // 8, entries, None, HEAD, WIDTH) - load_tokens(out, out_token, tokens, None, HEAD, WIDTH)
-    # Products round to TF32, which holds any float16. So the Gram matrix is exactly that of this design.
-    return design.to(tl.float16).to(tl.float32), errors * (weights / (tl.load(levels + tokens) + 1e-18))[:, None]
+    errors = load_tokens(exact, HEAD // 8, entries, None, HEAD, WIDTH) - load_tokens(
+        out, out_token, tokens, None, HEAD, WIDTH
+    )
+    return design, errors * (weights / (tl.load(levels + tokens) + 1e-18))[:, None]
 
 
 @unspecialised
 def fit(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, out: tl.tensor, out_head: tl.int64, out_token: tl.int64,
-    mean: tl.tensor, gain: tl.tensor, matrix: tl.tensor, pooled: tl.tensor, risks: tl.tensor, levels: tl.tensor,
-    rows: tl.tensor, stands_for: tl.tensor, exact: tl.tensor, weights: tl.tensor, errors: tl.tensor, estimate: tl.tensor,
-    inliers: tl.tensor, queries: tl.int32, sampled: tl.int32, budget: tl.float32,
-    HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    out: tl.tensor,
+    out_head: tl.int64,
+    out_token: tl.int64,
+    mean: tl.tensor,
+    gain: tl.tensor,
+    matrix: tl.tensor,
+    pooled: tl.tensor,
+    risks: tl.tensor,
+    levels: tl.tensor,
+    rows: tl.tensor,
+    stands_for: tl.tensor,
+    exact: tl.tensor,
+    weights: tl.tensor,
+    errors: tl.tensor,
+    estimate: tl.tensor,
+    inliers: tl.tensor,
+    queries: tl.int32,
+    budget: tl.float32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """One program is one head."""
     head, lanes, tile = tl.program_id(0).to(tl.int64), tl.arange(0, FEATURES), tl.arange(0, FITTED_ROWS)
     first = head * tl.cdiv(queries, STRETCH) * STRETCH
-    q, out, pooled, risks, levels = q + head * q_head * 8, out + head * out_head * 8, pooled + first, risks + first, levels + first
+    q, out, pooled, risks, levels = (
+        q + head * q_head * 8,
+        out + head * out_head * 8,
+        pooled + first,
+        risks + first,
+        levels + first,
+    )
     gram, moments = tl.zeros((FEATURES, FEATURES), tl.float32), tl.zeros((FEATURES, WIDTH), tl.float32)
-    for start in range(0, sampled, FITTED_ROWS):
+    for start in range(0, SAMPLED_ROWS, FITTED_ROWS):  # in full precision: Triton 3.2 gets these products wrong in TF32
         design, gaps = _weighted_rows(
-            q, q_token, out, out_token, mean, gain, matrix, pooled, levels, rows, stands_for, exact, head,
-            head * sampled + start + tile, HEAD, WIDTH,
+            q,
+            q_token,
+            out,
+            out_token,
+            mean,
+            gain,
+            matrix,
+            pooled,
+            levels,
+            rows,
+            stands_for,
+            exact,
+            head,
+            head * SAMPLED_ROWS + start + tile,
+            HEAD,
+            WIDTH,
         )
-        gram, moments = tl.dot(tl.trans(design), design, gram), tl.dot(tl.trans(design), gaps, moments)
+        gram, moments = (
+            tl.dot(tl.trans(design), design, gram, input_precision="ieee"),
+            tl.dot(tl.trans(design), gaps, moments, input_precision="ieee"),
+        )
     on_diagonal = lanes[:, None] == lanes[None, :]
-    ridge = (tl.sum(tl.where(on_diagonal, gram, 0.0)) / FEATURES + queries * LEAST_VARIANCE) * (RIDGE / sampled)
+    ridge = (tl.sum(tl.where(on_diagonal, gram, 0.0)) / FEATURES + queries * LEAST_VARIANCE) * (RIDGE / SAMPLED_ROWS)
     root = inverse_root(gram + tl.where(on_diagonal, ridge, 0.0))
     solution = tl.dot(tl.dot(root, root, input_precision="ieee"), moments, input_precision="ieee")
     store_piece(weights + (head * FEATURES + lanes) * HEAD, lanes >= 0, solution, 0, HEAD)
@@ -126,14 +222,30 @@ def fit(
     cutoffs = tl.where(choices < CUTOFFS - 1, LOWEST_CUTOFF * tl.exp2(choices / CUTOFFS_IN_A_DOUBLING), float("inf"))
     sums, power = tl.zeros((CUTOFFS,), tl.float32), 0.0
     squared_sums, loud_sums, squared_loud_sums = sums, sums, sums
-    typical = tl.sum(tl.load(levels + tl.load(rows + head * sampled + tile * (sampled // FITTED_ROWS)))) + 1e-18
-    for start in range(0, sampled, FITTED_ROWS):
-        entries = head * sampled + start + tile
+    typical = (
+        tl.sum(tl.load(levels + tl.load(rows + head * SAMPLED_ROWS + tile * (SAMPLED_ROWS // FITTED_ROWS)))) + 1e-18
+    )
+    for start in range(0, SAMPLED_ROWS, FITTED_ROWS):
+        entries = head * SAMPLED_ROWS + start + tile
         design, gaps = _weighted_rows(
-            q, q_token, out, out_token, mean, gain, matrix, pooled, levels, rows, stands_for, exact, head, entries,
-            HEAD, WIDTH,
+            q,
+            q_token,
+            out,
+            out_token,
+            mean,
+            gain,
+            matrix,
+            pooled,
+            levels,
+            rows,
+            stands_for,
+            exact,
+            head,
+            entries,
+            HEAD,
+            WIDTH,
         )
-        gaps -= tl.dot(design, solution)
+        gaps -= tl.dot(design, solution, input_precision="ieee")
         whitened = tl.dot(design, root, input_precision="ieee")
         without_itself = 1 - tl.sum(whitened * whitened, 1)
         left = tl.sum(gaps * gaps, 1) / (without_itself * without_itself)
@@ -156,14 +268,19 @@ def fit(
 
 @triton.jit
 def _stretch_misses(
-    risk: tl.tensor, risks: tl.tensor, rows: tl.tensor, stands_for: tl.tensor, errors: tl.tensor, sampled: tl.tensor,
-    cutoff: tl.tensor, budget: tl.tensor,
+    risk: tl.tensor,
+    risks: tl.tensor,
+    rows: tl.tensor,
+    stands_for: tl.tensor,
+    errors: tl.tensor,
+    cutoff: tl.tensor,
+    budget: tl.tensor,
 ) -> tl.tensor:
     """For this program's stretch, whose rows' risks add up to `risk`."""
-    every, middle = tl.arange(0, MOST_SAMPLED_ROWS), tl.program_id(0) * STRETCH + STRETCH // 2
-    nearest = tl.sum((tl.load(rows + every, every < sampled, middle) < middle).to(tl.int32))
+    every, middle = tl.arange(0, SAMPLED_ROWS), tl.program_id(0) * STRETCH + STRETCH // 2
+    nearest = tl.sum((tl.load(rows + every) < middle).to(tl.int32))
     nearby = nearest - NEARBY_ROWS + tl.arange(0, 2 * NEARBY_ROWS)
-    real = (nearby >= 0) & (nearby < sampled)
+    real = (nearby >= 0) & (nearby < SAMPLED_ROWS)
     counts, own_risks = tl.load(stands_for + nearby, real, 0.0), tl.load(risks + tl.load(rows + nearby, real, 0))
     own = tl.where(own_risks <= cutoff, tl.load(errors + nearby, real, 0.0), 0.0)
     error = tl.sum(own) - tl.sqrt(tl.sum(own * own))
@@ -174,21 +291,46 @@ def _stretch_misses(
 
 @unspecialised
 def correct(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, out: tl.tensor, out_head: tl.int64, out_token: tl.int64,
-    target: tl.tensor, target_head: tl.int64, target_token: tl.int64,
-    mean: tl.tensor, gain: tl.tensor, matrix: tl.tensor, pooled: tl.tensor, risks: tl.tensor, levels: tl.tensor,
-    rows: tl.tensor, stands_for: tl.tensor, weights: tl.tensor, errors: tl.tensor, estimate: tl.tensor,
-    norm_limit: tl.tensor, redo: tl.tensor, queries: tl.int32, sampled: tl.int32, budget: tl.float32,
-    largest: tl.float32, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    out: tl.tensor,
+    out_head: tl.int64,
+    out_token: tl.int64,
+    target: tl.tensor,
+    target_head: tl.int64,
+    target_token: tl.int64,
+    mean: tl.tensor,
+    gain: tl.tensor,
+    matrix: tl.tensor,
+    pooled: tl.tensor,
+    risks: tl.tensor,
+    levels: tl.tensor,
+    rows: tl.tensor,
+    stands_for: tl.tensor,
+    weights: tl.tensor,
+    errors: tl.tensor,
+    estimate: tl.tensor,
+    norm_limit: tl.tensor,
+    redo: tl.tensor,
+    queries: tl.int32,
+    budget: tl.float32,
+    largest: tl.float32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """One program is one stretch. `largest` is the largest number that `target` holds."""
     head, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * STRETCH + tl.arange(0, STRETCH)
     real, flagged = tokens < queries, tokens < 0
     if tl.load(estimate + head * 3 + 1) <= budget:
-        first, entry, cutoff = head * tl.num_programs(0) * STRETCH, head * sampled, tl.load(estimate + head * 3 + 2)
+        first, entry, cutoff = (
+            head * tl.num_programs(0) * STRETCH,
+            head * SAMPLED_ROWS,
+            tl.load(estimate + head * 3 + 2),
+        )
         shares, own_risks = tl.load(pooled + first + tokens), tl.load(risks + first + tokens)
         risk = tl.sum(tl.where((shares > 0) & (own_risks <= cutoff), own_risks, 0.0))
-        misses = _stretch_misses(risk, risks + first, rows + entry, stands_for + entry, errors + entry, sampled, cutoff, budget)
+        misses = _stretch_misses(risk, risks + first, rows + entry, stands_for + entry, errors + entry, cutoff, budget)
         result = load_tokens(out + head * out_head * 8, out_token, tokens, real, HEAD, WIDTH)
         is_wild = ~(tl.sqrt(tl.sum(result * result, 1)) <= tl.load(norm_limit + head))
         flagged = (shares > 0) & ((own_risks > cutoff) | misses) | is_wild
@@ -198,5 +340,7 @@ def correct(
         gains = shares * tl.load(levels + first + tokens)
         result += tl.where((gains > 0)[:, None], change * gains[:, None], 0.0)
         result = tl.minimum(tl.maximum(result, -largest), largest)
-        store_piece(target + (head * target_head + tokens.to(tl.int64) * target_token) * 8, real & ~flagged, result, 0, HEAD)
+        store_piece(
+            target + (head * target_head + tokens.to(tl.int64) * target_token) * 8, real & ~flagged, result, 0, HEAD
+        )
     tl.store(redo + head * queries + tokens, flagged, real)

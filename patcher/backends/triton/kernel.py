@@ -13,7 +13,16 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-_SLICED = ("order", "inliers", "inliers_q", "inliers_k", "counts", "gain", "thresholds", "redo")  # they can start at any head
+_SLICED = (
+    "order",
+    "inliers",
+    "inliers_q",
+    "inliers_k",
+    "counts",
+    "gain",
+    "thresholds",
+    "redo",
+)  # they can start at any head
 
 
 def unspecialised(function: Callable[..., None]) -> Any:

@@ -89,16 +89,31 @@ def _fold_sample(peak: tl.tensor, total: tl.tensor, out: tl.tensor, scores: tl.t
 
 @unspecialised
 def survey(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, k: tl.tensor, k_head: tl.int64, k_token: tl.int64,
-    v: tl.tensor, v_head: tl.int64, v_token: tl.int64, queries: tl.int32, keys: tl.int32,
-    scale: tl.float32, tolerance: tl.float32, channels: tl.tensor, in_half: tl.tensor,
-    HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    k: tl.tensor,
+    k_head: tl.int64,
+    k_token: tl.int64,
+    v: tl.tensor,
+    v_head: tl.int64,
+    v_token: tl.int64,
+    queries: tl.int32,
+    keys: tl.int32,
+    scale: tl.float32,
+    tolerance: tl.float32,
+    channels: tl.tensor,
+    in_half: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """From a sample of each head: its `channels`, and whether int8 scores put its output above the tolerance."""
     head, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, SURVEYED)
     k += head * k_head * 8
     v += head * v_head * 8
-    some_q = load_tokens(q + head * q_head * 8, q_token, _spread_out(lanes, SURVEYED, queries), None, HEAD, WIDTH) * scale
+    some_q = (
+        load_tokens(q + head * q_head * 8, q_token, _spread_out(lanes, SURVEYED, queries), None, HEAD, WIDTH) * scale
+    )
     some_k = load_tokens(k, k_token, _spread_out(lanes, SURVEYED, keys), None, HEAD, WIDTH)
     some_v = load_tokens(v, v_token, _spread_out(lanes, SURVEYED, keys), None, HEAD, WIDTH)
     key_mean, value_mean = tl.sum(some_k, 0) / SURVEYED, tl.sum(some_v, 0) / SURVEYED
@@ -124,7 +139,9 @@ def survey(
         both = factors[:, None] * steps[None, :]
         peak, total, out = _fold_sample(peak, total, out, tl.dot(q_halves, tl.trans(halves)) * both, values)
         scores = tl.dot(q_wholes, tl.trans(wholes)).to(tl.float32) * both
-        rounded_peak, rounded_total, rounded_out = _fold_sample(rounded_peak, rounded_total, rounded_out, scores, values)
+        rounded_peak, rounded_total, rounded_out = _fold_sample(
+            rounded_peak, rounded_total, rounded_out, scores, values
+        )
     out /= total[:, None]
     rounded_out = rounded_out / rounded_total[:, None] - out
     is_close = tl.sqrt(tl.sum(rounded_out * rounded_out)) <= tolerance * tl.sqrt(tl.sum(out * out))
@@ -142,8 +159,16 @@ def table_of(
 
 @triton.jit
 def _store_rows(
-    k8: tl.tensor, k16: tl.tensor, values: tl.tensor, steps: tl.tensor, length: tl.tensor, in_half: tl.tensor,
-    rows: tl.tensor, real: tl.tensor, k: tl.tensor, v: tl.tensor,
+    k8: tl.tensor,
+    k16: tl.tensor,
+    values: tl.tensor,
+    steps: tl.tensor,
+    length: tl.tensor,
+    in_half: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
 ) -> None:
     columns = tl.arange(0, k.shape[1])[None, :]
     if in_half:
@@ -162,10 +187,24 @@ def _store_rows(
 
 @unspecialised
 def pack(
-    k: tl.tensor, k_head: tl.int64, k_token: tl.int64, v: tl.tensor, v_head: tl.int64, v_token: tl.int64,
-    order: tl.tensor, block_stats: tl.tensor,
-    packed_k: tl.tensor, packed_v: tl.tensor, steps: tl.tensor, channels: tl.tensor, in_half: tl.tensor,
-    keys: tl.int32, key_tiles: tl.int32, tiles: tl.int32, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    k: tl.tensor,
+    k_head: tl.int64,
+    k_token: tl.int64,
+    v: tl.tensor,
+    v_head: tl.int64,
+    v_token: tl.int64,
+    order: tl.tensor,
+    block_stats: tl.tensor,
+    packed_k: tl.tensor,
+    packed_v: tl.tensor,
+    steps: tl.tensor,
+    channels: tl.tensor,
+    in_half: tl.tensor,
+    keys: tl.int32,
+    key_tiles: tl.int32,
+    tiles: tl.int32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """One program is one block. `order` and `block_stats` are None for dense attention."""
     head, block, length = tl.program_id(1).to(tl.int64), tl.program_id(0), tiles * TILE_K
@@ -177,7 +216,10 @@ def pack(
     some_v = load_tokens(v + head * v_head * 8, v_token, tokens, real, HEAD, WIDTH)
     if block_stats is not None:
         block_stats += head * 3 * tl.num_programs(0) + block
-        gaps_k, gaps_v = some_k - tl.sum(some_k, 0)[None, :] / KEY_BLOCK, some_v - tl.sum(some_v, 0)[None, :] / KEY_BLOCK
+        gaps_k, gaps_v = (
+            some_k - tl.sum(some_k, 0)[None, :] / KEY_BLOCK,
+            some_v - tl.sum(some_v, 0)[None, :] / KEY_BLOCK,
+        )
         key_spread = tl.exp2(SPREAD_POWER * tl.log2(tl.sum(gaps_k * gaps_k) / KEY_BLOCK))
         tl.store(block_stats + SPREAD * tl.num_programs(0), key_spread * tl.sqrt(tl.sum(gaps_v * gaps_v) / KEY_BLOCK))
         powers = tl.sum(some_v * some_v, 1)

@@ -10,7 +10,7 @@ from .kernel import store_piece, unspecialised
 from .packing_kernels import load_tokens
 
 FEATURES, LANDMARKS = tl.constexpr(stages.FEATURES), tl.constexpr(stages.LANDMARKS)
-WHITENING_STEPS = tl.constexpr(stages.WHITENING_STEPS)
+FEATURE_STEP, WHITENING_STEPS = tl.constexpr(stages.FEATURE_STEP), tl.constexpr(stages.WHITENING_STEPS)
 DOUBLING, LAST_BUCKET = tl.constexpr(stages.DOUBLING), tl.constexpr(stages.LAST_BUCKET)
 LEAST_MEDIAN, FAR = tl.constexpr(stages.LEAST_MEDIAN), tl.constexpr(stages.FAR)
 DIRECTION_TOKENS = tl.constexpr(stages.DIRECTION_TOKENS)
@@ -63,7 +63,8 @@ def project(
     real = tokens < length
     points = load_tokens(x + head * x_head * 8, x_token, tokens, real, HEAD, WIDTH)
     points, own = features_of(points, mean, gain, matrix, head, HEAD)
-    store_piece(features + (head * length + tokens) * FEATURES, real, own, 0, FEATURES)
+    own = tl.minimum(tl.maximum(own / FEATURE_STEP, -127.0), 127.0)
+    store_piece(features + (head * length + tokens) * FEATURES, real, own + tl.where(own < 0, -0.5, 0.5), 0, FEATURES)
     distances, halves = tl.sum(points * points, 1), points.to(tl.float16)
     nearest = tl.full((TILE,), 1e30, tl.float32)
     for start in range(0, LANDMARKS, 32):

@@ -31,9 +31,18 @@ TILE_Q = tl.constexpr(64)
 
 @unspecialised
 def centre(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, order: tl.tensor, queries: tl.int32, query_block: tl.int32,
-    scale: tl.float32, inliers: tl.tensor, centres: tl.tensor, distances: tl.tensor,
-    HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    order: tl.tensor,
+    queries: tl.int32,
+    query_block: tl.int32,
+    scale: tl.float32,
+    inliers: tl.tensor,
+    centres: tl.tensor,
+    distances: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """One program is one query block."""
     head, first, lanes = tl.program_id(1).to(tl.int64), tl.program_id(0) * query_block, tl.arange(0, TILE_Q)
@@ -70,14 +79,26 @@ def _weigh(
 
 @unspecialised
 def weigh(
-    centres: tl.tensor, packed_k: tl.tensor, steps: tl.tensor, channels: tl.tensor, in_half: tl.tensor,
-    mass: tl.tensor, query_blocks: tl.int32, whole: tl.int32, tiles: tl.int32, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    centres: tl.tensor,
+    packed_k: tl.tensor,
+    steps: tl.tensor,
+    channels: tl.tensor,
+    in_half: tl.tensor,
+    mass: tl.tensor,
+    query_blocks: tl.int32,
+    whole: tl.int32,
+    tiles: tl.int32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """One program is a tile of query blocks against a tile of key blocks. Blocks that are not whole get -inf."""
     head, blocks = tl.program_id(2).to(tl.int64), tl.program_id(0) * TILE_Q + tl.arange(0, TILE_Q)
     k8, k16, _, steps = table_of(head, packed_k, packed_k, steps, tiles * TILE_K, WIDTH)
     real, rows = blocks < query_blocks, head * query_blocks + blocks
-    own, balance = load_tokens(centres, HEAD // 8, rows, real, HEAD, WIDTH), load_channels(channels, head, BALANCE, WIDTH)
+    own, balance = (
+        load_tokens(centres, HEAD // 8, rows, real, HEAD, WIDTH),
+        load_channels(channels, head, BALANCE, WIDTH),
+    )
     if tl.load(in_half + head) != 0:
         found = _weigh(own, balance, k16, steps, whole, False)
     else:
@@ -87,8 +108,17 @@ def weigh(
 
 @triton.jit
 def _score(
-    sample: tl.tensor, balance: tl.tensor, k: tl.tensor, steps: tl.tensor, mass: tl.tensor, block_stats: tl.tensor,
-    importance: tl.tensor, offset: tl.tensor, pooled: tl.tensor, columns: tl.tensor, INT8: tl.constexpr,
+    sample: tl.tensor,
+    balance: tl.tensor,
+    k: tl.tensor,
+    steps: tl.tensor,
+    mass: tl.tensor,
+    block_stats: tl.tensor,
+    importance: tl.tensor,
+    offset: tl.tensor,
+    pooled: tl.tensor,
+    columns: tl.tensor,
+    INT8: tl.constexpr,
 ) -> None:
     numbers, factors = pack_queries(sample, balance, INT8)
     peak, total = tl.full((SCORING_QUERIES,), NO_PEAK, tl.float32), tl.zeros((SCORING_QUERIES,), tl.float32)
@@ -112,10 +142,26 @@ def _score(
 
 @unspecialised
 def score(
-    q: tl.tensor, q_head: tl.int64, q_token: tl.int64, order: tl.tensor, queries: tl.int32, query_block: tl.int32,
-    scale: tl.float32, packed_k: tl.tensor, steps: tl.tensor, channels: tl.tensor, in_half: tl.tensor,
-    mass: tl.tensor, block_stats: tl.tensor, distances: tl.tensor, importance: tl.tensor,
-    whole: tl.int32, key_tiles: tl.int32, tiles: tl.int32, HEAD: tl.constexpr, WIDTH: tl.constexpr,
+    q: tl.tensor,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    order: tl.tensor,
+    queries: tl.int32,
+    query_block: tl.int32,
+    scale: tl.float32,
+    packed_k: tl.tensor,
+    steps: tl.tensor,
+    channels: tl.tensor,
+    in_half: tl.tensor,
+    mass: tl.tensor,
+    block_stats: tl.tensor,
+    distances: tl.tensor,
+    importance: tl.tensor,
+    whole: tl.int32,
+    key_tiles: tl.int32,
+    tiles: tl.int32,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     """One program is one query block."""
     head, first, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * query_block, (tiles - key_tiles) * TILE_K
@@ -127,8 +173,16 @@ def score(
         some = start + tl.arange(0, TILE_Q)
         sums += tl.load(distances + head * queries + some, some < queries, 0.0)
     offset = SPREAD_POWER * tl.log(tl.maximum(tl.sum(sums) / query_block, 1e-15)) + tl.log(whole.to(tl.float32))
-    row, balance = (head * tl.num_programs(0) + tl.program_id(0)) * columns, load_channels(channels, head, BALANCE, WIDTH)
-    sample, mass, importance, block_stats = sample * scale, mass + row, importance + row, block_stats + head * 3 * columns
+    row, balance = (
+        (head * tl.num_programs(0) + tl.program_id(0)) * columns,
+        load_channels(channels, head, BALANCE, WIDTH),
+    )
+    sample, mass, importance, block_stats = (
+        sample * scale,
+        mass + row,
+        importance + row,
+        block_stats + head * 3 * columns,
+    )
     if tl.load(in_half + head) != 0:
         _score(sample, balance, k16, steps, mass, block_stats, importance, offset, key_tiles * TILE_K, columns, False)
     else:
@@ -137,9 +191,19 @@ def score(
 
 @unspecialised
 def list_blocks(
-    mass: tl.tensor, importance: tl.tensor, thresholds: tl.tensor, inliers_q: tl.tensor, inliers_k: tl.tensor,
-    lists: tl.tensor, counts: tl.tensor, length_classes: tl.tensor,
-    query_block: tl.int32, keys: tl.int32, key_tiles: tl.int32, tiles: tl.int32, TILE: tl.constexpr,
+    mass: tl.tensor,
+    importance: tl.tensor,
+    thresholds: tl.tensor,
+    inliers_q: tl.tensor,
+    inliers_k: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    length_classes: tl.tensor,
+    query_block: tl.int32,
+    keys: tl.int32,
+    key_tiles: tl.int32,
+    tiles: tl.int32,
+    TILE: tl.constexpr,
 ) -> None:
     """One program is one query block. A listed block's pooled key is hidden from it.
 

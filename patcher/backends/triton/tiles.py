@@ -70,7 +70,7 @@ def for_blocks(sm: int, head_size: int, query_block: int, key_block: int) -> Til
 
 def for_sparse(card: Device) -> Tiles:
     """For packed keys, whose tile is always two blocks."""
-    return Tiles(128 if has_fast_int8(card) else 64, 64, 8, 3)
+    return Tiles(64 if card.arch else 128, 64, 8, 3)
 
 
 def launch_options(card: Device, options: dict[str, int]) -> dict[str, int]:

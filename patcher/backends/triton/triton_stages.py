@@ -1,6 +1,6 @@
 """Launches the stages of sparse attention, and dense int8 attention, which shares their packing."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,7 +26,7 @@ from . import attending_kernels, correcting_kernels, packing_kernels, regrouping
 from .launch import VECTOR, in_vectors
 
 _TILE = 64
-_SPLIT_PROGRAMS, _FEWEST_SPLIT_KEYS = 192, 1024  # a few rows fill the card when their keys are split
+_SPLIT_PROGRAMS, _FEWEST_SPLIT_KEYS = 128, 1024  # a few rows fill the card when their keys are split
 _DENSE_ROUNDING = 0.02  # of the output, so that it keeps fast precision's default budget
 _DENSE_BYTES = 2**27
 
@@ -54,8 +54,8 @@ def _rows(tokens: Tensor) -> tuple[Tensor, int, int]:
 
 
 def _widths(tokens: Tensor) -> tuple[int, int]:
-    """The head size, and the power of two that holds it. int8 products need 32."""
-    return tokens.shape[2], max(32, 1 << (tokens.shape[2] - 1).bit_length())
+    """The head size, and the power of two that holds it. Triton 3.2 gets narrower int8 products wrong."""
+    return tokens.shape[2], max(64, 1 << (tokens.shape[2] - 1).bit_length())
 
 
 def _tiles(keys: int, pooled: bool) -> tuple[int, int]:
@@ -91,9 +91,22 @@ def _pack(heads: Heads, order: Tensor | None, block_stats: Tensor | None, roundi
     tolerance = rounding if tiles.has_fast_int8(devices.describe(k.device)) else -1.0
     q_rows, k_rows, v_rows = map(_rows, heads[:3])
     sizes = heads.q.shape[1], keys, float(heads.scale), tolerance
-    _launch(packing_kernels.survey, (count,), *q_rows, *k_rows, *v_rows, *sizes, *table[3:], *widths, num_warps=8, num_stages=1)
+    _launch(
+        packing_kernels.survey,
+        (count,),
+        *q_rows,
+        *k_rows,
+        *v_rows,
+        *sizes,
+        *table[3:],
+        *widths,
+        num_warps=8,
+        num_stages=1,
+    )
     grid = 2 * key_tiles if block_stats is None else block_stats.shape[2], count
-    _launch(packing_kernels.pack, grid, *k_rows, *v_rows, order, block_stats, *table, keys, key_tiles, all_tiles, *widths)
+    _launch(
+        packing_kernels.pack, grid, *k_rows, *v_rows, order, block_stats, *table, keys, key_tiles, all_tiles, *widths
+    )
     return table
 
 
@@ -128,7 +141,11 @@ def _split_results(heads: Heads, rows: int, tile: int) -> tuple[tuple[int, int, 
     """The grid for so many rows of each head, and room for each split's outputs and logarithms of its weights' sums."""
     (count, keys, size), row_tiles = heads.v.shape, -(-rows // tile)
     splits = max(1, min(_SPLIT_PROGRAMS // (count * row_tiles), keys // _FEWEST_SPLIT_KEYS))
-    return (row_tiles, splits, count), _floats(heads.v, splits, count, rows, size), _floats(heads.v, splits, count, rows)
+    return (
+        (row_tiles, splits, count),
+        _floats(heads.v, splits, count, rows, size),
+        _floats(heads.v, splits, count, rows),
+    )
 
 
 def _join(parts: Tensor, log_sums: Tensor, out: Tensor, probed: tuple[Any, ...] = (None,) * 4) -> None:
@@ -139,6 +156,8 @@ def _join(parts: Tensor, log_sums: Tensor, out: Tensor, probed: tuple[Any, ...] 
 
 
 class TritonStages:
+    regrouping_bytes: ClassVar[int] = FEATURES + 16
+
     def query_block(self, queries: int, keys: int) -> int:
         return stages.query_block(queries, keys)
 
@@ -155,7 +174,7 @@ class TritonStages:
 
     def project(self, tokens: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
         count, length, _ = tokens.shape
-        features = tokens.new_empty(count, length, FEATURES, dtype=torch.float16)
+        features = tokens.new_empty(count, length, FEATURES, dtype=torch.int8)
         buckets = tokens.new_empty(count, length, dtype=torch.uint8)
         arguments = *_rows(tokens), length, *projection, features, buckets, *_widths(tokens), 128
         _launch(regrouping_kernels.project, (-(-length // 128), count), *arguments, num_warps=8, num_stages=2)
@@ -164,7 +183,9 @@ class TritonStages:
     def split_off_outliers(self, buckets: Tensor, block: int) -> Order:
         count, length = buckets.shape
         tokens, inliers = (buckets.new_empty(count, columns, dtype=torch.int32) for columns in (length, 1))
-        _launch(regrouping_kernels.split_off_outliers, (count,), buckets, tokens, inliers, length, block, 2048, num_warps=8)
+        _launch(
+            regrouping_kernels.split_off_outliers, (count,), buckets, tokens, inliers, length, block, 2048, num_warps=8
+        )
         return Order(tokens, inliers, block)
 
     def split_in_two(self, features: Tensor, order: Order, size: int) -> Order:
@@ -189,7 +210,9 @@ class TritonStages:
         table = _pack(heads, of_k.tokens, block_stats, rounding)
         centres, distances = self.centre(heads, of_q)
         blocks, packed_keys = centres.shape[1], (table.packed_k, *table[2:])
-        mass, importance = (centres.new_empty(count, blocks, block_stats.shape[2], dtype=torch.float16) for _ in range(2))
+        mass, importance = (
+            centres.new_empty(count, blocks, block_stats.shape[2], dtype=torch.float16) for _ in range(2)
+        )
         grid = -(-blocks // _TILE), all_tiles - key_tiles, count
         _launch(scoring_kernels.weigh, grid, centres, *packed_keys, mass, blocks, whole, all_tiles, *widths)
         tensors = *_ordered(heads, of_q), *packed_keys, mass, block_stats, distances, importance
@@ -200,10 +223,19 @@ class TritonStages:
 
     def probe(self, heads: Heads, blocks: Blocks, thresholds: Tensor, indices: Tensor, stats: RowStats) -> None:
         (table, _, mass, importance), of_q = blocks.packed, blocks.of_q
-        grid, parts, log_sums = _split_results(heads, indices.shape[1], attending_kernels.PROBED_ROWS.value)
-        shares, sizes = torch.empty_like(log_sums), (*_tiles(heads.k.shape[1], True), *_widths(heads.q))
-        inputs = *_ordered(heads, of_q), *table, mass, importance, thresholds, of_q.inliers, blocks.of_k.inliers, indices
-        _launch(attending_kernels.probe, grid, *inputs, parts, log_sums, shares, *sizes, num_warps=8, num_stages=2)
+        grid, parts, log_sums = _split_results(heads, indices.shape[1], _TILE)
+        shares, sizes = torch.empty_like(log_sums), (*_tiles(heads.k.shape[1], True), *_widths(heads.q), _TILE)
+        inputs = (
+            *_ordered(heads, of_q),
+            *table,
+            mass,
+            importance,
+            thresholds,
+            of_q.inliers,
+            blocks.of_k.inliers,
+            indices,
+        )
+        _launch(attending_kernels.probe, grid, *inputs, parts, log_sums, shares, *sizes, num_stages=2)
         _join(parts, log_sums, heads.out, (shares, indices, of_q.tokens, stats.pooled))
 
     def attend(self, heads: Heads, blocks: Blocks, thresholds: Tensor, active: Tensor, stats: RowStats) -> Tensor:
@@ -216,7 +248,9 @@ class TritonStages:
         schedule = length_classes.flatten().argsort(descending=True, stable=True)
         inputs = *table, of_q.tokens, schedule, lists, counts, mass, block_stats, blocks.distances, active
         grid = (len(schedule) * of_q.block // _query_tile(heads.q),)
-        _in_each_precision(attending_kernels.attend, grid, heads, *inputs, *stats, heads.q.shape[1], of_q.block, *tile_counts)
+        _in_each_precision(
+            attending_kernels.attend, grid, heads, *inputs, *stats, heads.q.shape[1], of_q.block, *tile_counts
+        )
         return counts
 
     def attend_rows(self, heads: Heads, rows: Tensor, counts: Tensor | None = None) -> Tensor:
@@ -232,7 +266,7 @@ class TritonStages:
         (count, queries, size), rows = heads.q.shape, sample.rows.shape[1]
         fit = Fit(_floats(heads.q, count, FEATURES, size), _floats(heads.q, count, rows), _floats(heads.q, count, 3))
         tensors = *_rows(heads.q), *_rows(heads.out), *regrouping.projection[:3], *stats, *sample, *fit
-        arguments = *tensors, regrouping.of_q.inliers, queries, rows, float(budget), *_widths(heads.q)
+        arguments = *tensors, regrouping.of_q.inliers, queries, float(budget), *_widths(heads.q)
         _launch(correcting_kernels.fit, (count,), *arguments, num_warps=8, num_stages=1)
         return fit
 
@@ -240,5 +274,5 @@ class TritonStages:
         (count, queries, _), (projection, stats, sample, fit, norm_limit) = heads.q.shape, correction
         tokens = *_rows(heads.q), *_rows(heads.out), *_rows(target)
         tensors = *tokens, *projection[:3], *stats, *sample[:2], *fit, norm_limit, redo
-        sizes = queries, sample.rows.shape[1], float(budget), torch.finfo(target.dtype).max, *_widths(heads.q)
+        sizes = queries, float(budget), torch.finfo(target.dtype).max, *_widths(heads.q)
         _launch(correcting_kernels.correct, (-(-queries // STRETCH), count), *tensors, *sizes, num_warps=8)
