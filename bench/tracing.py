@@ -100,8 +100,8 @@ def posing_as_a_card() -> Iterator[None]:
         raise InputError("This workload follows the Triton kernels' launches. Install Triton: `pip install triton`.")
     card = replace(devices.EXAMPLES["RTX 4090 (Ada)"], libraries=(("triton", "3.7"),))
 
-    def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-        return torch_private.efficient_attention(q, k, v, bias, False, **options)[0]
+    def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *_: Any, **options: Any) -> Tensor:
+        return torch_private.efficient_attention(q, k, v, bias, False, scale=options.get("scale"))[0]
 
     with (
         mock.patch.object(devices, "describe", lambda _: card),

@@ -93,7 +93,7 @@ class Blocks(NamedTuple):
 
 
 class RowStats(NamedTuple):
-    """What attending showed of each query. Each is float32 [heads, queries], filled up with zeros to whole stretches."""
+    """What attending showed of each query. Each is float32 [heads, queries], with zeros up to whole stretches."""
 
     pooled: Tensor  # about the share of its weight that went to pooled keys
     risks: Tensor  # grows with the relative error to expect

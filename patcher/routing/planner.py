@@ -189,7 +189,7 @@ class Planner:
                 request.complete &= result.status == "broken"
                 offered, refusal = [], Reason("self_test", why=result.detail)
             if are_sparse and offered and (too_long := offered[0].why_too_long(request.call, request.layout)):
-                offered, chain.refused[offered[0].name] = [], too_long
+                chain.refused[offered.pop().name] = too_long
             if refusal and (not are_sparse or backend.sparse):  # any other has its reason as a dense backend
                 chain.refused[name] = refusal
             chain.refused.update({route.name: failed[route.name] for route in offered if route.name in failed})

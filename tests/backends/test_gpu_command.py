@@ -1,6 +1,8 @@
 """The GPU command's order, resuming and summary. Its child processes are replaced, as they need a card."""
 
 import json
+import os
+import time
 from pathlib import Path
 
 import pytest
@@ -27,7 +29,7 @@ def ran(monkeypatch, tmp_path):
     class Ran(list):
         interrupt = None
 
-    def run_command(*arguments):
+    def run_command(deadline, *arguments):
         if "--list" in arguments:
             return {"exit_code": 0, "output": {"sd15": "", "sdxl": ""}}
         if arguments[-1] == stages.interrupt:
@@ -37,13 +39,14 @@ def ran(monkeypatch, tmp_path):
             return {"exit_code": 2, "error": f"Traceback\nerror: a | b in {Path.home()}"}
         return {"exit_code": 0, "output": DOCTOR if arguments == ("doctor",) else BENCH}
 
-    def run_tests(path):
+    def run_tests(deadline, path):
         stages.append(path)
         return {"exit_code": 0, "passed": 3, "skipped": 1, "failed": {}}
 
     stages = Ran()
     monkeypatch.setattr(run, "run_command", run_command)
     monkeypatch.setattr(run, "run_tests", run_tests)
+    monkeypatch.setenv("DISABLE_MMA_V3", "")
     monkeypatch.chdir(tmp_path)
     return stages
 
@@ -52,10 +55,10 @@ def saved():
     return list(json.loads(Path("gpu-results.json").read_text())["stages"])
 
 
-def test_proofs_and_headlines_come_first_and_a_failed_stage_ends_nothing(ran):
+def test_tests_come_before_benchmarks_and_a_failed_stage_ends_nothing(ran):
     assert run.main([]) == 1
-    assert ran[0] == "doctor"
-    assert {"sparse-480p", "sparse-720p", "flux-regional"} <= set(ran[1 : ran.index("tests/gpu/test_gpu_routing.py")])
+    assert ran[:4] == ["tests/gpu/test_gpu_sparse.py", "tests/gpu/test_gpu_routing.py", "doctor", "sparse-480p"]
+    assert os.environ["DISABLE_MMA_V3"] == "1"
     assert {f"tests/gpu/{path.name}" for path in Path(run.__file__).parent.glob("test_*.py")} <= set(ran)
     assert ran[-1] == "sd15"
 
@@ -63,7 +66,7 @@ def test_proofs_and_headlines_come_first_and_a_failed_stage_ends_nothing(ran):
 def test_an_interrupted_run_keeps_its_results_and_goes_on(ran, capsys):
     ran.interrupt = "flux-regional"
     run.main([])
-    assert saved() == ["doctor", "auto sparse-480p"]
+    assert saved()[2:] == ["doctor", "auto sparse-480p", "auto sparse-720p"]
     assert "again to go on" in capsys.readouterr().out
     ran.interrupt = None
     run.main([])
@@ -72,7 +75,7 @@ def test_an_interrupted_run_keeps_its_results_and_goes_on(ran, capsys):
     run.main(["--retry"])
     assert ran == ["sparse-720p"] * 2
     run.main(["--fresh"])
-    assert ran[2] == "doctor"
+    assert ran[4] == "doctor"
 
 
 @pytest.mark.parametrize("contents", ["my notes", '{"arguments": ["--dtype=bfloat16"], "stages": {}}'])
@@ -97,19 +100,19 @@ def test_the_summary_is_a_short_table(ran, capsys):
 
 
 def test_a_real_child_that_fails_is_recorded_with_its_reason():
-    result = run.run_command("bench", "--no-such-flag")
+    result = run.run_command(time.monotonic() + 60, "bench", "--no-such-flag")
     assert result["exit_code"] == 2 and "--no-such-flag" in run.describe_stage("auto x", result)
 
 
 @pytest.mark.parametrize("status,skips,fails", [(5, 1, False), (-11, 0, True), (1, 0, True)])
 def test_a_crash_of_pytest_is_a_failure_and_a_skipped_file_is_not(monkeypatch, status, skips, fails):
-    def pytest_child(command, cwd):
+    def pytest_child(command, deadline):
         if skips:
-            Path(command[-1].partition("=")[2]).write_text("<suite><testcase><skipped/></testcase></suite>")
-        return status
+            Path(command[-1].partition("=")[2]).write_text("<suite><testcase name='a'><skipped/></testcase></suite>")
+        return status, "", "", False
 
-    monkeypatch.setattr(run.subprocess, "call", pytest_child)
-    result = run.run_tests("tests/gpu/test_gpu_backends.py")
+    monkeypatch.setattr(run, "run_child", pytest_child)
+    result = run.run_tests(0, "tests/gpu/test_gpu_backends.py")
     assert bool(result["exit_code"]) == run.describe_stage("tests", result).startswith("failed") == fails
 
 
@@ -118,6 +121,33 @@ def test_results_without_a_gpu_say_so(ran, monkeypatch, capsys, kind):
     monkeypatch.setitem(DOCTOR, "device", {"kind": kind})
     run.main([])
     assert [run.NO_GPU in text for text in capsys.readouterr()] == [kind == "cpu"] * 2
+
+
+def test_the_deadline_ends_a_stage_and_keeps_the_tests_that_had_finished(tmp_path):
+    tests = "import time\ndef test_fails(): assert 0\ndef test_passes(): pass\ndef test_hangs(): time.sleep(600)\n"
+    (tmp_path / "test_slow.py").write_text(tests)
+    result = run.run_tests(time.monotonic() + 8, str(tmp_path / "test_slow.py"))
+    assert (result["exit_code"], result["passed"], [*result["failed"]], result["cut_short"]) == (
+        1,
+        1,
+        ["test_fails"],
+        True,
+    )
+
+
+@pytest.mark.parametrize("density,fails", [(None, True), (0.2, False)])
+def test_a_sparse_benchmark_that_stayed_dense_fails(monkeypatch, density, fails):
+    row = {
+        "backend": "sparse",
+        "status": "ok",
+        "speedup": 1.5,
+        "error": 0.0,
+        "detail": "sage/dense",
+        "density": density,
+    }
+    monkeypatch.setattr(run, "run_child", lambda *_: (0, json.dumps({"results": [row]}), "", False))
+    result = run.run_command(0, "bench", "sparse-480p")
+    assert bool(result["exit_code"]) == ("stayed dense" in run.describe_stage("bench", result)) == fails
 
 
 def test_an_output_that_cannot_be_written_gives_one_line(ran):

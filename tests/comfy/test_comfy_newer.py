@@ -91,3 +91,14 @@ def test_nothing_that_outlives_a_step_is_made_while_allocations_are_recorded(com
     options = {"kernel": "none", "condition": "regions", "size": 384, "tokens": 48, "cfg": 1.0}
     stock, patched = (watched(comfy, "flux", *more, **options)[2] for more in ([], [switch("chunked")]))
     assert patched["kept_while_recording"] == stock["kept_while_recording"]
+
+
+@pytest.mark.parametrize("keeps_q", [False, True])
+def test_a_sparse_call_writes_to_a_q_that_is_handed_over_and_pauses_the_recording_only_for_small_tensors(
+    comfy, keeps_q
+):
+    comfy.run(workflow("flux") | {"seen": node("NewerSeen", latent=["sample", 0])})  # forgets earlier tests' calls
+    nodes = switch("cpu"), sparse(start_percent=0.0), ("NewerHandedOver", {"keeps_q": keeps_q})
+    _, text, seen = watched(comfy, "flux", *nodes, kernel="none", steps=1, cfg=1.0)
+    assert "cpu/sparse" in text and 0 < seen["error"] < 0.05
+    assert seen["output"] == {"in_q": not keeps_q, "q_kept": True} and seen["largest_unrecorded"] <= 2**16

@@ -255,7 +255,7 @@ def test_sparse_attention_is_measured_in_a_runs_first_step_and_in_later_ones(cap
 
 def test_a_video_shape_runs_sparse_through_the_public_api():
     with WINS():
-        results, (error,), *_ = wan.measure(wan.Wan("", 1, (3, 24, 32), 0, 1.0), "video", CPU, 0)
+        results, (error,), *_ = wan.measure(wan.Wan("", 1, (3, 24, 32), 1, 0, 1.0), "video", CPU, 0)
     rows = {result.backend: result for result in results}
     assert rows["sparse"].detail == "cpu/sparse" and error.met
     assert rows["auto"].error < 1e-5 < rows["sparse"].error

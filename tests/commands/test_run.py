@@ -51,8 +51,8 @@ def test_one_budget_gives_speed_psnr_and_contrast(capsys):
     )
 
 
-def test_a_sparse_run_leaves_the_first_fifth_of_its_steps_alone_unless_told_otherwise(capsys):
-    for more, sparse_steps in (("", 4), ("--exact-steps 0", 5), ("--exact-steps 3", 2)):
+def test_a_sparse_run_has_no_dense_step_unless_told_otherwise(capsys):
+    for more, sparse_steps in (("", 5), ("--exact-steps 1", 4), ("--exact-steps 3", 2)):
         result = json.loads(
             run(capsys, f"--precision sparse --backend cpu --width 48 --height 48 --steps 5 --json {more}")
         )

@@ -6,17 +6,20 @@ import pytest
 import torch
 from attnswitch.bench.measure import with_peak_memory
 from attnswitch.bench.sparse import head_errors
+from attnswitch.patcher import settings
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.backends.stages import Heads
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.context import Context, Run
 from attnswitch.patcher.execution import gather
+from attnswitch.patcher.execution.stock import TORCH
 from attnswitch.patcher.masks.layout import NONE
+from attnswitch.patcher.routing.router import Router
 from attnswitch.patcher.sparse import regrouping, route
 from attnswitch.patcher.sparse.torch_stages import TorchStages
 from exact import assert_exact, exact, scene, tensors
-from fakes import Attend, backend_as, keep
+from fakes import REAL, Attend, backend_as, keep
 from standins import card
 
 BUDGET = 0.10
@@ -75,10 +78,10 @@ def test_a_smaller_budget_buys_a_smaller_error_with_a_higher_density():
 def test_regrouping_gives_each_token_one_place(queries, keys):
     q, k, v = (x[0] for x in tensors(1, 3, queries, keys, 8))
     q[1], k[2, 5] = 0, torch.nan
-    found, _ = regrouping.regroup(TorchStages(BACKENDS["cpu"]), Heads(q, k, v, q, 1.0), (None, None), 128)
+    found = regrouping.regroup(TorchStages(BACKENDS["cpu"]), Heads(q, k, v, q, 1.0), (None, None), 128, 2**28)
     for order, tokens in zip(found, (queries, keys), strict=False):
         assert torch.equal(order.tokens.sort().values, torch.arange(tokens).expand(3, -1))
-        assert not (order.usual % order.block).any()
+        assert not (order.inliers % order.block).any()
 
 
 def with_objects(inputs, head, objects, size, loudness):
@@ -109,11 +112,11 @@ def test_exact_tokens_are_dense_as_queries_and_as_keys():
             found[bool(given)] = model(q, k, v, mask) - exact(q, k, v, mask)
         assert sparse_rows(handle.report())
     assert found[True][:, :, chosen].abs().max() < 1e-5 < 1e-2 < found[False][:, :, chosen].abs().max()
-    with mock.patch.object(TorchStages, "rate", autospec=True, side_effect=TorchStages.rate) as rate:
+    with mock.patch.object(TorchStages, "score_blocks", autospec=True, side_effect=TorchStages.score_blocks) as rate:
         attnswitch.patch(model, "cpu", "sparse", exact_tokens=ranges)
         model(q, k, v)
     of_k = rate.call_args.args[3]
-    assert (of_k.tokens.argsort()[:, chosen] >= of_k.usual).all()
+    assert (of_k.tokens.argsort()[:, chosen] >= of_k.inliers).all()
 
 
 def steps_of(model, handle, inputs):
@@ -126,7 +129,7 @@ def steps_of(model, handle, inputs):
 def test_a_layer_that_fails_in_one_step_is_sparse_in_the_next_and_noise_is_not_tried_twice():
     handle = attnswitch.patch(model := Attend(), "cpu", "sparse", error_budget=0.1, fast_steps=(0, None))
     noise, picture = tensors(1, 1, 2048, 2048, 64), scene(1, 1, 2048, 64)
-    with mock.patch.object(route.steering, "regroup", wraps=route.steering.regroup) as tried:
+    with mock.patch.object(route.steering, "regroup", wraps=regrouping.regroup) as tried:
         rows = steps_of(model, handle, [noise, picture, noise, noise, picture])
     assert [row.route == "cpu/sparse" for row in rows] == [False, True, False, False, True]
     assert tried.call_count == 4
@@ -137,8 +140,9 @@ def test_the_density_follows_the_error_from_step_to_step():
     q, k, v = scene(1, 1, 4096, 32)
     easy, hard = (q, k, v + 3), (q, k, v)
     with mock.patch.object(TorchStages, "probe", autospec=True, side_effect=TorchStages.probe) as probe:
-        first, second, *_, last = (row.density for row in steps_of(model, handle, [easy, hard, easy, easy, easy]))
-    assert second > 1.3 * first and last == first and probe.call_count == 6
+        densities = [row.density or 1 for row in steps_of(model, handle, [easy] * 4 + [hard] * 2 + [easy] * 4)]
+    assert densities[5] > 1.3 * densities[3] and densities[9] == pytest.approx(densities[3], rel=0.1)
+    assert probe.call_count <= 4  # in the first step, and after one that missed
 
 
 def test_what_a_layer_remembers_outlasts_inference_mode_and_another_grouping_of_its_heads():
@@ -187,6 +191,86 @@ def test_text_tokens_get_the_budget_as_a_group(count, first, spread):
     assert sparse_rows()[0].density < 0.5
     assert errors(out[:, :, text], expected[:, :, text]).max() <= BUDGET
     assert errors(out, expected).max() <= BUDGET
+
+
+def with_stretches(picture, other, length, starts):
+    """`other`'s tokens in runs of `length`, each before a start among the picture's. Also flags which are its."""
+    tokens = picture[0].shape[2]
+    order = torch.cat([torch.arange(tokens), torch.tensor(starts).repeat_interleave(length) - 0.5]).argsort(stable=True)
+    return [torch.cat(pair, 2)[:, :, order] for pair in zip(picture, other, strict=True)], order >= tokens
+
+
+STRETCHES = [
+    (700, [0]),
+    (200, [1000]),
+    (1200, [2304]),
+    (350, [500, 1500]),
+    (70, range(0, 2304, 256)),
+    (30, range(0, 2304, 128)),
+]
+
+
+@pytest.mark.parametrize("length,starts", STRETCHES)
+@pytest.mark.parametrize("kind", ["text", "loud references"])
+def test_each_stretch_of_another_kind_keeps_the_budget_and_so_does_the_picture_beside_it(kind, length, starts):
+    count = length * len(starts)
+    other = tensors(1, 2, count, count, 64, seed=length) if kind == "text" else scene(1, 2, count, 64, seed=length)
+    other[2] = other[2] * (1 if kind == "text" else 8)
+    inputs, is_other = with_stretches(scene(1, 2, 2304, 64), other, length, list(starts))
+    out, expected = sparse(*inputs), exact(*inputs)
+    assert sparse_rows()
+    for rows in (*is_other.nonzero().view(-1, length), ~is_other):
+        assert errors(out[:, :, rows], expected[:, :, rows]).max() <= 1.25 * BUDGET
+
+
+def test_a_stretch_that_misses_the_budget_is_made_dense():
+    inputs, bad = scene(1, 1, 8192, 16), slice(4000, 4512)
+    attend = TorchStages.attend
+
+    def spoiling(stages, heads, *arguments):
+        counts, noise = (
+            attend(stages, heads, *arguments),
+            torch.randn(512, 16, generator=torch.Generator().manual_seed(0)),
+        )
+        heads.out[0, bad] += 0.3 * heads.out[0, bad].std() * noise
+        return counts
+
+    with mock.patch.object(TorchStages, "attend", spoiling):
+        out = sparse(*inputs)
+    assert errors(out[:, :, bad], exact(*inputs)[:, :, bad]) <= BUDGET and sparse_rows()[0].density < 0.3
+
+
+def handed_over(inputs, **options):
+    router = Router(settings.parse("cpu", "sparse", **options))
+    call = Call(*(x.clone() for x in inputs), None, Options(inputs[0].shape[3] ** -0.5), may_overwrite_q=True)
+    return router.attend(call, TORCH, router.context()), call, router.report()
+
+
+def test_a_q_that_is_handed_over_holds_the_same_output_with_heads_that_miss():
+    inputs = scene(2, 3, 2100, 32)
+    for own, noise in zip(inputs, tensors(1, 1, 2100, 2100, 32), strict=True):
+        own[1:, 1:2] = noise
+    out, call, report = handed_over(inputs)
+    assert out.data_ptr() == call.q.data_ptr() and torch.equal(out, sparse(*inputs)) and sparse_rows(report)
+    assert_exact(out[1, 1], exact(*inputs)[1, 1])
+
+
+def test_a_call_whose_q_was_overwritten_is_never_run_again():
+    inputs = scene(1, 2, 2100, 32)
+    for own, noise in zip(inputs, tensors(1, 1, 2100, 2100, 32), strict=True):
+        own[:, 1:] = noise
+    expected, finish = exact(*inputs), route.steering.finish
+    # The kernel for the head that misses turns out to be wrong, once the other head's q is gone.
+    with backend_as("cpu", lambda q, k, v, bias, options: REAL(q, k, v, bias, options) * (176 if bias is None else 1)):
+        out, _, _ = handed_over(inputs)
+    assert errors(out, expected).max() <= BUDGET
+
+    def failing(*arguments):
+        finish(*arguments)
+        raise torch.OutOfMemoryError
+
+    with mock.patch.object(route.steering, "finish", failing), pytest.raises(torch.OutOfMemoryError):
+        handed_over(inputs)
 
 
 def regional(tokens):
@@ -262,9 +346,10 @@ def test_a_kernel_that_picks_its_own_blocks_gets_heads_of_like_density_together_
 
     with backend_as("sol", None, sparse=kernel, exact=False):
         handle = attnswitch.patch(model := Attend(), "sol", "sparse", error_budget=0.1, fast_steps=(0, None))
-        with mock.patch.object(regrouping, "WORKSPACE_BYTES", 2**32):
-            rows = steps_of(model, handle, [inputs] * 2)
-    assert [heads for heads, _ in asked] == [3, 1, 2, 1] and asked[3][1] >= 0.85 * asked[1][1] > 1.3 * asked[0][1]
+        with mock.patch.object(route, "_CPU_BYTES", 2**32):
+            rows = steps_of(model, handle, [inputs] * 3)
+    (easy_heads, easy), (hard_heads, hard) = asked[-2:]
+    assert asked[0][0] == 3 and (easy_heads, hard_heads) == (2, 1) and hard > 1.3 * easy
     assert all(row.route == "sol/sparse" and row.density < 0.3 for row in rows)
 
 

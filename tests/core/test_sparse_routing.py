@@ -28,14 +28,14 @@ def sparse_rows(report):
 @pytest.mark.parametrize(
     "options,expected",
     [
-        ({}, 8),
+        ({}, 10),
         ({"fast_steps": (0, None)}, 10),
         ({"fast_steps": (5, 8)}, 3),
         ({"fast_steps": (1, -1)}, 8),
-        ({"fast_steps": (None, -1)}, 7),
+        ({"fast_steps": (None, -1)}, 9),
     ],
 )
-def test_the_first_fifth_of_the_steps_is_left_alone(options, expected):
+def test_every_step_is_sparse_but_for_those_that_are_asked_to_be_dense(options, expected):
     model, inputs = Attend(), scene(1, 1, 2048, 8)
     handle = attnswitch.patch(model, "cpu", "sparse", **options)
     for step in range(10):
@@ -44,21 +44,26 @@ def test_the_first_fifth_of_the_steps_is_left_alone(options, expected):
     assert [row.count for row in sparse_rows(handle.report())] == [expected]
 
 
-def test_steps_that_are_given_replace_a_plans_share_of_steps(tmp_path):
-    attnswitch.patch(model := Attend(), "cpu", "sparse").save_plan(tmp_path / "plan.json")
-    handle = attnswitch.patch(model, plan=tmp_path / "plan.json", fast_steps=(0, None))
-    handle.set_step(0, 10)
-    model(*scene(1, 1, 2048, 8))
-    assert sparse_rows(handle.report())
+@pytest.mark.parametrize("steps,early", [(4, 1), (5, 1), (10, 2), (None, 1)])
+def test_the_first_fifth_of_the_steps_gets_half_the_budget(steps, early):
+    handle, inputs = attnswitch.patch(model := Attend(), "cpu", "sparse", error_budget=0.04), scene(1, 1, 4096, 32)
+    for step in range(4):
+        handle.set_step(step, steps)
+        model(*inputs)
+    assert [row.error <= 0.02 for row in handle.report().layers] == [step < early for step in range(4)]
 
 
-def test_the_report_says_when_a_fifth_of_the_steps_cannot_be_counted():
-    handle = attnswitch.patch(model := Attend(), "cpu", "sparse")
-    for step in range(2):
-        handle.set_step(step)
+@pytest.mark.parametrize(
+    "options,first_sparse", [({}, 2), ({"fast_steps": (None, -1)}, 2), ({"fast_steps": (0, None)}, 0)]
+)
+def test_a_plan_that_was_saved_with_dense_first_steps_keeps_them_unless_others_are_given(options, first_sparse):
+    plan = attnswitch.patch(model := Attend(), "cpu", "sparse").plan
+    plan.settings["sparse_share"] = [0.2, 1.0]
+    handle = attnswitch.patch(model, plan=plan, **options)
+    for step in range(3):
+        handle.set_step(step, 10)
         model(*scene(1, 1, 2048, 8))
-    first, second = handle.report().calls
-    assert "number of steps is unknown" in first.reason and second.sparse
+    assert [row.density is not None for row in handle.report().layers] == [step >= first_sparse for step in range(3)]
 
 
 @pytest.mark.parametrize("component", ["vae", "audio_vae", "vqvae", "movq"])
@@ -204,11 +209,11 @@ def test_exact_layers_stay_exact_and_the_report_has_each_layer_and_step(patterns
         assert_exact(model(*inputs)[1], exact(*inputs))
     table = handle.report().to_dict()["layers"]
     assert [(row["layer"], row["step"], row["route"]) for row in table] == [
-        (f"transformer.blocks.{index}.attn", step, "cpu/sparse" if step and index != 1 else "cpu/dense")
+        (f"transformer.blocks.{index}.attn", step, "cpu/sparse" if index != 1 else "cpu/dense")
         for step in range(2)
         for index in range(3)
     ]
-    assert all(0 < row["error"] <= 0.1 and 0 < row["density"] < 1 for row in table[3::2])
+    assert all(0 < row["error"] <= 0.1 and 0 < row["density"] < 1 for row in table[::3])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Tests every backend on this card, measures the headline figures, then runs the GPU tests and the other benchmarks.
+"""Runs the GPU tests on this card, then the benchmarks, until a deadline.
 
 The most telling stages come first, and the results are written after each. Run it again to go on where it stopped.
 It needs only torch and pytest. Other arguments go to `attnswitch bench`.
@@ -6,6 +6,8 @@ It needs only torch and pytest. Other arguments go to `attnswitch bench`.
 
 import argparse
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,47 +17,80 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[2]
-HEADLINES = ("sparse-480p", "flux-regional", "wan-fast", "pixart", "hunyuan-video", "sdxl", "sparse-720p")
-# Quick ones first. The last has the calls that fill a card.
-TEST_FILES = ("test_gpu_routing.py", "test_gpu_triton.py", "test_gpu_backends.py")
+HEADLINES = ("sparse-480p", "sparse-720p", "flux-regional", "wan-fast", "pixart", "hunyuan-video", "sdxl")
+# The headline first, and last the file whose calls fill a card.
+TEST_FILES = ("test_gpu_sparse.py", "test_gpu_routing.py", "test_gpu_triton.py", "test_gpu_backends.py")
 NO_GPU = "torch sees no GPU here, so these are the CPU's results. Run install.py, then this again with --fresh."
+_SECONDS_TO_STOP = 10
 
 
-def run_command(*arguments):
-    """Runs `attnswitch ... --json`. Each gets its own process, so that a lost CUDA context spoils no other."""
-    child = subprocess.run(
-        [sys.executable, ROOT, *arguments, "--json"], capture_output=True, encoding="utf-8", errors="replace"
-    )
+def run_child(command, deadline):
+    """Each stage gets its own process, so that a lost CUDA context spoils no other. Also says if it was cut short."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8", "errors": "replace"}
+    with subprocess.Popen([sys.executable, *command], cwd=ROOT, **pipes) as child:
+        try:
+            out, errors = child.communicate(timeout=max(0, deadline - time.monotonic()))
+            return child.returncode, out, errors, False
+        except subprocess.TimeoutExpired:
+            child.send_signal(signal.SIGTERM if os.name == "nt" else signal.SIGINT)  # pytest then writes what it has
+        try:
+            child.communicate(timeout=_SECONDS_TO_STOP)
+        except subprocess.TimeoutExpired:
+            child.kill()
+    return 0, "", "", True
+
+
+def run_command(deadline, *arguments):
+    """Runs `attnswitch ... --json`."""
+    status, out, errors, cut_short = run_child([ROOT, *arguments, "--json"], deadline)
+    if cut_short:
+        return {"exit_code": 0, "cut_short": True}
     try:
-        return {"exit_code": child.returncode, "output": json.loads(child.stdout)}
+        output = json.loads(out)
     except ValueError:
-        return {"exit_code": child.returncode or 1, "error": child.stderr.strip()[-2000:]}
+        return {"exit_code": status or 1, "error": errors.strip()[-2000:]}
+    return {"exit_code": status or int(stayed_dense(output)), "output": output}
 
 
-def run_tests(path):
+def stayed_dense(output):
+    """Whether a benchmark of sparse attention ran none. Its error would be 0, and it would seem to pass."""
+    return any(
+        row["backend"] == "sparse" and row.get("density") is None for row in output.get("results", []) if row["detail"]
+    )
+
+
+def run_tests(deadline, path):
     with tempfile.TemporaryDirectory() as scratch:
         results = Path(scratch, "results.xml")
-        status = subprocess.call([sys.executable, "-m", "pytest", "-q", path, f"--junitxml={results}"], cwd=ROOT)
-        cases = list(ElementTree.parse(results).iter("testcase")) if results.exists() else []
+        status, _, _, cut_short = run_child(["-m", "pytest", "-q", path, f"--junitxml={results}"], deadline)
+        cases = (
+            [case for case in ElementTree.parse(results).iter("testcase") if case.get("name")]
+            if results.exists()
+            else []
+        )
     failed = {
         case.get("name"): fault.get("message") for case in cases for fault in case if fault.tag in ("failure", "error")
     }
     skipped = sum(case.find("skipped") is not None for case in cases)
     if status == 5 and skipped:  # pytest's "no tests", for a file that skips as a whole
         status = 0
-    return {"exit_code": status, "passed": len(cases) - len(failed) - skipped, "skipped": skipped, "failed": failed}
+    counts = {"passed": len(cases) - len(failed) - skipped, "skipped": skipped, "failed": failed}
+    return {"exit_code": status or int(bool(failed)), **counts, "cut_short": cut_short}
 
 
-def stages(bench_arguments):
+def stages(deadline, bench_arguments):
     """Yields each stage's name and work, in the order of their value."""
-    bench = partial(run_command, "bench", "--seconds", "0.2", *bench_arguments)
-    yield "doctor", partial(run_command, "doctor")
-    for name in HEADLINES:  # only what a user gets; the other backends' rows follow after the tests
+    bench = partial(run_command, deadline, "bench", "--seconds", "0.2", *bench_arguments)
+
+    def tests(names):
+        return ((name, partial(run_tests, deadline, f"tests/gpu/{name}")) for name in names)
+
+    yield from tests(TEST_FILES[:2])
+    yield "doctor", partial(run_command, deadline, "doctor")
+    for name in HEADLINES:  # only what a user gets; the other backends' rows follow after the longer tests
         yield f"auto {name}", partial(bench, "--backend=auto", name)
-    found = sorted(path.name for path in Path(__file__).parent.glob("test_*.py"))
-    for name in dict.fromkeys([*TEST_FILES[:-1], *(name for name in found if name not in TEST_FILES), TEST_FILES[-1]]):
-        yield name, partial(run_tests, f"tests/gpu/{name}")
-    listed = run_command("bench", "--list").get("output", {})
+    yield from tests(TEST_FILES[2:])
+    listed = run_command(deadline, "bench", "--list").get("output", {})
     for name in dict.fromkeys([*HEADLINES, *listed]):
         yield f"bench {name}", partial(bench, name)
 
@@ -66,7 +101,10 @@ def describe_stage(name, result):
         if result["exit_code"] and not result["failed"]:
             return f"failed: pytest crashed or is not installed (exit code {result['exit_code']})"
         counts = f"{result['passed']} passed, {len(result['failed'])} failed, {result['skipped']} skipped"
+        counts += ", then the time ran out" if result.get("cut_short") else ""
         return ": ".join([counts, *list(result["failed"])[:1]])
+    if result.get("cut_short"):
+        return "the time ran out"
     if "output" not in result:
         return "failed: " + (result["error"].rpartition("\n")[2] or f"exit code {result['exit_code']}")
     output = result["output"]
@@ -75,6 +113,7 @@ def describe_stage(name, result):
         return "; ".join(f"{status}: {', '.join(names)}" for status, names in by_status.items() if names)
     rows = output.get("results", [])
     words = [f"{row['backend']} failed" for row in rows if row["status"] == "failed"]
+    words += ["failed: sparse attention stayed dense"] if stayed_dense(output) else []
     words += [f"missed {t['ratio']} ({t['measured']:.2f})" for t in output.get("targets", []) if not t["met"]]
     words += [f"{g['axis']} {g['passes']} {g['measure']} grows" for g in output.get("growth", []) if g["flagged"]]
     if name.startswith("auto "):
@@ -123,28 +162,35 @@ def load(path, arguments):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", type=Path, default=Path("gpu-results.json"), help="default: gpu-results.json")
-    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no stage after this long")
+    parser.add_argument(
+        "--minutes", type=float, default=9, help="stop after this long, even within a stage (default: 9)"
+    )
+    parser.add_argument("--native", action="store_true", help="on an H100, run its own kernel code and not GeForce's")
     parser.add_argument("--fresh", action="store_true", help="replace the results in the output file")
     parser.add_argument("--retry", action="store_true", help="run the stages that failed again")
     options, bench_arguments = parser.parse_known_args(arguments)
-    results = {} if options.fresh else load(options.output, bench_arguments)
+    recorded = [*bench_arguments, *(["--native"] if options.native else [])]
+    results = {} if options.fresh else load(options.output, recorded)
     deadline, finished = time.monotonic() + 60 * options.minutes, False
+    if not options.native:
+        os.environ["DISABLE_MMA_V3"] = "1"  # Triton then gives Hopper the instructions that users' cards get
     try:
-        for name, stage in stages(bench_arguments):
-            if name in results and not (options.retry and results[name]["exit_code"]):
+        for name, stage in stages(deadline, bench_arguments):
+            earlier = results.get(name, {"cut_short": True})
+            if not (earlier.get("cut_short") or (options.retry and earlier["exit_code"])):
                 continue
             if (start := time.monotonic()) > deadline:
                 break
             print(f"{name} ...", file=sys.stderr, flush=True)
             results[name] = {**stage(), "seconds": round(time.monotonic() - start, 1)}
             draft = options.output.with_name(options.output.name + ".tmp")
-            draft.write_text(json.dumps({"arguments": bench_arguments, "stages": results}, indent=1))
+            draft.write_text(json.dumps({"arguments": recorded, "stages": results}, indent=1))
             draft.replace(options.output)
             print(" ", describe_stage(name, results[name]) or "nothing amiss", file=sys.stderr, flush=True)
             if name == "doctor" and lacks_gpu(results):
                 print(" ", NO_GPU, file=sys.stderr, flush=True)
         else:
-            finished = True
+            finished = not any(result.get("cut_short") for result in results.values())
     except KeyboardInterrupt:
         pass
     except OSError as error:

@@ -3,16 +3,8 @@
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench import wan
 from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.sampler import Sampler
-from attnswitch.bench.sparse import head_errors
 from attnswitch.bench.workloads import regions, samples, zero_one_bias
-from attnswitch.patcher.backends import BACKENDS
-from attnswitch.patcher.backends.base import CallSpec
-from attnswitch.patcher.device import describe
-from attnswitch.patcher.execution.stock import run_sdpa
-from attnswitch.patcher.sparse.route import offers
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import Attend, keep
 
@@ -94,16 +86,3 @@ def test_a_compiled_model_is_routed(mode):
     for _ in range(3):
         assert_exact(compiled(*inputs, mask), exact(*inputs, mask))
     assert [row.mask for row in handle.report().calls] == ["padding"]
-
-
-@pytest.mark.parametrize("size", [wan.WAN_480P, wan.WAN_720P._replace(heads=4)], ids=lambda size: size.name)
-@pytest.mark.parametrize("backend", ["auto", "triton", "sol"])
-def test_sparse_attention_keeps_its_budget_at_wans_sizes_and_repeats(size, backend):
-    if backend != "auto" and not offers(BACKENDS[backend], describe(GPU), CallSpec(torch.float16, 128, 128), 0.1)[0]:
-        pytest.skip(f"{backend} has no sparse route here")
-    call = wan.scene(size, GPU)
-    sampler, expected = Sampler([call], backend=backend, precision="sparse"), [run_sdpa(call)]
-    first = sampler.first_step()
-    assert head_errors(first, expected).max() <= 0.125 and head_errors(sampler.next_step(), expected).max() <= 0.125
-    assert backend == "auto" or sampler.latest()[0].startswith(f"{backend}/sparse")
-    assert torch.equal(sampler.first_step()[0], first[0])

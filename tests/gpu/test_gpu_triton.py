@@ -10,7 +10,7 @@ from attnswitch.patcher.backends.triton import backend as triton_backend
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
 from exact import tensors
-from triton_kernel import block_cases, kernel_cases, sparse_cases
+from triton_kernel import block_cases, kernel_cases
 
 GPU = torch.device("cuda")
 pytestmark = pytest.mark.skipif(
@@ -28,9 +28,7 @@ def regional_prompts(text=512, image=4096):
     return Layout("groups", tuple(blocks))
 
 
-@pytest.mark.parametrize(
-    "case", kernel_cases.CASES + block_cases.CASES + sparse_cases.CASES, ids=kernel_cases.case_name
-)
+@pytest.mark.parametrize("case", kernel_cases.CASES + block_cases.CASES, ids=kernel_cases.case_name)
 def test_kernel_agrees_with_fp64(case):
     check, *arguments = case
     if check in (kernel_cases.far_offsets, block_cases.far_blocks) and torch.cuda.mem_get_info()[0] < 6 * 2**30:

@@ -220,6 +220,6 @@ def test_sparse_attention_keeps_a_trained_models_picture():
     with attnswitch.patch(pipe, "cpu", "sparse") as handle:
         picture = generate()
     counts = {row.code: row.count for row in handle.report().calls if row.shape[2] == 48 * 48}
-    assert counts["asked"] >= 18 and counts["asked"] + counts.get("no_structure", 0) == 4 * 5  # a miss is redone dense
+    assert counts["asked"] == 5 * 5
     assert psnr(picture, stock) > 45
     assert float(picture.std() / stock.std()) == pytest.approx(1, abs=0.02)

@@ -235,7 +235,8 @@ class TritonStages:
             blocks.of_k.inliers,
             indices,
         )
-        _launch(attending_kernels.probe, grid, *inputs, parts, log_sums, shares, *sizes, num_stages=2)
+        warps = _widths(heads.q)[1] // 16  # fewer would spill, and Triton 3.2 miscompiles more
+        _launch(attending_kernels.probe, grid, *inputs, parts, log_sums, shares, *sizes, num_warps=warps, num_stages=2)
         _join(parts, log_sums, heads.out, (shares, indices, of_q.tokens, stats.pooled))
 
     def attend(self, heads: Heads, blocks: Blocks, thresholds: Tensor, active: Tensor, stats: RowStats) -> Tensor:

@@ -19,7 +19,15 @@ from comfy.patcher_extension import WrappersMP
 
 _HOOK, _MARK = "optimized_attention_override", "_inside_attn_wrapper"
 _layer_choice = SimpleNamespace(function=None)
-_seen = {"int8": 0, "sol": 0, "freed": [], "kept_while_recording": 0, "heads": [], "error": None}
+_seen = {
+    "int8": 0,
+    "sol": 0,
+    "freed": [],
+    "kept_while_recording": 0,
+    "heads": [],
+    "error": None,
+    "largest_unrecorded": 0,
+}
 _unrecorded = []  # while allocations are recorded: the tensors from before, and from pauses
 
 
@@ -71,7 +79,9 @@ def pause_malloc_graph():
     before = _tensors() if _unrecorded else None
     yield
     if before is not None:
-        _unrecorded[0].update({key: x for key, x in _tensors().items() if key not in before})
+        made = {key: x for key, x in _tensors().items() if key not in before}
+        _unrecorded[0].update(made)
+        _seen["largest_unrecorded"] = max(_seen["largest_unrecorded"], 0, *(x.nbytes for x in made.values()))
 
 
 _sdpa = attention.attention_pytorch.__wrapped__
@@ -208,6 +218,33 @@ class NewerLargeCall(NewerBackend):
         return (model,)
 
 
+class NewerHandedOver(NewerBackend):
+    """In place of the model's own pass, a call with structure whose q the model hands over, or else keeps."""
+
+    @staticmethod
+    def INPUT_TYPES():
+        return {"required": {"model": ("MODEL",), "keeps_q": ("BOOLEAN",)}}
+
+    def run(self, model, keeps_q):
+        def forward(executor, x, *args, **kwargs):
+            angles = (
+                torch.rand(1, 2304, 2, generator=torch.Generator().manual_seed(0))
+                @ torch.arange(32.0).view(2, 16).sin()
+            )
+            waves = 3 * torch.cat([(5 * angles).sin(), (5 * angles).cos()], 2)
+            held = [AttentionTensorContainer(each) for each in waves.repeat(1, 1, 3).chunk(3, 2)]
+            address, kept = held[0].peek().data_ptr(), held[0].peek() if keeps_q else waves
+            out = attention.attention_pytorch(*held, 1)
+            exact = (waves @ waves.mT / 32**0.5).softmax(2) @ waves
+            _seen["error"] = float((out - exact).norm() / exact.norm())
+            _seen["output"] = {"in_q": out.data_ptr() == address, "q_kept": torch.equal(kept, waves)}
+            return x
+
+        model = model.clone()
+        model.add_wrapper(WrappersMP.DIFFUSION_MODEL, forward)
+        return (model,)
+
+
 class NewerSeen:
     """What was seen since it last ran."""
 
@@ -219,11 +256,11 @@ class NewerSeen:
 
     def run(self, latent):
         text = json.dumps(_seen)
-        _seen.update(int8=0, sol=0, freed=[], kept_while_recording=0, heads=[], error=None)
+        _seen.update(int8=0, sol=0, freed=[], kept_while_recording=0, heads=[], error=None, largest_unrecorded=0)
         return {"ui": {"text": [text]}}
 
 
 _install()
 NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (NewerLayers, NewerBackend, NewerSparse, NewerLargeCall, NewerSeen)
+    node.__name__: node for node in (NewerLayers, NewerBackend, NewerSparse, NewerLargeCall, NewerHandedOver, NewerSeen)
 }
