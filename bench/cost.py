@@ -11,7 +11,7 @@ import torch
 
 from ..patcher import settings
 from ..patcher.backends import BACKENDS
-from ..patcher.backends.stages import SCORING_QUERIES
+from ..patcher.backends.stages import FEATURES, LANDMARKS, SCORING_QUERIES
 from ..patcher.call import Call, Options
 from ..patcher.context import Host
 from ..patcher.execution import strategies
@@ -37,6 +37,7 @@ _HOST_LAUNCH, _SHORTEST_KERNEL = 10e-6, 3e-6  # seconds
 _BLOCK_PASSES, _SAGE_PASSES, _CORE_NODE_PASSES = 50, 6, 8
 _CORE_NODE_DENSITY = 0.22  # at its defaults, with its pooled part
 _TEXT_TOKENS = 512
+_NOTHING = Step(0.0, 0.0, 0.0)
 _WORKSPACE_MB = WORKSPACE_BYTES / 2**20
 
 
@@ -66,7 +67,7 @@ def _call(wan: Wan, hands_over: bool = False) -> Call:
 
 
 def _scores(launch: Launch, tokens: int) -> float:
-    """How many scores a launch beside `attend` computes. One that is not multiplied with a value counts half."""
+    """How many scores a launch computes, the listed blocks apart. One that is not multiplied with a value counts half."""
     shapes = launch.shapes
     match launch.name:
         case "probe":
@@ -78,22 +79,27 @@ def _scores(launch: Launch, tokens: int) -> float:
         case "score":
             return shapes["importance"].numel() * SCORING_QUERIES
         case "project":
-            return shapes["buckets"].numel() * 80
+            return shapes["buckets"].numel() * (LANDMARKS + FEATURES) / 2
         case "pack":  # the rotation
             return shapes["k"][:2].numel() * HEAD_SIZE / 2
+        case "attend":
+            return shapes["q"][:2].numel() * HEAD_SIZE / 2 * launch.options["INT8"]
     return shapes["q"][:3].numel() * shapes["k"][2] if "attention" in launch.name else 0
 
 
-def _seconds(launches: Iterable[Launch], tokens: int, card: Card, density: float = 0.0) -> float:
+def _seconds(launches: Iterable[Launch], tokens: int, card: Card, step: Step = _NOTHING) -> float:
     """The host queues each launch, and the card runs it once it is free. After a wait, the queue is empty."""
     host = busy_until = 0.0
     for launch in launches:
         host = (max(host, busy_until) if launch.after_wait else host) + _HOST_LAUNCH
+        own = 4 * HEAD_SIZE * _scores(launch, tokens) / card.half
         if launch.name == "attend":  # no head of the trained models needs float16
-            scores = launch.shapes["q"][:2].numel() * tokens * density * launch.options["INT8"]
-            own = 4 * HEAD_SIZE * scores / card.ours
+            scores = launch.shapes["q"][:2].numel() * tokens * (step.density - step.redone) * launch.options["INT8"]
+            own += 4 * HEAD_SIZE * scores / card.ours
+        elif launch.name == "attend_rows" and "counts" in launch.shapes:  # it reads only heads with rows to redo
+            own += launch.bytes * step.redone_heads / card.bandwidth
         else:
-            own = launch.bytes / card.bandwidth + 4 * HEAD_SIZE * _scores(launch, tokens) / card.half
+            own += launch.bytes / card.bandwidth
         busy_until = max(busy_until, host) + max(own, _SHORTEST_KERNEL)
     return busy_until
 
@@ -113,7 +119,7 @@ def _rest_seconds(wan: Wan, card: Card) -> float:
     return linear / card.linear + cross / card.half + _BLOCK_PASSES * _pass_seconds(wan, card)
 
 
-def _counts(wan: Wan, trace: Trace, density: float = 0.0) -> dict[str, Any]:
+def _counts(wan: Wan, trace: Trace, step: Step = _NOTHING) -> dict[str, Any]:
     return {
         "model": wan.name,
         "tokens": wan.tokens,
@@ -123,7 +129,7 @@ def _counts(wan: Wan, trace: Trace, density: float = 0.0) -> dict[str, Any]:
         "workspace": trace.peak - _call(wan).q.nbytes,
         "estimate": {
             card.name: {
-                "ms": 1e3 * _seconds(trace.launches, wan.tokens, card, density),
+                "ms": 1e3 * _seconds(trace.launches, wan.tokens, card, step),
                 "sage_ms": 1e3 * _sage_seconds(wan, card),
                 "linear_ms": 1e3 * _rest_seconds(wan, card),
             }
@@ -169,7 +175,7 @@ def _clip_rows(wan: Wan) -> Iterator[dict[str, Any]]:
     for card in CARDS:
         calls = {
             setting: fmean(
-                _seconds(trace.launches, wan.tokens, card, step.density - step.redone)
+                _seconds(trace.launches, wan.tokens, card, step)
                 for trace, step in zip(traces[setting], steps, strict=True)
             )
             for setting, steps in RECORDED.items()
@@ -199,7 +205,7 @@ def sparse(name: str, device: torch.device, seconds: float) -> Outcome:
         call = _call(wan)
         with posing_as_a_card(), tracing() as dense:
             strategies.run(KernelRoute(BACKENDS["triton_int8"], "dense"), call, NONE)
-        row = _counts(wan, last, steps[-1].density - steps[-1].redone)
+        row = _counts(wan, last, steps[-1])
         row.update(first_launches=len(first.launches), int8_workspace=_counts(wan, dense)["workspace"])
         row.update(launches_in_q=len(last_in_q.launches), peak_in_q=max(first_in_q.peak, last_in_q.peak))
         limits = (

@@ -23,18 +23,29 @@ from ..patcher.sparse.thresholds import Goal, History
 
 DEFAULT, EQUAL_ERROR = "default", "equal error"
 CORE_NODE_ERROR = 0.12  # the mean over V-JEPA 2's heads, of the kernel in ComfyUI's own node at its default density
-BUDGETS = {DEFAULT: DEFAULT_SPARSE_BUDGET, EQUAL_ERROR: 0.17}
+BUDGETS = {DEFAULT: DEFAULT_SPARSE_BUDGET, EQUAL_ERROR: 0.175}
 
 
 class Step(NamedTuple):
     density: float  # as a report gives it: with the pooled keys and the redone rows, and a dense head as 1
     redone: float  # the share of the rows that were computed again exactly
+    redone_heads: float  # the share of the heads that had any such row
 
 
 # From `attnswitch bench sparse-steps`, which also checks them. They are on record so that counting needs no download.
 RECORDED = {
-    DEFAULT: (Step(0.25, 0.01), Step(0.16, 0.005), Step(0.15, 0.005), Step(0.15, 0.005)),
-    EQUAL_ERROR: (Step(0.16, 0.01), Step(0.11, 0.005), Step(0.10, 0.005), Step(0.10, 0.005)),
+    DEFAULT: (
+        Step(0.272, 0.0105, 0.25),
+        Step(0.155, 0.0089, 0.31),
+        Step(0.145, 0.0082, 0.29),
+        Step(0.145, 0.0069, 0.27),
+    ),
+    EQUAL_ERROR: (
+        Step(0.167, 0.0157, 0.42),
+        Step(0.102, 0.0032, 0.12),
+        Step(0.096, 0.0032, 0.19),
+        Step(0.095, 0.0039, 0.19),
+    ),
 }
 
 
@@ -58,6 +69,10 @@ def measure(calls: Sequence[Call], budget: float) -> Iterator[tuple[Step, float]
             job = steering.Job(stages, heads, (None, None), Goal(share * budget, DENSEST), history, WORKSPACE_BYTES)
             for outcome, out, expected in zip(steering.run(job), heads.out, right, strict=True):
                 error = float((out.float() - expected).norm() / expected.float().norm())
-                found.append((outcome.density, outcome.redone, error) if outcome.error <= budget else (1.0, 0.0, 0.0))
-        density, redone, error = map(fmean, zip(*found, strict=True))
-        yield Step(density, redone), error
+                found.append(
+                    (error, outcome.density, outcome.redone, outcome.redone > 0)
+                    if outcome.error <= budget
+                    else (0, 1, 0, 0)
+                )
+        error, *means = map(fmean, zip(*found, strict=True))
+        yield Step(*means), error

@@ -53,7 +53,11 @@ class Stock(NamedTuple):
     consuming: Attention | None = None  # on containers of q, k and v, which it frees before its kernel runs
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-        return (self.consuming if self.consuming and has_containers(args) else self.function)(*args, **kwargs)
+        if not has_containers(args):
+            return self.function(*args, **kwargs)
+        if self.consuming:
+            return self.consuming(*args, **kwargs)
+        return self.function(args[0].take(), args[1].take(), args[2].take(), *args[3:], **kwargs)
 
 
 def has_containers(args: tuple[Any, ...]) -> bool:

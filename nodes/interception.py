@@ -90,6 +90,8 @@ def _slots_of(wrapper: Any, maker: str = "") -> Iterator[Slot]:
     yield from (Slot(c, "cell_contents", replacement) for c in wrapper.__closure__ if c.cell_contents is function)
     if consuming is not None:
         yield Slot(wrapper, "container_function", routed(stock, consuming))
+    elif hasattr(wrapper, "container_function") and kind is not Kind.SPARSE:  # to learn that q is handed over
+        yield Slot(wrapper, "container_function", replacement)
 
 
 def _is_wrapper(function: Any) -> bool:

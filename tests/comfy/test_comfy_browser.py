@@ -42,11 +42,11 @@ def with_tiny_parts(comfy, page, bypassed=None):
     return [(graph[key]["class_type"], output) for key, output in comfy.run(graph)["outputs"].items()]
 
 
-def test_the_wan_22_example_leaves_the_first_of_its_four_steps_dense(comfy, page):
+def test_the_wan_22_example_keeps_none_of_its_four_steps_dense(comfy, page):
     comfy_page.load_example(page, comfy_page.WAN_22, unet_name="tiny_wan.safetensors", width=64, height=64, length=5)
     *reports, (_, saved) = with_tiny_parts(comfy, page)
     high, low = (output["text"][0] for _, output in reports)
-    assert re.search(r"\n\w* +1 .*outside the sparse steps", high) and "2 attention calls" in high, high
+    assert "outside the sparse steps" not in high and "2 attention calls" in high, high
     assert "outside the sparse steps" not in low and "2 attention calls" in low and saved["images"]
 
 

@@ -75,7 +75,7 @@ def test_the_race_does_not_multiply_one_heads_launches_by_the_number_of_heads():
         with tracing(last_column=0) as trace:
             work()
         if any(launch.name == "attend" for launch in trace.launches):
-            return cost._seconds(trace.launches, 104_000, card, 0.01)
+            return cost._seconds(trace.launches, 104_000, card, cost.Step(0.01, 0, 0))
         return sum(4 * 128 * cost._scores(launch, 104_000) for launch in trace.launches) / card.sage
 
     routes = [SparseRoute(BACKENDS["triton"], None, 0.1), Stock(TORCH)]
