@@ -67,7 +67,7 @@ def _call(wan: Wan, hands_over: bool = False) -> Call:
 
 
 def _scores(launch: Launch, tokens: int) -> float:
-    """How many scores a launch computes, the listed blocks apart. One that is not multiplied with a value counts half."""
+    """How many scores a launch computes outside the listed blocks. One that meets no value counts half."""
     shapes = launch.shapes
     match launch.name:
         case "probe":

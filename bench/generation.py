@@ -20,12 +20,11 @@ from ..patcher import settings, timing
 from ..patcher.call import Call
 from ..patcher.context import Context
 from ..patcher.errors import AttnSwitchError, InputError, first_line, is_out_of_memory
-from ..patcher.hosts.progress_bar import OnStep
+from ..patcher.hosts.progress_bar import OnStep, on_steps
 from ..patcher.reasons import COMMAND_LINE, Wording, code_of
 from ..patcher.route import STOCK
 from ..patcher.settings import Settings
 from ..pipelines import placement, sizes
-from ..pipelines.progress import showing
 from .capture import Capture
 from .measure import with_peak_memory
 
@@ -143,7 +142,7 @@ class _Generations:
             mark()
             self.tick()
 
-        with showing(self.pipe, between_steps), self.runs.applied(chosen, stopwatch) as handle:
+        with on_steps(self.pipe, between_steps, hide_bar=True), self.runs.applied(chosen, stopwatch) as handle:
             mark()
             _, peak = with_peak_memory(partial(self.job.generate, self.pipe, 0, len(posed)), self.device)
             if len(marks) < 3:  # the pipeline has no progress bar
@@ -157,7 +156,7 @@ class _Generations:
     def __call__(self, chosen: Settings | None, seed: int, on_step: OnStep) -> Sample:
         own = chosen or self.stock
         warm = None if (own.backends, own.precision) in self._warm_peaks else self.warm_up(own).report
-        with showing(self.pipe, lambda done, total: None):
+        with on_steps(self.pipe, lambda done, total: None, hide_bar=True):
             sample = self.runs(chosen, seed, on_step)
         if warm and sample.report:
             from_tuning = [note for note in warm.notes if code_of(note) not in ("not_finite", "over_budget")]

@@ -50,7 +50,7 @@ class Patched:
         device = device_of(self.target)
         timed = partial(timing.seconds, lambda: outputs.append(self.job(seed)), device)
         with (
-            progress_bar.watching(self.target, on_step),
+            progress_bar.on_steps(self.target, on_step),
             self.applied(chosen) if chosen else contextlib.nullcontext() as handle,
         ):
             # A CPU's memory cannot be watched without slowing it.

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..patcher.errors import InputError, Unsupported
+from ..patcher.execution.log_sum_exp import dense_log_sum_exp, packed_log_sum_exp
 from ..patcher.hosts import libraries
-from .log_sum_exp import dense_log_sum_exp, packed_log_sum_exp
 
 Window = tuple[int, int] | Tensor
 Result = Any  # the output, or with `return_attn_probs` the output, the log-sum-exp and an empty tensor

@@ -17,7 +17,7 @@ from ..patcher.context import Context, Host
 from ..patcher.errors import InputError
 from ..patcher.execution.pieces import new_output
 from ..patcher.execution.stock import sdpa_kernel
-from ..patcher.hosts import sdpa
+from ..patcher.hosts import function_modes, sdpa
 from ..patcher.reasons import Reason
 from ..patcher.routing.router import Router
 
@@ -170,7 +170,8 @@ def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...]
 
 def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_called: Callable[[], Tensor]) -> Tensor:
     q, mask = given.q, given.mask
-    if reason := sdpa.unreadable(q, given.k, given.v, mask):
+    is_intercepted = stock.kind is Kind.EXACT and function_modes.others_are_active()
+    if reason := "another node intercepts torch's" if is_intercepted else sdpa.unreadable(q, given.k, given.v, mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
         return as_called()
     key = (

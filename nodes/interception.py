@@ -7,25 +7,24 @@ second, and it is reached only by callers that pass their options on. So the slo
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from comfy.ldm.modules import attention as core
 from torch import Tensor
 
+from ..patcher import torch_private
+from ..patcher.hosts import swapping
+from ..patcher.hosts.function_modes import OwnMode
+from ..patcher.hosts.swapping import Slot
 from . import graphs
 from .attention import Attention, Kind, Stock, kind_of
 
 Handler = Callable[[Stock, tuple[Any, ...], dict[str, Any], str], Tensor]
-
-
-class Slot(NamedTuple):
-    holder: Any
-    name: str
-    replacement: Callable[..., Any]
 
 
 class _Thread(threading.local):
@@ -33,9 +32,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_lock = threading.Lock()
-_users = 0
-_undo = contextlib.ExitStack()
 _routed: dict[Attention, Attention] = {}  # by original, since a new function would be compiled anew
 _WRAPPER_CODE = core.wrap_attn(lambda: None).__code__
 
@@ -48,8 +44,8 @@ def unhandled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     """Runs a function whose own attention calls, such as a kernel's fallback, must not be routed again."""
     handler, _thread.handler = _thread.handler, None
     try:
-        if torch.overrides.has_torch_function((None,)):  # this leaves the mode, which would slow down tuning
-            return torch.overrides.handle_torch_function(function, (), *args, **kwargs)
+        if any(isinstance(mode, OwnMode) for mode in torch_private.function_modes()[-1:]):
+            return torch.overrides.handle_torch_function(function, (), *args, **kwargs)  # the mode would slow tuning
         return function(*args, **kwargs)
     finally:
         _thread.handler = handler
@@ -81,16 +77,21 @@ def routed_form(function: Attention) -> Attention:
 
 
 def _slots_of(wrapper: Any, maker: str = "") -> Iterator[Slot]:
-    function, consuming = wrapper.__wrapped__, getattr(wrapper, "container_function", None)
+    function = swapping.original(wrapper, "__wrapped__")
+    takes_containers = hasattr(wrapper, "container_function")
+    consuming = swapping.original(wrapper, "container_function") if takes_containers else None
     name = getattr(function, "__name__", "")
-    if function in _routed.values() or (kind := kind_of(name)) is None:
+    if (kind := kind_of(name)) is None:
         return
     stock = Stock(f"{name} from {maker}" if maker else name, kind, function, consuming)
-    yield Slot(wrapper, "__wrapped__", replacement := routed(stock, function))
-    yield from (Slot(c, "cell_contents", replacement) for c in wrapper.__closure__ if c.cell_contents is function)
+    replacement = routed(stock, function)
+    yield Slot(wrapper, "__wrapped__", replacement)
+    for cell in wrapper.__closure__:
+        if cell.cell_contents is function or cell.cell_contents is replacement:
+            yield Slot(cell, "cell_contents", replacement)
     if consuming is not None:
         yield Slot(wrapper, "container_function", routed(stock, consuming))
-    elif hasattr(wrapper, "container_function") and kind is not Kind.SPARSE:  # to learn that q is handed over
+    elif takes_containers and kind is not Kind.SPARSE:  # to learn that q is handed over
         yield Slot(wrapper, "container_function", replacement)
 
 
@@ -119,19 +120,9 @@ def override_slots(override: Any, depth: int = 4) -> Iterator[Slot]:
 @contextlib.contextmanager
 def handled_by(handler: Handler, more: Iterable[Slot] = ()) -> Iterator[None]:
     """This thread's attention calls go to the handler. Each slot is restored when the last thread is done."""
-    global _users
     outer, _thread.handler = _thread.handler, handler
     try:
-        with _lock:
-            _users += 1
-            for slots in (core_slots() if _users == 1 else (), more):
-                for holder, name, replacement in slots:
-                    _undo.callback(setattr, holder, name, getattr(holder, name))
-                    setattr(holder, name, replacement)
-        yield
+        with swapping.swapped(itertools.chain(core_slots() if outer is None else (), more)):
+            yield
     finally:
         _thread.handler = outer
-        with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()

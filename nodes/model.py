@@ -9,15 +9,17 @@ import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
+from ..patcher.checks.sampled import is_finite
+from ..patcher.hosts.swapping import Slot
+from ..patcher.reasons import Reason
 from ..patcher.report import Report
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from . import interception, watching
 from .attention import HOOK
-from .interception import Slot
 from .passes import Pass
 from .runs import Run
-from .steps import Steps
+from .steps import SamplerSteps
 
 KEY = "attnswitch"
 _KINDS = (WrappersMP.OUTER_SAMPLE, WrappersMP.SAMPLER_SAMPLE, WrappersMP.CALC_COND_BATCH, WrappersMP.APPLY_MODEL)
@@ -38,7 +40,7 @@ class ModelPatch:
         self.router, self.node = Router(settings), node
         self.widgets = widgets or {node: {}}  # of the nodes that made it, for a later node to build on
         self.run = Run(self.router, node, nodes=self.widgets)
-        self.steps = Steps(self.router)
+        self.steps = SamplerSteps(self.router)
         self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
@@ -60,7 +62,7 @@ class ModelPatch:
     def begin(self, model: nn.Module, compiled: bool) -> None:
         compiled = compiled or watching.is_compiled(model)
         self.run = Run(self.router, self.node, nodes=self.widgets, model=model, compiled=compiled)
-        self.steps = Steps(self.router)
+        self.steps = SamplerSteps(self.router)
         self.router.start_run()
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,9 +87,29 @@ class ModelPatch:
         if not interception.is_handling():
             self.steps.follow(options.get("sigmas"), options.get("sample_sigmas"), model)
         layout = kwargs.get("minimax_payload", {}).get("layout")
-        this = Pass(self.run, "model", tuple(options.get("cond_or_uncond", ())), layout)
-        with self.routing(this, model.diffusion_model, interception.override_slots(options.get(HOOK))):
-            return executor(x, t, c_concat, c_crossattn, control, this.beside_others(options), **kwargs)
+
+        def run_pass() -> tuple[Tensor, set[str]]:
+            this = Pass(self.run, "model", tuple(options.get("cond_or_uncond", ())), layout)
+            with self.routing(this, model.diffusion_model, interception.override_slots(options.get(HOOK))):
+                out = executor(x, t, c_concat, c_crossattn, control, this.beside_others(options), **kwargs)
+            return out, this.kept_by
+
+        return self._guarded(run_pass, x)
+
+    def _guarded(self, run_pass: Callable[[], tuple[Tensor, set[str]]], x: Tensor) -> Tensor:
+        """A call that another node keeps may free its inputs, so on NaN the whole pass is redone without that node."""
+        out, kept_by = run_pass()
+        if not self.run.misses or is_finite(out) or not is_finite(x):
+            return out
+        step = (self.router.steps.run.step or 0) + 1
+        if kept_by:
+            self.run.switched_off |= kept_by
+            out, _ = run_pass()
+        if is_finite(out):
+            self.router.note(Reason("node_gave_nan", nodes=" or ".join(sorted(kept_by)), step=step), warn=True)
+        else:
+            self.router.note(Reason("nan_beyond_reach", step=step), warn=True)
+        return out
 
     @contextlib.contextmanager
     def routing(self, this: Pass, model: nn.Module | None = None, slots: Iterable[Slot] = ()) -> Iterator[None]:

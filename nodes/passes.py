@@ -8,9 +8,7 @@ import torch
 from comfy.ldm.modules import attention as core
 from torch import Tensor
 
-from ..patcher import torch_private
 from ..patcher.context import Context, TokenRanges
-from ..patcher.errors import InputError
 from ..patcher.hosts import sdpa
 from ..patcher.reasons import Reason
 from . import interception, watching
@@ -24,12 +22,13 @@ class Pass:
         """`layout` is MiniMax H3's: the places of text, references, audio and video among the tokens."""
         self.run, self.router, self.component, self.branch, self._layout = run, run.router, component, branch, layout
         self._layers = Layers(run.module_names, component)
+        self.kept_by: set[str] = set()  # other nodes that computed attention themselves
         self._default = getattr(core.optimized_attention, "__name__", "")
 
     def _context(self, component: str, path: str = "", exact_tokens: TokenRanges = ()) -> Context:
         self.run.routed += 1
         layer = self._layers.current(path)
-        return self.router.context(component, layer, self.branch, exact_tokens=exact_tokens, compiled=self.run.compiled)
+        return self.router.context(component, layer, self.branch, exact_tokens=exact_tokens)
 
     def _besides_video(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TokenRanges:
         layout = (kwargs.get("transformer_options") or {}).get("minimax_h3_layout", self._layout)
@@ -51,26 +50,28 @@ class Pass:
     def route_sdpa(self, *args: Any, **kwargs: Any) -> Tensor:
         """A call of torch's own attention."""
         self.run.calls_torch = True
-        try:
-            with sharing_the_recording():
-                return sdpa.route(self.router, self._context(self.component), *args, **kwargs)
-        except InputError:  # the model gets torch's own answer, or torch's own error
-            return torch_private.sdpa(*args, **kwargs)
+        with sharing_the_recording():
+            return sdpa.route(self.router, self._context(self.component), *args, **kwargs)
 
     def beside_others(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options, with other nodes' override and block replacements watched for calls that they keep."""
         if torch.is_grad_enabled():
             return options | {HOOK: self._for_training(options.get(HOOK))}
         options, replaced = dict(options), options.get("patches_replace", {})
-        if (other := options.get(HOOK)) is not None:
+        if (other := options.pop(HOOK, None)) is not None and self._is_on(other):
             options[HOOK] = self._watched(other, other)
             if hasattr(other, "container_function"):
                 consuming = interception.routed_form(other.container_function)
                 options[HOOK].container_function = self._watched(other, consuming)
         if blocks := replaced.get("dit"):
-            watched = {key: functools.partial(self._block, patch) for key, patch in blocks.items()}
+            watched = {
+                key: functools.partial(self._block, patch) for key, patch in blocks.items() if self._is_on(patch)
+            }
             options["patches_replace"] = replaced | {"dit": watched}
         return options
+
+    def _is_on(self, function: Any) -> bool:
+        return not self.run.switched_off or watching.label_of(function) not in self.run.switched_off
 
     def _watched(self, owner: Any, function: Callable[..., Any]) -> Any:
         """A function that should lead to an attention call. If it leads to none, `owner` has kept that call."""
@@ -82,6 +83,7 @@ class Pass:
             out = function(*args, **kwargs)
             if self.run.routed == before:
                 self.run.keep_with(label := watching.label_of(owner))
+                self.kept_by.add(label)
                 self.run.other_sparse |= kind_of(label) is Kind.SPARSE
             return out
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from torch import nn
 
 from ..patcher.errors import BackendUnavailable
+from ..patcher.masks.lowering import forget_masks
 from ..patcher.reasons import Reason, code_of, worded
 from ..patcher.report import Report
 from ..patcher.route import STOCK
@@ -54,6 +55,7 @@ class Run:
         self.calls_torch = False  # whether the model was seen to call torch's attention directly
         self._missed: dict[str, str] = {}
         self._kept = Counter[str]()
+        self.switched_off: set[str] = set()  # other nodes whose attention gave NaN
         router.reset()
 
     def miss(self, name: str, reason: str) -> None:
@@ -98,6 +100,7 @@ class Run:
     def end(self, *remarks: str) -> Report:
         """Writes the console lines."""
         report = self.report()
+        forget_masks()
         missed = [f"not reached: {line}" for line in report.missed()]
         parts = [report.summary(), *self._warnings(report), *missed, *remarks]
         verdict = report.verdict if report.sampling_seconds else []

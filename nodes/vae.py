@@ -14,11 +14,11 @@ from ..patcher import ops
 from ..patcher.call import Call, Options
 from ..patcher.context import Host
 from ..patcher.hosts import sdpa
+from ..patcher.hosts.swapping import Slot
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
 from . import interception, plans
 from .attention import Attention, sharing_the_recording, unknown_kernel
-from .interception import Slot
 from .names import VAE
 from .passes import Pass
 from .runs import Run

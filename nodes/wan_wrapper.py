@@ -13,25 +13,27 @@ from comfy_execution.progress import ProgressHandler, add_progress_handler
 from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
+from ..patcher.hosts import stack
+from ..patcher.hosts.swapping import Slot
 from ..patcher.reasons import Reason
 from ..patcher.report import Report
 from ..patcher.settings import Settings
 from . import interception
 from .attention import Attention, Kind, Stock
-from .interception import Slot
 from .model import ModelPatch, with_wrappers
 from .names import WAN_WRAPPER
 from .passes import Pass
 
-_SHIFT = 5.0  # the default of the pack's sampler, which does not tell the model its own
-_UNKNOWN_STEPS = 10_000  # at its first step the pack does not tell how many follow
 # The modes that compute plain attention over all keys. The others trim keys or change the weights.
 _MODES = {"sdpa": Kind.EXACT, **dict.fromkeys(("sageattn", "sageattn_compiled", "sageattn_3"), Kind.QUANTISED)}
 
 
-def _percent_to_sigma(percent: float) -> float:
-    left = 1 - percent
-    return _SHIFT * left / (1 + (_SHIFT - 1) * left) + 5e-4  # the pack's timesteps may be rounded
+def _whole_schedule() -> Tensor | None:
+    """The timesteps of both samplers of a pair. The pack's sampler keeps them, and does not pass them on."""
+    for frame in stack.frames():
+        if "sample_scheduler" in (*frame.f_code.co_varnames, *frame.f_code.co_cellvars):
+            return getattr(stack.variables(frame).get("sample_scheduler"), "all_timesteps", None)
+    return None
 
 
 def _in_comfyuis_terms(attention: Attention, mode: str) -> Attention:
@@ -87,21 +89,21 @@ class WanWrapperPatch(ModelPatch):
         self._follow(given)
         attention = getattr(sys.modules.get(type(model).__module__), "attention", None)
         slots = _slots(attention) if callable(attention) else []
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(self.run.naming_the_node())
-            stack.enter_context(self.router.sampling())
-            stack.enter_context(self.routing(Pass(self.run, "model", bool(given.get("is_uncond"))), model, slots))
-            return torch.compiler.disable(stack.pop_all().__exit__)
+        with contextlib.ExitStack() as entered:
+            entered.enter_context(self.run.naming_the_node())
+            entered.enter_context(self.router.sampling())
+            entered.enter_context(self.routing(Pass(self.run, "model", bool(given.get("is_uncond"))), model, slots))
+            return torch.compiler.disable(entered.pop_all().__exit__)
 
     def _follow(self, given: dict[str, Any]) -> None:
-        if (step := given.get("current_step")) is None:
-            self.steps.follow(given.get("t"), None, None)
-        elif not self.router.settings.fast:
-            self.router.set_step(step)
-        else:
+        run, schedule, step = self.router.steps.run, _whole_schedule(), given.get("current_step")
+        if schedule is not None and given.get("t") is not None:
+            gaps = (torch.as_tensor(schedule).cpu() - float(given["t"].max())).abs()
+            run.move_to(int(gaps.argmin()), len(gaps))
+        elif step is not None:  # the sampler's own steps, whose number it tells from the second on
             share = given.get("current_step_percentage")
-            steps = step + 1 if given.get("last_step") else round(step / share) if share else _UNKNOWN_STEPS
-            self.steps.set(step, steps, float(given["t"].max()) / 1000, _percent_to_sigma)
+            run.move_to(step, step + 1 if given.get("last_step") else round(step / share) if share else None)
+            self.router.note(Reason("own_steps"))
 
     def report_on(self, samples: Any) -> tuple[str, Report | None]:
         """Of the latest run: the pack's sampler does not show its result to the patch."""

@@ -1,6 +1,7 @@
 """Finds the attention that does not go through ComfyUI's functions: it routes torch's SDPA, and names the rest."""
 
 import contextlib
+import functools
 import re
 import sys
 import threading
@@ -11,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from ..patcher import torch_private
+from ..patcher.hosts import function_modes
 from . import interception
 
 _ATTENTION = re.compile("attention|attn", re.IGNORECASE)
@@ -38,7 +39,7 @@ def _caller() -> str:
     return _in_file(frame.f_code.co_name, frame.f_code)
 
 
-class _Watch(TorchFunctionMode):
+class _Watch(function_modes.OwnMode):
     """It costs microseconds for each torch call, so a run keeps it past the first step only if it routed a call."""
 
     def __init__(self, route: Callable[..., Any], miss: Callable[[str, str], None]) -> None:
@@ -50,7 +51,7 @@ class _Watch(TorchFunctionMode):
         if torch.compiler.is_compiling() or not interception.is_handling():
             return func(*args, **kwargs)
         if func is torch_private.sdpa:
-            return interception.unhandled(self.route, *args, **kwargs)
+            return function_modes.after_others(functools.partial(interception.unhandled, self.route), args, kwargs)
         out, name = func(*args, **kwargs), getattr(func, "__name__", "")
         if name in _PRODUCTS:
             self._scores = out.numel()

@@ -38,6 +38,7 @@ class Run:
     in_step: dict[Hashable, Any] = field(default_factory=dict)  # emptied at each step
     in_sparse_share: bool | None = None  # of this step, from a host that reads the share by noise level
     is_early: bool | None = None  # the same for the early steps
+    is_continued: bool = False  # another sampler goes on after this one, so none of its steps is among the last
     has_bar: bool = False  # a pipeline's progress bar tells its steps and its end
 
     def state(self, kind: Callable[[], T], *key: Hashable) -> T:
@@ -45,6 +46,10 @@ class Run:
         if (state := self._states.get((kind, key))) is None:
             state = self._states.setdefault((kind, key), kind())
         return state
+
+    def forget(self) -> None:
+        """Drops what was learnt, and stays at its step."""
+        self._states, self.in_step = {}, {}
 
     def move_to(self, step: int, steps: int | None = None) -> None:
         self.step, self.steps, self.in_step = step, steps or self.steps, {}
@@ -62,7 +67,6 @@ class Context(NamedTuple):
     exact_tokens: TokenRanges = ()  # sparse attention leaves them dense, as queries and as keys
     early: bool = False  # the step is one of the first, which set the composition
     tuning: bool = False  # the call is a slice that is being timed, and its result is dropped
-    compiled: bool = False
     signatures: list[Any] | None = None  # the router adds each call's, for `Router.link`
 
 

@@ -14,7 +14,7 @@ from .call import Call, Options, from_sdpa
 from .context import Context, Host
 from .execution.launch import new_output, token_major
 from .execution.stock import PACKED, TORCH
-from .masks.offsets import masked_attention, packed_call
+from .masks.offsets import check_offsets, masked_attention, packed_call
 from .routing import switches
 from .routing.router import ROUTERS, Router
 
@@ -77,7 +77,7 @@ def layer_number(component: str, name: str) -> Tensor:
 
 def _context(router: Router, layer: Tensor | None) -> Context:
     number = 0 if layer is None else int(layer)
-    return router.context(*_layer_names[number if number < len(_layer_names) else 0], compiled=True)
+    return router.context(*_layer_names[number if number < len(_layer_names) else 0])
 
 
 @torch_private.at_trace_time
@@ -85,7 +85,10 @@ def stays_in_graph(token: str, training: bool, unusual: bool) -> bool:
     router = _router(token)
     router.compiled = True
     if unusual:
-        router.note("Compiled calls with dropout, a learned bias or unusual tensors stay on stock, uncounted.")
+        router.note(
+            "Compiled calls with dropout, a learned bias, unusual tensors or another interceptor stay on stock, "
+            "uncounted."
+        )
     elif training and not router.settings.backends:
         router.note("Compiled calls that need gradients stay on stock, uncounted, unless a backend is named.")
     elif switches.Switches(*switches.read()).narrowed and not router.settings.backends:
@@ -113,9 +116,9 @@ def _varlen(
     token: str, by_token: bool, layer: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
+        check_offsets(q, k, cu_q, cu_k, longest)
         return masked_attention(q, k, v, cu_q, cu_k, scale, window, softcap, 0.0)
-    # Read each time: a compiler reuses a buffer without torch noting the change.
-    call = packed_call(q, k, v, cu_q.tolist(), cu_k.tolist(), longest, scale, window, softcap, 0.0, deterministic)
+    call = packed_call(q, k, v, cu_q, cu_k, longest, scale, window, softcap, 0.0, deterministic)
     router = _router(token)
     return router.attend(call, PACKED, _context(router, layer))[0].transpose(0, 1)
 

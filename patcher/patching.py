@@ -12,8 +12,9 @@ from . import settings
 from .checks import proof
 from .context import is_autoencoder
 from .errors import InputError
-from .hosts import discovery, progress_bar, sdpa, steps
+from .hosts import diffusers_sage, discovery, progress_bar, sdpa, steps
 from .hosts.layer import Layer, layer_of
+from .masks.lowering import forget_masks
 from .plan import Plan
 from .report import Report
 from .route import STOCK
@@ -30,6 +31,7 @@ class Handle:
         self._models, self._pipeline = models, pipeline
         progress_bar.attach(pipeline, router)
         self._steps = steps.follow(router)
+        self._steps.has_other_models = not (pipeline is None or isinstance(pipeline, nn.Module))
         self._layers: list[tuple[Layer, nn.Module]] = []
         for component, path, module in _attention_layers(models):
             if layer_of(module) is None:  # a shared module is found once for each owner
@@ -50,23 +52,22 @@ class Handle:
             report.notes.append(
                 f"A later patch has replaced this one on {', '.join(replaced)}. Use that patch's handle for its calls."
             )
-        if not isinstance(self._pipeline, nn.Module) and any(layer.router for layer, _ in self._layers):
+        if self._steps.has_other_models and any(layer.router for layer, _ in self._layers):
             report.not_reached |= self._added_models()
         return report
 
     def _added_models(self) -> dict[str, str]:
-        """Names the unpatched models of this pipeline, and of the pipelines that share a model with it."""
+        """Names the pipeline's models that have no patch."""
         return {
-            name: f"it joined a {type(pipeline).__name__} after the patch; patch that pipeline to reach it"
-            for pipeline in discovery.pipelines_sharing(self._models.values())
-            for name, model in discovery.models(pipeline).items()
+            name: "it joined the pipeline after the patch; patch again to reach it"
+            for name, model in discovery.models(self._pipeline).items()
             if not _layers_of(model) and discovery.has_attention_code(model)
         }
 
     def reset(self) -> None:
         """Count from zero again."""
         self.router.reset()
-        self._steps.unknown.clear()
+        self._steps.reset()
 
     def set_step(self, step: int, steps: int | None = None) -> None:
         """Say where a sampling loop of your own is: at `step`, from 0, of `steps`. Most loops need not."""
@@ -87,6 +88,7 @@ class Handle:
             layer.remove(module)
         if self._pipeline is not None:
             progress_bar.detach(self._pipeline, self.router)
+        forget_masks()
 
     def __enter__(self) -> "Handle":
         return self
@@ -108,8 +110,7 @@ def _attention_layers(models: dict[str, nn.Module]) -> Iterator[tuple[str, str, 
 
 def _why_not_reached(module: nn.Module) -> str:
     processor = getattr(module, "processor", None)
-    parallel = getattr(getattr(processor, "_parallel_config", None), "context_parallel_config", None)
-    if (getattr(parallel, "ring_degree", None) or 1) > 1:
+    if diffusers_sage.is_ring(processor):
         return "ring attention needs the log-sum-exp, so the call stays stock"
     if not discovery.has_attention_code(module):
         return "no attention was found in it"
@@ -173,13 +174,14 @@ def unpatch(target: Any) -> None:
     for layer, module in _layers_of(target):
         layer.remove(module)
     progress_bar.detach(target)
+    forget_masks()
 
 
 @contextlib.contextmanager
 def suspended(target: Any) -> Iterator[None]:
     """Takes any patch off for a while. Its handle goes on working afterwards."""
     held = [(layer, module, layer.router) for layer, module in _layers_of(target)]
-    hook = vars(target).get("progress_bar")
+    hooks = [(owner, vars(owner).get("progress_bar")) for owner in progress_bar.owners(target)]
     unpatch(target)
     try:
         yield
@@ -187,5 +189,6 @@ def suspended(target: Any) -> Iterator[None]:
         for layer, module, router in held:
             if router is not None:
                 Layer.__init__(layer, layer.name, module, router, layer.component)
-        if hook is not None:
-            target.progress_bar = hook
+        for owner, hook in hooks:
+            if hook is not None:
+                owner.progress_bar = hook

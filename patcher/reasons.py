@@ -30,7 +30,7 @@ COMMAND_LINE = Wording(
     "leave `--plan` out",
     "lower `--exact-steps` and `--exact-last-steps`",
     "name fewer `--exact-layers`",
-    "",
+    "Name the timestep `t` or `timestep` in the model's forward, and keep a list of them all in a variable.",
     "lower `--min-psnr`",
 )
 APP = Wording(
@@ -63,6 +63,8 @@ _TEXTS = {
     "too_little_hidden": "too little is hidden to gain",
     "not_in_plan": "not in the pinned plan",
     "chosen_missing": "{route} was chosen, and is not available",
+    "ring": "ring attention needs the kernel's own log-sum-exp",
+    "own_kernel": "only the script's own kernel takes these arguments",
     "cuda_graph": "a CUDA graph is being captured",
     "forward_ad": "only stock has forward-mode derivatives",
     # Why a route was not taken.
@@ -101,9 +103,11 @@ _TEXTS = {
     "aotriton_off": "torch's attention is slow and takes much memory on the {card} unless {variable}=1 is set. "
     "Set it before Python starts, as ComfyUI does for itself.",
     "mask_unread": "Memory ran out while reading a mask, so some calls skipped none of its hidden keys.",
-    "unknown_step": "The denoising step is unknown for calls in {components}, which got no timestep. "
-    "The choice of steps could not be followed there. {how.tell_step}",
-    "unknown_last_step": "The number of steps is unknown, so the last ones could not be told apart. {how.tell_step}",
+    "unknown_step": "The denoising step is unknown for calls in {components}, which got no timestep. So the first "
+    "steps got no extra care there, and each call looked for its density anew. {how.tell_step}",
+    "own_steps": "This sampler runs a part of the way from noise to picture, and steps are counted within it.",
+    "last_steps_later": "It leaves noise for another sampler, so none of its steps counts among the last.",
+    "out_of_range": "{route} gave numbers that no attention can give{where}. That call was redone exactly.",
     "unknown_layers": "exact_layers has {patterns}, and no layer is named so. Some real names: {names}.",
     "unused_backend": "{name} is approximate, so it did not run. To allow it, {how.fast}.",
     "plan_differs": "The plan was saved with {then}, and this run asks for {now}. What you ask for wins, so the "
@@ -186,13 +190,21 @@ _TEXTS = {
     # ComfyUI.
     "own_sparse": "the model's own sparse attention is kept",
     "own_stock": "In rows marked ({kernel}), stock is the choice of the model, a LoRA or another node.",
-    "kept_by_node": "this node computes attention itself, so {calls:,} of the calls stayed with it, unchecked",
+    "kept_by_node": "this node computes attention itself, so {calls:,} of the calls stayed with it",
+    "node_gave_nan": "{nodes} gave NaN at step {step}, which would have ruined the picture. That step was redone, "
+    "and the rest of the run went on, without it. To save that time, bypass that node.",
+    "nan_beyond_reach": 'The model gave NaN at step {step}, so the picture is ruined. If a node is named under "Not '
+    'reached", bypass it and run again.',
     "other_sparse": "The checkpoint or another node already makes attention sparse, and that is kept.",
     "partly_reached": "These figures leave out the attention that was not reached.",
     "unused_layers": "exact_layers has {patterns}, which made no attention call. Some layers that did: {names}.",
     "under_compile": "Under torch.compile, attention that another node computes in its own code is not counted.",
     "wrapper_mode": "To route all calls, set attention_mode to sageattn or sdpa on WanVideo Model Loader.",
     # Errors.
+    "steps_asked_for": "Some steps were asked to stay dense, but the step is unknown, as {component} got no timestep. "
+    "{how.tell_step} Or ask for no particular steps.",
+    "last_steps_asked_for": "The last steps were asked to stay dense, but the number of steps is unknown, as no list "
+    "of timesteps was found. {how.tell_step} Or count the steps from the start.",
     "bad_plan": "{fault}. Save a new one with {how.save_plan}.",
     "strict": "No requested backend can run this call ({kind}). {reasons}. To run it anyway, {how.auto}, or turn "
     "strict off.",

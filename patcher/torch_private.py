@@ -35,7 +35,9 @@ _find("torch.autograd.forward_ad:_current_level")  # a variable, so it is read a
 is_any_autocast_enabled = _find("torch:_C._is_any_autocast_enabled", lambda: True)
 is_functorch_active = _find("torch:_C._are_functorch_transforms_active", lambda: False)
 tracing_state = _find("torch:_C._get_tracing_state", lambda: torch.jit.is_tracing() or None)
-saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks", lambda _: None)
+_TOP_HOOKS = "torch:_C._autograd._top_saved_tensors_default_hooks"
+saved_tensor_hooks = _find(_TOP_HOOKS, lambda _: None)
+can_see_checkpoints = _TOP_HOOKS not in MISSING
 without_torch_function = _find("torch:_C.DisableTorchFunction")
 math_sdpa = _find("torch:_scaled_dot_product_attention_math")
 fused_sdp_choice = _find("torch:_fused_sdp_choice")
@@ -45,12 +47,16 @@ make_wrapper_subclass = _find("torch:Tensor._make_wrapper_subclass")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 assert_async = _find("torch:_assert_async", lambda *_: None)
 register_script_builtin = _find("torch.jit._builtins:_register_builtin", lambda *_: None)
-version_of = _find("torch:Tensor._version.__get__")
-base_of = _find("torch:Tensor._base.__get__", lambda _: None)  # what a view is a view of; None for other tensors
 _storage_use_count = _find("torch:_C._storage_Use_Count", lambda _: -1)
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack", lambda: 0)
 without_dispatch_modes = _find("torch.utils._python_dispatch:_disable_current_modes", contextlib.nullcontext)
 DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", object)
+DeviceMode = _find("torch.utils._device:DeviceContext", type(None))
+function_modes = _find("torch.overrides:_get_current_function_mode_stack", list)
+_pop_function_mode, _push_function_mode = _find("torch.overrides:_pop_mode"), _find("torch.overrides:_push_mode")
+_is_transformed = _find("torch:_C._functorch.is_functorch_wrapped_tensor", lambda _: False)
+_untransformed = _find("torch:_C._functorch.get_unwrapped")
+without_transforms = _find("torch:_C._DisableFuncTorch", contextlib.nullcontext)
 _dispatch_key = _find("torch:_C.DispatchKey")
 _excluded_keys = _find("torch:_C._dispatch_tls_local_exclude_set")
 _included_keys = _find("torch:_C._dispatch_tls_local_include_set")
@@ -71,6 +77,28 @@ def operator_changes(name: str, positional: str, keywords: str) -> tuple[str, ..
     required = {a.name for a in schema.arguments if not a.has_default_value()}
     fits = names[: len(first)] == first and required <= given <= {*names} and len(schema.returns) > 1
     return () if fits else (f"torch {torch.__version__} has changed {name}; update attnswitch",)
+
+
+@contextlib.contextmanager
+def beneath_function_modes(mode: Any) -> Iterator[None]:
+    """Enters a torch function mode as if it had been entered before all that are active."""
+    others = [_pop_function_mode() for _ in function_modes()][::-1]
+    try:
+        for each in (mode, *others):
+            _push_function_mode(each)
+        yield
+    finally:
+        for _ in function_modes():
+            _pop_function_mode()
+        for each in others:
+            _push_function_mode(each)
+
+
+def outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind one that torch.func has wrapped. vmap's axes are among its own."""
+    while _is_transformed(tensor):
+        tensor = _untransformed(tensor)
+    return tensor
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:

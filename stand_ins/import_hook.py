@@ -18,6 +18,7 @@ import torch
 
 from .. import flash_compat
 from ..patcher.errors import InputError
+from ..patcher.reasons import code_of
 from ..patcher.routing.router import Router
 from . import distribution, provider, sageattention, xformers
 
@@ -85,7 +86,8 @@ class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             for home in filter(None, map(sys.modules.get, _HOMES[name])):
                 for function, ours in _FUNCTIONS[name].items():
                     if callable(real := getattr(home, function, None)):
-                        setattr(home, function, self._rerouted(f"{name}'s {function}", real, ours))
+                        routed = sageattention.with_baseline(real, ours) if name == "sageattention" else ours
+                        setattr(home, function, self._rerouted(f"{name}'s {function}", real, routed))
         self._held |= {name: provider.withdraw(name) for name in shimmed}
 
     def _rerouted(self, label: str, real: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,6 +101,8 @@ class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
                 try:
                     return ours(*args, **kwargs)
                 except (InputError, TypeError) as error:
+                    if code_of(error.args[0] if error.args else "").endswith("steps_asked_for"):
+                        raise
                     self._router.note(f"Some calls of {label} were left to that package, uncounted: {error}")
             return real(*args, **kwargs)
 

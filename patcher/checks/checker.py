@@ -11,7 +11,7 @@ from ..call import Call
 from ..context import Context
 from ..device import Device
 from ..execution import slices
-from ..masks.layout import Layout
+from ..masks.layout import NONE, Layout
 from ..reasons import Reason
 from ..route import STOCK, Route
 from . import reference, sampled
@@ -70,23 +70,33 @@ class Checker:
         out, errors, densities = route(call, layout, context)
         if errors is not None:
             return self._by_head(out, errors, densities or [1.0] * len(errors))
-        finite, error = self.measure(call, out, context)
-        if not finite and sampled.has_finite_input(call, layout):
-            note = Reason("not_finite", route=route.name, where=_where(context))
-        elif finite and error is not None and error > (self.budget or math.inf):
-            note = Reason("over_budget", route=route.name, error=error, budget=self.budget, where=_where(context))
-        else:
-            return Checked(out, error if finite else None)
+        fault, error = self._judge(route.name, call, layout, out, context)
+        if not fault:
+            return Checked(out, error)
         if self.budget is not None:  # in exact precision, each healthy call keeps stock's bits
             missed.add(place)
-        raise Missed(Reason("missed", route=route.name), note)
+        raise Missed(Reason("missed", route=route.name), fault)
 
-    def measure(self, call: Call, out: Tensor, context: Context) -> tuple[bool, float | None]:
-        """Whether all of an approximate result is finite, and its worst head's error. The host waits once."""
+    def fault_in(self, call: Call, out: Tensor, context: Context, is_attention: bool) -> str:
+        """What is wrong with a result that stock has computed, if anything."""
+        if is_attention:
+            return self._judge(STOCK, call, NONE, out, context)[0]
+        is_right = sampled.is_finite(out) or not sampled.has_finite_input(call, NONE)
+        return "" if is_right else Reason("not_finite", route=STOCK, where=_where(context))
+
+    def _judge(self, name: str, call: Call, layout: Layout, out: Tensor, context: Context) -> tuple[str, float | None]:
+        """An approximate result's fault, if it has one, and its error."""
+        (finite, in_range, error), facts = self.measure(call, out, context), {"route": name, "where": _where(context)}
+        if not finite:
+            return Reason("not_finite", **facts) if sampled.has_finite_input(call, layout) else "", None
+        if error is not None and error > (self.budget or math.inf):
+            return Reason("over_budget", error=error, budget=self.budget, **facts), error
+        return "" if in_range else Reason("out_of_range", **facts), error
+
+    def measure(self, call: Call, out: Tensor, context: Context) -> sampled.Measures:
+        """The host waits once."""
         with torch.no_grad(), torch_private.unrecorded():
-            if self.budget is None or call.options.dropout:
-                return sampled.is_finite(out), None
-            return sampled.measure(call, out, context.step or 0)
+            return sampled.measure(call, out, None if self.budget is None else context.step or 0)
 
     def _by_head(self, out: Tensor, errors: list[float], densities: list[float]) -> Checked:
         kept = {head: error for head, error in enumerate(errors) if error <= (self.budget or 0)}

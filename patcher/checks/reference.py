@@ -1,6 +1,5 @@
 """The check: a few rows of a result against the same rows worked out in float64."""
 
-from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -43,27 +42,27 @@ def _places(call: Call) -> tuple[list[tuple[int, int]], list[int]]:
     return planes, sorted({(queries - 1) * step // (_ROWS - 1) for step in range(_ROWS)})
 
 
-def visible_keys(call: Call, rows: list[int]) -> Tensor | None:
+def visible_keys(call: Call, rows: Tensor) -> Tensor | None:
     """Which keys the offsets, the window and the causal flag let each of these rows see."""
     options, keys = call.options, call.k.shape[2]
     if call.offsets is None and options.window is None and not options.causal:
         return None
-    starts_q, starts_k = call.offsets or ((0, call.q.shape[2]), (0, keys))
-    bounds = []
-    for row in rows:
-        sequence = bisect_right(starts_q, row)
-        low, high = starts_k[sequence - 1], starts_k[sequence]
-        own = row if options.causal else row + high - starts_q[sequence]
-        left, right = (-1, 0) if options.causal else options.window or (-1, -1)
-        bounds.append((low if left < 0 else max(low, own - left), high if right < 0 else min(high, own + right + 1)))
-    lows, highs = torch.tensor(bounds, device=call.q.device).T[..., None]
-    columns = torch.arange(keys, device=call.q.device)
-    return (columns >= lows) & (columns < highs)
+    starts = torch.tensor(call.offsets or ((0, call.q.shape[2]), (0, keys)), device="cpu")
+    starts_q, starts_k = starts.to(rows.device, non_blocking=rows.is_cuda)
+    rows, columns = rows[:, None], torch.arange(keys, device=rows.device)
+    sequences = torch.searchsorted(starts_q, rows.contiguous(), right=True)
+    own = rows if options.causal else rows + starts_k[sequences] - starts_q[sequences]
+    left, right = (
+        keys + call.q.shape[2] if side < 0 else side
+        for side in ((-1, 0) if options.causal else options.window or (-1, -1))
+    )
+    in_sequence = (columns >= starts_k[sequences - 1]) & (columns < starts_k[sequences])
+    return in_sequence & (columns >= own - left) & (columns <= own + right)
 
 
 def _sampled(call: Call, attend: Attend, options: Options) -> Tensor:
     planes, rows = _places(call)
-    visible = visible_keys(call, rows)
+    visible = visible_keys(call, torch.tensor(rows, device=call.q.device))
     group = call.q.shape[1] // call.k.shape[1]
     results = []
     for item, head in planes:

@@ -46,6 +46,18 @@ class PendingWeights(Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
+def in_these_modes(compute: Callable[[], Tensor], device_type: str) -> Callable[[], Tensor]:
+    """Whenever it runs, autograd and autocast are as they are now."""
+    inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    casting = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+
+    def later() -> Tensor:
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad), torch.autocast(device_type, *casting):
+            return compute()
+
+    return later
+
+
 def has_dead_rows(mask: Tensor | None) -> bool:
     return mask is not None and mask.is_floating_point() and bool((mask.amax(-1) <= HIDDEN).any())
 

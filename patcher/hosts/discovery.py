@@ -1,11 +1,9 @@
 """Finds the modules that compute attention, by what their code calls rather than by a list of classes."""
 
 import functools
-import gc
 import inspect
 import re
-import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -20,7 +18,8 @@ _ENTRY_POINT = re.compile(
     r"|flash_attn_\w*func|_flash_attn_\w*forward|memory_efficient_attention|sageattn\w*"
 )
 _NAMED_LIKE_ATTENTION = re.compile(r"(attention|attn)(block)?\w{0,3}$", re.IGNORECASE)
-_NAMED_LIKE_AUTOENCODER = re.compile(r"(VAE|Vae|Auto[Ee]ncoder)\w*$|(^|\.)(\w*autoencoders?\w*|(?!test)\w*vae\w*)\.")
+# A whole one by its class, or a half by its class and the file that defines it.
+_NAMED_LIKE_AUTOENCODER = re.compile(r"(VAE|Vae|Auto[Ee]ncoder)\w*$|(autoencoder|vae).*\.\w*(En|De)coder\w*$")
 _DEPTH = 3
 
 
@@ -109,16 +108,3 @@ def is_from_transformers(kind: type) -> bool:
 
 def has_attention_code(module: nn.Module) -> bool:
     return any(True for _ in attention_modules(module))
-
-
-def pipelines_sharing(shared: Collection[nn.Module]) -> list[Any]:
-    """Finds the diffusers pipelines that hold any of these models, such as those that `from_pipe` made."""
-    homes = {"pipelines.pipeline_utils": "DiffusionPipeline", "modular_pipelines.modular_pipeline": "ModularPipeline"}
-    bases = [getattr(sys.modules.get(f"diffusers.{home}"), name, None) for home, name in homes.items()]
-    kinds: list[Any] = [base for base in bases if isinstance(base, type)]
-    for kind in kinds:  # which grows, until it has every subclass
-        kinds += [sub for sub in kind.__subclasses__() if sub not in kinds]
-    # `from_pipe` tells the models nothing, but every object refers to its class.
-    pipelines = [held for held in gc.get_referrers(*kinds) if type(held) in kinds] if kinds else []
-    wanted = set(map(id, shared))
-    return [pipeline for pipeline in pipelines if not wanted.isdisjoint(map(id, list(vars(pipeline).values())))]

@@ -10,12 +10,13 @@ from ..call import check_tensors
 from ..context import Context
 from ..errors import InputError
 from ..execution.stock import PACKED
-from ..masks.offsets import Offsets, check_packed, masked_attention, packed_call
+from ..masks.offsets import Offsets, check_offsets, check_packed, masked_attention, packed_call
 from ..report import Report
 from ..routing.router import ROUTERS, Router
 from ..settings import BackendArg
 from . import sdpa
 
+Claimed = tuple[Router, Context]
 _routers: dict[tuple[object, ...], Router] = {}
 script_router: Router | None = None  # set by `attnswitch exec`
 
@@ -78,12 +79,12 @@ def attention(
 
 
 def route_dense(
-    token: str, context: Context | None, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None,
-    dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool,
+    token: str, claimed: Claimed | None, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None,
+    dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool, host: str = "", as_torch: bool = False,
 ) -> Tensor:  # fmt: skip
-    """Checks `attention`'s arguments and runs the call on the router that `token` names."""
+    """Runs a call for the patch that has claimed it, or else on the router that `token` names."""
     if torch.compiler.is_compiling():
-        return sdpa.in_graph(token, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return sdpa.in_graph(token, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, host=host)
     if not all(isinstance(tensor, Tensor) for tensor in (q, k, v)):
         check_tensors(q, k, v)
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
@@ -91,11 +92,15 @@ def route_dense(
     if not isinstance(dropout_p, (int, float)) or isinstance(scale, str):
         raise InputError(f"dropout_p is {dropout_p!r} and scale is {scale!r}. Pass numbers; scale may be None.")
     arguments = (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    router = ROUTERS[token]
+    router, context = claimed or unclaimed(token)
     if sdpa.unreadable(q, k, v, attn_mask):
-        return sdpa.route(router, context or router.context(), *arguments)
+        return sdpa.route(router, context, *arguments)
     with torch_private.without_torch_function():  # a patched module around this call must not route it again
-        return sdpa.route(router, context or router.context(), *arguments)
+        return sdpa.route(router, context, *arguments, host=host, as_torch=as_torch)
+
+
+def unclaimed(token: str) -> Claimed:
+    return ROUTERS[token], ROUTERS[token].context()
 
 
 def _window(window: tuple[int | None, int | None] | None, causal: bool) -> list[int]:
@@ -139,11 +144,11 @@ def varlen_attention(
 
 
 def route_packed(
-    token: str, context: Context | None, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Offsets, cu_seqlens_k: Offsets,
+    token: str, claimed: Claimed | None, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Offsets, cu_seqlens_k: Offsets,
     causal: bool, window: tuple[int | None, int | None] | None, softcap: float | None, scale: float | None,
     max_seqlen_q: int | None, max_seqlen_k: int | None, dropout_p: float, deterministic: bool,
 ) -> Tensor:  # fmt: skip
-    """Checks `varlen_attention`'s arguments and runs the call on the router that `token` names."""
+    """Runs a packed call for the patch that has claimed it, or else on the router that `token` names."""
     if not 0 <= dropout_p <= 1:
         raise InputError(f"dropout_p is {dropout_p}. Pass a probability from 0 to 1.")
     if softcap is not None and not softcap >= 0:
@@ -159,12 +164,14 @@ def route_packed(
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
         if not (dropout_p or transformed):
             return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False, None)
+        check_offsets(q, k, cu_q, cu_k, longest)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
+    router, context = claimed or unclaimed(token)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
-        ROUTERS[token].note("Packed calls in a CUDA graph ran as masked stock calls, uncounted.")
+        router.note("Packed calls in a CUDA graph ran as masked stock calls, uncounted.")
         cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
+        check_offsets(q, k, cu_q, cu_k, longest)
         return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
     with torch_private.without_torch_function():
         call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, longest, scale, band, cap, dropout_p, deterministic)
-        router = ROUTERS[token]
-        return router.attend(call, PACKED, context or router.context())[0].transpose(0, 1)
+        return router.attend(call, PACKED, context)[0].transpose(0, 1)

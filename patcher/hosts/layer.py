@@ -3,7 +3,6 @@
 Pickled models name Layer and the functions that wrap a module's own, so those keep their names and this file its path.
 """
 
-import contextlib
 import functools
 import inspect
 import threading
@@ -13,28 +12,27 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .. import ops, torch_private
+from ..call import stored
 from ..context import Context
-from ..errors import InputError
 from ..routing.router import Router
 from ..torch_private import sdpa as SDPA
-from . import classic, diffusers_sage, functions, sdpa, steps
+from . import classic, diffusers_sage, function_modes, functions, sdpa, steps
 
 _ATTRIBUTE = "_attnswitch_layer"
 _REPLICATE = "_replicate_for_data_parallel"
 _PYTHON_METHODS = frozenset(name for name, member in vars(Tensor).items() if inspect.isfunction(member))
 
 
-class _RoutingMode(TorchFunctionMode):
+class _RoutingMode(function_modes.OwnMode):
     """Hands SDPA calls to the router of the innermost patched module."""
 
     def __init__(self, layer: "Layer", host: str) -> None:
         self.layer, self.host = layer, host
         self.calls = 0  # in this run of the layer's forward
         self.signatures: list[Any] | None = []  # of those calls, unless something keeps the layer from a shortcut
-        self.hooks = torch_private.saved_tensor_hooks(True)
+        self.hooks, self.trains = torch_private.saved_tensor_hooks(True), torch.is_grad_enabled()
 
     def claim(self) -> tuple[Router, Context] | None:
         """The router and the context for an attention call that is being made, unless it has to stay unrouted."""
@@ -46,30 +44,38 @@ class _RoutingMode(TorchFunctionMode):
             # Its recomputation will run outside this mode, and has to save the same tensors.
             router.note(f"{layer.name} checkpoints its attention call itself, so that stays on stock.")
             return None
+        is_diffusers = layer.class_forward.__module__.startswith("diffusers.")  # which checkpoints whole blocks
+        if not (torch_private.can_see_checkpoints or is_diffusers) and self.trains:
+            router.note(f"With gradients on, {layer.name} stays on stock. Update torch to route it in training.")
+            return None
         self.calls += 1
         return router, router.context(layer.component, numbered(layer.name, self.calls), signatures=self.signatures)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not SDPA:
             return func(*args, **kwargs) if kwargs else func(*args)
+        return function_modes.after_others(self._route, args, kwargs or {})
+
+    def _route(self, *args: Any, **kwargs: Any) -> Tensor:
         if claimed := self.claim():
-            with contextlib.suppress(InputError):  # the model gets torch's own answer, or torch's own error
-                return sdpa.route(*claimed, *args, **{**(kwargs or {}), "host": self.host})
-        return func(*args, **(kwargs or {}))
+            return sdpa.route(*claimed, *args, **kwargs, host=self.host)
+        return SDPA(*args, **kwargs)
 
 
-class _CompilingMode(TorchFunctionMode):
+class _CompilingMode(function_modes.OwnMode):
     """Puts the patch's custom op in the graph, in place of SDPA and of the shims' calls."""
 
     def __init__(self, token: str, layer: Tensor, host: str) -> None:
         self.token, self.layer, self.host = token, layer, host
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is SDPA:
+        if func is SDPA and function_modes.others_are_active():
+            ops.stays_in_graph(self.token, False, True)
+        elif func is SDPA:
             return sdpa.in_graph(self.token, *args, **{**(kwargs or {}), "layer": self.layer, "host": self.host})
-        if (func is ops.DENSE or func is ops.VARLEN) and args[-3] == functions.stand_in_token():
+        if (func is ops.DENSE or func is ops.VARLEN) and args[-3].partition("@")[0] == functions.stand_in_token():
             ops.stays_in_graph(self.token, False, False)  # tells the router that it has compiled calls
-            return func(*args[:-3], self.token, args[-2], self.layer)
+            return func(*args[:-3], self.token + "".join(args[-3].partition("@")[1:]), args[-2], self.layer)
         name = getattr(func, "__name__", "")
         if name in _PYTHON_METHODS and getattr(Tensor, name) is func:
             # As a method, the compiler knows it. As a function, it would step into it and stop at super().
@@ -214,7 +220,9 @@ def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> A
     if (router := layer.router) is None:
         return _run_original(layer, module, args, kwargs)
     processor = vars(module).get("processor") or module._modules.get("processor")
-    return diffusers_sage.run_guarded(processor, lambda host: _routed(layer, router, host, module, args, kwargs))
+    return diffusers_sage.run_guarded(
+        processor, lambda host: _routed(layer, router, host, module, args, kwargs), enclosing_patch
+    )
 
 
 def _routed(layer: Layer, router: Router, host: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -268,6 +276,10 @@ def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mas
             call.exact_only = bool(module.upcast_attention or module.upcast_softmax)
             return router.attend(call, host, context)
 
+    # The weights are computed later, from what the tensors hold now.
+    query, key, attention_mask = (
+        x if x is None else stored(x).clone().expand_as(x) for x in (query, key, attention_mask)
+    )
     compute = functools.partial(type(module).get_attention_scores, module, query, key, attention_mask)
     q, k, mask = sdpa.autocast(query, key, attention_mask)
-    return classic.pending_weights(route, compute, q, k, mask, module.scale)
+    return classic.pending_weights(route, classic.in_these_modes(compute, query.device.type), q, k, mask, module.scale)

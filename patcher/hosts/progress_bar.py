@@ -1,6 +1,7 @@
 """Follows a diffusers pipeline's steps through its progress bar, which marks each of them and both ends of the loop."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -77,31 +78,49 @@ class ProgressHook:
 LoopTimer = ProgressHook  # its name in pickled pipelines
 
 
-def attach(pipeline: Any, router: Router) -> None:
+def owners(pipeline: Any) -> Iterator[Any]:
+    """What draws the bars: the pipeline, or a modular one's blocks."""
     if hasattr(pipeline, "progress_bar"):
-        pipeline.progress_bar = ProgressHook(pipeline, router)
+        yield pipeline
+    members = getattr(pipeline, "__dict__", {})
+    for block in (members.get("_blocks"), *getattr(members.get("sub_blocks"), "values", tuple)()):
+        if block is not None:
+            yield from owners(block)
+
+
+def attach(pipeline: Any, router: Router) -> None:
+    for owner in owners(pipeline):
+        owner.progress_bar = ProgressHook(owner, router)
 
 
 def detach(pipeline: Any, router: Router | None = None) -> None:
-    """Takes the hook off, if it is this router's or none is named."""
-    hook = vars(pipeline).get("progress_bar")
-    if isinstance(hook, ProgressHook) and router in (None, hook.router):
-        del pipeline.progress_bar
-        if hook.was_own:
-            pipeline.progress_bar = hook.inner
+    """Takes the hooks off, if they are this router's or none is named."""
+    for owner in owners(pipeline):
+        hook = vars(owner).get("progress_bar")
+        if isinstance(hook, ProgressHook) and router in (None, hook.router):
+            _restore(owner, hook.inner if hook.was_own else None)
+
+
+def _restore(owner: Any, own_method: Any) -> None:
+    del owner.progress_bar
+    if own_method is not None:
+        owner.progress_bar = own_method
 
 
 @contextlib.contextmanager
-def watching(pipeline: Any, on_step: OnStep) -> Iterator[None]:
-    """Tells `on_step` of a pipeline's steps, patched or not. A patch goes on after it, and comes off before."""
-    if not hasattr(pipeline, "progress_bar"):
+def on_steps(pipeline: Any, listener: OnStep, hide_bar: bool = False) -> Iterator[None]:
+    """Tells `listener` of a pipeline's steps, patched or not. A patch goes on after it, and comes off before."""
+
+    def followed(inner: Any, iterable: Any = None, total: int | None = None, **more: Any) -> FollowedBar:
+        if hide_bar:
+            from tqdm import tqdm
+
+            return FollowedBar(tqdm(iterable, total=total, disable=True), length(iterable, total), listener)
+        given = {name: value for name, value in {"total": total, **more}.items() if value is not None}
+        return FollowedBar(inner(*([] if iterable is None else [iterable]), **given), length(iterable, total), listener)
+
+    with contextlib.ExitStack() as undo:
+        for owner in owners(pipeline):
+            undo.callback(_restore, owner, vars(owner).get("progress_bar"))
+            owner.progress_bar = functools.partial(followed, owner.progress_bar)
         yield
-        return
-    inner, was_own = pipeline.progress_bar, "progress_bar" in vars(pipeline)
-    pipeline.progress_bar = lambda *args, **more: FollowedBar(inner(*args, **more), length(*args, **more), on_step)
-    try:
-        yield
-    finally:
-        del pipeline.progress_bar
-        if was_own:
-            pipeline.progress_bar = inner

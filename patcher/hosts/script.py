@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Hashable
@@ -13,17 +14,18 @@ from torch import Tensor, nn
 from .. import torch_private
 from ..call import Call
 from ..context import Context, Host
-from ..errors import AttnSwitchError, InputError
+from ..errors import AttnSwitchError
 from ..reasons import COMMAND_LINE, Reason, Wording
 from ..report import Report
 from ..routing.router import Router
 from ..routing.schedule import unknown_layers
 from ..settings import Settings
-from . import discovery, functions, libraries, sdpa, stack
+from . import discovery, function_modes, functions, libraries, sdpa, stack
 from .layer import numbered
 from .steps import TEXT_ENCODER, follow
 
 _NAMED_LIKE_TEXT_ENCODER = re.compile(r"Text_?(Encoder|Model|Transformer)|T5|CLIP|Bert|Roberta|Llama|Conditioner")
+_UNROUTED = ("flash_attn_interface", "flash_attn.cute", "sageattn3")  # flash-attn 3 and 4, and SageAttention 3
 _NAMED_LIKE_VAE_HALF = re.compile(r"(Video)?(En|De)coder(Causal)?(\d[dD])?")  # a VAE's methods call its halves
 
 
@@ -33,6 +35,7 @@ class ScriptRouter(Router):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._steps = follow(self)
+        self._steps.has_other_models, self._steps.wording = True, COMMAND_LINE
         self._names: weakref.WeakKeyDictionary[nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
         self._models_of_class: Counter[str] = Counter()
         self._attention_layers: dict[str, None] = {}
@@ -50,7 +53,8 @@ class ScriptRouter(Router):
     def attend(self, call: Call, host: Host, context: Context) -> Tensor:
         call.exact_only |= self.settings.fast and context.component == TEXT_ENCODER
         out = super().attend(call, host, context)
-        if not self._has_checked_layers and self._steps.step:  # by now, the denoiser's layers have their names
+        # Once the first pass of the denoiser has ended, its layers have their names.
+        if not self._has_checked_layers and self._steps.is_past_the_first_step:
             self._has_checked_layers = True
             if unknown := self._unknown_layers():
                 raise AttnSwitchError(unknown)
@@ -62,6 +66,7 @@ class ScriptRouter(Router):
     def report(self, wording: Wording | None = None) -> Report:
         report = super().report(wording or COMMAND_LINE)
         report.notes += [*self._steps.notes(), *sdpa.replacement_notes(), *filter(None, [self._unknown_layers()])]
+        report.not_reached |= {name: "its calls stay with that package" for name in _UNROUTED if name in sys.modules}
         report.reword(wording or COMMAND_LINE)
         return report
 
@@ -102,11 +107,11 @@ def scaled_dot_product_attention(
     options = {"scale": scale, "enable_gqa": enable_gqa}
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # it answers only to what F holds
         return attn_mask.__torch_function__(scaled_dot_product_attention, (type(attn_mask),), arguments, options)
-    try:
-        return libraries.dense(*arguments, scale, enable_gqa)
-    except InputError:  # the script gets torch's own answer, or torch's own error
-        pass
-    return torch_private.sdpa(*arguments, **options)
+    if function_modes.others_are_active():  # each in turn sees this function where it would see torch's
+        return torch.overrides.handle_torch_function(scaled_dot_product_attention, (query,), *arguments, **options)
+    if not all(isinstance(tensor, Tensor) for tensor in (query, key, value)):
+        return torch_private.sdpa(*arguments, **options)
+    return libraries.dense(*arguments, scale, enable_gqa, as_torch=True)
 
 
 def route_process(settings: Settings) -> ScriptRouter:

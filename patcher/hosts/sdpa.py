@@ -9,6 +9,7 @@ from torch.autograd.forward_ad import unpack_dual
 from .. import ops, torch_private
 from ..call import Options, from_sdpa
 from ..context import Context
+from ..errors import InputError
 from ..execution.stock import MATERIALISING
 from ..routing.router import Router
 
@@ -96,8 +97,12 @@ def route(
     scale: float | None = None,
     enable_gqa: bool = False,
     host: str = "",
+    as_torch: bool = True,
 ) -> Tensor:
-    """Runs an SDPA call through the router, unless its tensors' values cannot be read."""
+    """Runs an SDPA call through the router, unless its tensors' values cannot be read.
+
+    Arguments that do not fit get torch's own answer or error, or without `as_torch`, an InputError.
+    """
     if reason := unreadable(query, key, value, attn_mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
         return torch_private.sdpa(
@@ -106,7 +111,12 @@ def route(
     q, k, v, mask = autocast(query, key, value, attn_mask)
     size = q.shape[-1] if q.ndim else 0
     options = Options(max(size, 1) ** -0.5 if scale is None else float(scale), bool(is_causal), dropout=dropout_p)
-    call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
+    try:
+        call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
+    except InputError:
+        if not as_torch:
+            raise
+        return torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if call.q is q and call.k is k and (mask is None or mask.ndim != 3):
         return router.attend(call, ops.host_of(call, host), context)
 

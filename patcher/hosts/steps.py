@@ -1,97 +1,148 @@
-"""Finds the denoising step where no pipeline or caller tells it: a new timestep is a new step."""
+"""Finds the denoising step where no host tells it, from the running model's timestep. Exact precision never asks."""
 
 import threading
+import weakref
+from collections import Counter
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
 
 from ..context import Context, Run, is_autoencoder
-from ..reasons import Reason
+from ..errors import InputError
+from ..reasons import Reason, Wording
 from ..routing.router import Router
 from ..settings import Settings
 from . import timesteps
 from .progress_bar import ProgressHook
+from .timesteps import Schedule, Timestep
 
 TEXT_ENCODER = "text encoder"  # a component that stays exact, and has no steps
+_PASSES_BEFORE_THE_LOOP = 2  # a model that prepares the prompt runs for the negative one too
 
 
-class _Progress(threading.local):
-    """One thread's way through its generation."""
+class _Generation(threading.local):
+    """This thread's way through its timesteps. All patches share it, as Wan 2.2's two models share one schedule."""
 
     def __init__(self) -> None:
-        self.layers: set[tuple[str, str]] = set()  # that have run in this pass of the model
-        self.first = "", ""  # of the model's layers
-        self.current = Run()  # what this pass's calls get
-        self.found = Run()
-        self.timestep = self.direction = 0.0
-        self.code: object = None  # that the timestep was read in
-        self.schedule: timesteps.Schedule | None = None
-        self.told: tuple[Run, int | None] | None = None  # what `set_step` said last
-        self.obeys = False
+        self.number, self.step = 0, 0
+        self.timestep: Timestep | None = None
+        self.direction = -1
+        self.schedules: list[Schedule] = []  # those that have held each of its timesteps, the likeliest first
+
+    @property
+    def steps(self) -> int | None:
+        return self.schedules[0].steps if self.schedules else None
+
+    def follow(self, timestep: Timestep, frame: FrameType, joins: bool) -> None:
+        """`joins` is for a patch that has had no part in this generation. Only a schedule can show that it has now."""
+        if joins:
+            in_scope = {schedule.values for schedule in timesteps.schedules_holding(timestep, frame)}
+            self.schedules = [schedule for schedule in self.schedules if schedule.values in in_scope]
+        earlier, self.timestep = None if joins and not self.schedules else self.timestep, timestep
+        if timestep == earlier and self.step:
+            return
+        moved = [(old, old.moved_to(timestep)) for old in self.schedules]
+        later = [(new.step - old.step, new) for old, new in moved if new and new.step > old.step]
+        if later:
+            self.schedules = [new for steps, new in later if steps == 1] or [new for _, new in later]
+            self.step = self.schedules[0].step
+            return
+        found = timesteps.schedules_holding(timestep, frame)
+        if timestep == earlier and found == self.schedules:
+            return
+        change = sum(timestep.values) - sum(earlier.values) if earlier else 0.0
+        between = bool(self.schedules) and not found and _lies_ahead(self.schedules[0], timestep)
+        if between:  # a sampler of higher order looks between two steps
+            return
+        if not (found or self.schedules) and change * self.direction > 0:
+            self.step += 1
+        else:
+            self.number, self.schedules = self.number + 1, found
+            self.direction = -1 if any(timestep.values) else 1  # time that starts at 0 runs upwards
+            self.step = found[0].step if found else 0
+
+
+def _lies_ahead(schedule: Schedule, timestep: Timestep) -> bool:
+    """Whether the timestep lies between the schedule's current value and its next."""
+    ends = schedule.values[schedule.step : schedule.step + 2]
+    return min(ends) < timestep.values[0] < max(ends)
+
+
+_generation = _Generation()
+
+
+class _Pass(threading.local):
+    """What one patch knows of this thread's latest forward pass."""
+
+    def __init__(self) -> None:
+        self.layers: set[tuple[str, str]] = set()
+        self.argument: Any = None  # its timestep, or a weak reference to it
+        self.run, self.generation = Run(), 0
+        self.told: tuple[Run, int | None, int] | None = None  # what `set_step` said last, and in which generation
 
 
 class StepFinder:
-    """A step that is given with `set_step` wins, until another generation begins without one."""
+    """A step that a host tells wins. One from `set_step` holds until the timesteps begin another generation."""
 
     def __init__(self, settings: Settings) -> None:
-        self._needs_step = settings.sparse or settings.fast_steps != (0, None)
-        self._progress = _Progress()
-        self.unknown: dict[str, None] = {}  # the components that ran at no known step
+        self._asks_for_steps, self._pass = settings.fast_steps != (0, None), _Pass()
+        self._uses_steps = settings.sparse or self._asks_for_steps
+        self._unknown: Counter[tuple[str, str]] = Counter()  # each layer's calls at no known step
+        self.has_found_steps = False
+        self.has_other_models = False  # some may run before the loop, and have no step
+        self.wording = Wording()
 
     @property
-    def step(self) -> int | None:
-        """The one that it found last in this thread."""
-        return self._progress.found.step
+    def is_past_the_first_step(self) -> bool:
+        return bool(self._pass.run.step)
 
     def notes(self) -> list[str]:
-        return [Reason("unknown_step", components=", ".join(self.unknown))] if self._needs_step and self.unknown else []
+        passes = _PASSES_BEFORE_THE_LOOP if self.has_other_models else 0
+        unknown = {component or "the model": None for (component, _), count in self._unknown.items() if count > passes}
+        return [Reason("unknown_step", components=", ".join(unknown))] if self._uses_steps and unknown else []
 
-    def __call__(self, context: Context) -> Run:
-        told, progress, layer = context.run, self._progress, (context.component, context.layer)
-        if told.has_bar:
-            return told
-        if context.component != progress.first[0] or not progress.layers:
-            progress.first = layer
-        # The stack is read once for each pass, which may have begun when a layer runs again.
-        if layer in progress.layers or layer == progress.first:
-            progress.layers, progress.current = set(), self._follow(context.component)
-        progress.layers.add(layer)
-        if progress.told is None or progress.told[0] is not told or progress.told[1] != told.step:
-            progress.told, progress.obeys = (told, told.step), True
-        if told.step is not None and (progress.obeys or progress.current.step is None):
-            return told
-        if progress.current.step is None and _has_steps(context.component):
-            self.unknown[context.component or "the model"] = None
-        return progress.current
+    def reset(self) -> None:
+        self._unknown.clear()
+        self._pass.run.forget()
 
-    def _follow(self, component: str) -> Run:
-        progress = self._progress
-        if not _has_steps(component) or (now := timesteps.current()) is None:
-            return Run()
-        run, change = progress.found, now.value - progress.timestep
-        if run.step is None or self._starts_again(now, change):
-            progress.schedule = schedule = timesteps.schedule_from(now)
-            run = progress.found = Run(0, schedule and schedule.steps)
-            values = schedule.values if schedule else []
-            progress.direction, progress.obeys = values[-1] - values[0] if values else 0.0, False
-        elif change:
-            schedule, progress.direction = progress.schedule, change
-            step = schedule.step_at(now.value) if schedule and schedule.values else run.step + 1
-            if now.value == 0 and schedule and schedule.values and schedule.values[-1]:
-                step, run.steps = len(schedule.values), len(schedule.values) + 1  # its 0 was a step after all
-            run.move_to(min(step, run.steps - 1) if run.steps else step)
-        progress.timestep, progress.code = now.value, now.caller.f_code
+    def __call__(self, context: Context, is_own_run: bool) -> Run:
+        """`is_own_run` is False where the context's run is another thread's."""
+        told = context.run
+        if context.component == TEXT_ENCODER or is_autoencoder(context.component):
+            return told
+        run = told if told.has_bar and is_own_run else self._told_or_found(context, is_own_run)
+        if run.step is not None:
+            self.has_found_steps = True
+        elif not (self.has_other_models and self.has_found_steps):
+            self._unknown[layer := (context.component, context.layer)] += 1
+            if self._asks_for_steps and self._unknown[layer] > _PASSES_BEFORE_THE_LOOP * self.has_other_models:
+                raise InputError(Reason("steps_asked_for", self.wording, component=context.component or "the model"))
         return run
 
-    def _starts_again(self, now: timesteps.Timestep, change: float) -> bool:
-        """Whether this is another generation: the timestep has turned back, or it comes from another schedule."""
-        progress = self._progress
-        if change * progress.direction < 0 or now.caller.f_code is not progress.code:
-            return True
-        if change or progress.found.step or progress.schedule is None:
-            return False
-        return (schedule := timesteps.schedule_from(now)) is None or schedule.source is not progress.schedule.source
+    def _told_or_found(self, context: Context, is_own_run: bool) -> Run:
+        told, found, latest = context.run, self._found((context.component, context.layer)), self._pass
+        if found is None or told.step is None or not is_own_run:
+            return found or told
+        if latest.told is None or latest.told[0] is not told or latest.told[1] != told.step:
+            latest.told = told, told.step, latest.generation
+        return told if latest.told[2] == latest.generation else found
 
-
-def _has_steps(component: str) -> bool:
-    return component != TEXT_ENCODER and not is_autoencoder(component)
+    def _found(self, layer: tuple[str, str]) -> Run | None:
+        if (given := timesteps.argument()) is None:
+            return None
+        latest, (argument, frame) = self._pass, given
+        earlier = latest.argument() if isinstance(latest.argument, weakref.ref) else latest.argument
+        # Reading it makes the host wait, so it is read once in each pass.
+        if argument is not earlier or layer in latest.layers:
+            latest.argument, latest.layers = weakref.ref(argument) if isinstance(argument, Tensor) else argument, set()
+            _generation.follow(timesteps.read(argument), frame, joins=latest.generation != _generation.number)
+            if latest.generation != _generation.number:
+                latest.run, latest.generation = Run(), _generation.number
+            if (latest.run.step, latest.run.steps) != (_generation.step, _generation.steps):
+                latest.run.move_to(_generation.step, _generation.steps)
+        latest.layers.add(layer)
+        return latest.run
 
 
 def follow(router: Router) -> StepFinder:

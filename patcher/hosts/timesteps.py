@@ -1,35 +1,45 @@
-"""Reads the timestep that a running denoiser was given, and the schedule that its caller takes it from."""
+"""Reads the timestep that a running denoiser was given, and finds the schedules that hold it."""
 
 import functools
 import inspect
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from numbers import Real
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from . import stack
 
 _TIMESTEP = re.compile(r"_?(t|time|time_?steps?|sigmas?|noise_labels)")
-_LOOP_VARIABLE = re.compile(r"_?(t|timestep|sigma|(?P<counter>i|step))")
-_SCHEDULE = re.compile(r"steps|step_(list|matrix)|sigmas|times$|schedule$|^ts$")
 _LIBRARIES = ("torch.", __name__.removesuffix("hosts.timesteps"))
-_LONGEST_SCHEDULE = 2001
+_LONGEST = 2001
+_TRAINING_LENGTH = 500  # a schedule as long is more likely the one that the model was trained with
+_MOST_VALUES = 8  # frames or tokens may have timesteps of their own
 
 
 class Timestep(NamedTuple):
-    value: float
-    caller: FrameType  # its schedule is in this frame, or further out
-    is_counter: bool = False
+    values: tuple[float, ...]  # the different ones, highest first
+    tolerance: float  # how far rounding may have moved one from its schedule's, as a share
+    is_whole: bool  # it was cast to an integer
 
 
 class Schedule(NamedTuple):
-    source: object  # another one means another generation
-    steps: int
-    values: list[float]  # from the first step on, if they are in the timestep's units
+    """A list of numbers that holds the timestep, in the timestep's units."""
 
-    def step_at(self, value: float) -> int:
-        return min(range(len(self.values)), key=lambda step: abs(self.values[step] - value))
+    values: tuple[float, ...]
+    steps: int  # one fewer, where the last value is only where the last step ends
+    step: int
+
+    def moved_to(self, timestep: Timestep) -> "Schedule | None":
+        for value in timestep.values:
+            gap, step = min((abs(own - value), step) for step, own in enumerate(self.values))
+            if gap <= timestep.tolerance * abs(value) or (timestep.is_whole and gap < 1):
+                return Schedule(self.values, max(self.steps, step + 1), step)
+        return None
 
 
 def timestep_parameter(module: Any) -> tuple[int, str] | None:
@@ -44,74 +54,76 @@ def _timestep_parameter(forward: Any) -> tuple[int, str] | None:
     return next(((place, name) for place, name in enumerate(names) if _TIMESTEP.fullmatch(name)), None)
 
 
-def _number(value: Any) -> float | None:
-    """The highest, where frames or tokens have timesteps of their own."""
-    if hasattr(value, "shape") and 0 not in value.shape:
-        return float(value.max())
-    return float(value) if isinstance(value, Real) else None
-
-
-def current() -> Timestep | None:
-    """The argument of the innermost module that takes one. If none does, the loop variable beside a schedule."""
-    given = []
-    for frame in stack.module_calls():
+def argument() -> tuple[Tensor | Real, FrameType] | None:
+    """The timestep of the outermost running module that takes one, and the frame of that call."""
+    for depth, frame in enumerate(reversed(stack.module_calls())):
         call = stack.variables(frame)
-        if parameter := timestep_parameter(call["self"]):
+        if parameter := timestep_parameter(call["self"]._modules.get("_orig_mod", call["self"])):
             args, (place, name) = call["args"], parameter
-            given.append((args[place] if place < len(args) else call["kwargs"].get(name), frame))
-    # Blocks get an embedding under the same name, and it has more axes.
-    flat = [each for each in given if getattr(each[0], "ndim", 0) < 2]
-    for value, frame in flat + given[::-1]:
-        if (number := _number(value)) is not None:
-            return Timestep(number, frame)
-    for frame in stack.frames():
-        if any(True for _ in _schedules(frame)):
-            named = ((_LOOP_VARIABLE.fullmatch(name), value) for name, value in stack.variables(frame).items())
-            found = [(bool(match["counter"]), _number(value)) for match, value in named if match]
-            for is_counter, number in sorted(found, key=lambda each: each[0]):
-                if number is not None:
-                    return Timestep(number, frame, is_counter)
+            value = args[place] if place < len(args) else call["kwargs"].get(name)
+            # Further in, a plain number named t is more likely a count of frames.
+            if (isinstance(value, Tensor) and value.numel()) or (isinstance(value, Real) and not depth):
+                return value, frame
     return None
 
 
-def _schedules(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """The variables and attributes that a function uses, if they are named like a schedule or its length."""
-    code = frame.f_code
-    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names)
-    if frame.f_globals.get("__name__", "").startswith(_LIBRARIES) or not any(map(_SCHEDULE.search, names)):
-        return
-    scopes = [frame.f_globals | stack.variables(frame)]
-    for _ in range(3):  # as far as pipe.scheduler.timesteps
-        used = [(name, scope[name]) for scope in scopes for name in names if name in scope]
-        yield from ((name, value) for name, value in used if _SCHEDULE.search(name))
-        scopes = [vars(value) for _, value in used if type(value).__dictoffset__ and not inspect.ismodule(value)]
+def read(given: Tensor | Real) -> Timestep:
+    """The host waits for the device."""
+    tensor = torch.as_tensor(given).detach().cpu()
+    values = tensor.double().unique().flip(0)[:_MOST_VALUES].tolist()
+    if not tensor.is_floating_point():
+        return Timestep(tuple(values), 0.0, True)
+    # It may have been in bfloat16 on its way.
+    is_rounded = all(float(torch.tensor(value, device="cpu").bfloat16()) == value for value in values)
+    return Timestep(tuple(values), 2**-7 if is_rounded else max(1e-5, torch.finfo(tensor.dtype).eps), False)
 
 
-def _values(name: str, schedule: Any) -> list[float]:
-    """The distinct timesteps at which a schedule runs the model. Empty if this is no schedule."""
-    is_flat = isinstance(schedule, (list, tuple, range)) or getattr(schedule, "ndim", 0) == 1
-    if not (is_flat and 1 < len(schedule) <= _LONGEST_SCHEDULE):
+def _numbers(value: Any) -> list[float]:
+    """Its different numbers, if it is a list that rises or falls."""
+    is_array = type(value).__name__ in ("Tensor", "Parameter", "ndarray") and value.ndim == 1
+    if not (is_array or type(value) in (list, tuple, range)) or not 0 < len(value) <= _LONGEST:
         return []
-    numbers = [_number(entry) for entry in (schedule.tolist() if hasattr(schedule, "tolist") else schedule)]
-    values = [number for number in dict.fromkeys(numbers) if number is not None]
-    if len(values) < 2:
+    if getattr(value, "is_meta", False):
         return []
-    ends_clean = values[-1] == 0 and ("sigma" in name or values[0] <= 1)  # that is where the last step ends
-    return values[:-1] if ends_clean else values
+    entries = value.tolist() if is_array else value
+    if all(isinstance(entry, Tensor) and entry.numel() == 1 for entry in entries):
+        entries = [entry.item() for entry in entries]
+    if not all(isinstance(entry, Real) for entry in entries):
+        return []
+    numbers = list(dict.fromkeys(map(float, entries)))
+    return numbers if len({later > number for number, later in pairwise(numbers)}) == 1 else []
 
 
-def schedule_from(first: Timestep) -> Schedule | None:
-    """The shortest schedule that goes on from this timestep, or else the nearest that says how many steps there are."""
-    holding, others = [], []
-    found = ((depth, *each) for depth, frame in enumerate(stack.frames(first.caller)) for each in _schedules(frame))
-    for depth, name, source in found:
-        if type(source) is int and source > 0 and name.endswith("steps") and not re.search("train|warm", name):
-            others.append((depth, True, Schedule(source, source, [])))
-        elif values := _values(name, source):
-            others.append((depth, False, Schedule(source, len(values), [])))
-            for scale in () if first.is_counter else (1, 1000, 0.001):  # a timestep is often a thousand sigmas
-                scaled = Schedule(source, len(values), [value * scale for value in values])
-                rest = scaled.values[scaled.step_at(first.value) :]
-                if abs(rest[0] - first.value) <= 0.005 * abs(first.value):  # within bfloat16's rounding
-                    holding.append((scale != 1, len(values), Schedule(source, len(rest), rest)))
-    return min(holding or others, key=lambda each: each[:2])[2] if holding or others else None
+def _lists_in_scope(frame: FrameType) -> Iterator[list[float]]:
+    """Among the variables that the callers use, and their attributes as far as `pipe.scheduler.timesteps`."""
+    seen = set()
+    for caller in stack.frames(frame):
+        if caller.f_globals.get("__name__", "").startswith(_LIBRARIES):
+            continue
+        names = caller.f_code.co_names
+        found = [caller.f_globals[name] for name in names if name in caller.f_globals]
+        if caller.f_code.co_flags & inspect.CO_OPTIMIZED:
+            found += stack.variables(caller).values()
+        for _ in range(3):
+            for value in found:
+                if id(value) not in seen and (numbers := _numbers(value)):
+                    seen.add(id(value))
+                    yield numbers
+            owners = [vars(value) for value in found if type(value).__dictoffset__ and not inspect.ismodule(value)]
+            owners += [owner["_buffers"] for owner in owners if isinstance(owner.get("_buffers"), dict)]
+            found = [owner[name] for owner in owners for name in names if name in owner]
+
+
+def schedules_holding(timestep: Timestep, frame: FrameType) -> list[Schedule]:
+    """The likeliest first: one that starts with it, and then the longest, of which others may list a few steps."""
+    found = []
+    for numbers in _lists_in_scope(frame):
+        is_fractional = not all(map(float.is_integer, numbers))
+        ends_clean = is_fractional and numbers[-1] == (0 if numbers[0] > numbers[-1] else 1)
+        for scale in (1, 1000, 0.001) if is_fractional or max(numbers) > 1 else (1,):  # often a thousand sigmas
+            whole = Schedule(tuple(number * scale for number in numbers), len(numbers) - ends_clean, 0)
+            # Many a list that is no schedule ends in 0.
+            if (schedule := whole.moved_to(timestep)) and (any(timestep.values) or not schedule.step):
+                found.append(schedule)
+                break
+    return sorted(found, key=lambda each: (each.steps >= _TRAINING_LENGTH, each.step > 0, -each.steps))

@@ -3,19 +3,21 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .. import torch_private
 from ..device import version_pair
 from ..errors import Unsupported
+from . import function_modes
 from .functions import attention, varlen_attention
 
 NAME = "attnswitch"
 
 
-class _Reroute(TorchFunctionMode):
+class _Reroute(function_modes.OwnMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (attention if func is torch_private.sdpa else func)(*args, **(kwargs or {}))
+        if func is torch_private.sdpa:
+            return function_modes.after_others(attention, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
 
 
 def _forward(

@@ -1,6 +1,7 @@
 """What a lowered mask means: blocks of queries, each of which sees one set of keys."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -56,6 +57,7 @@ class Layout:
     dead: tuple[Block, ...] = ()
     live: float = 1.0  # the share of the scores that is left to compute
     pattern: BlockPattern | None = None
+    highest_hidden: float = -math.inf  # the highest value of the mask that is taken to hide its key
     _derived: dict[Any, Any] = field(default_factory=dict)
 
     @property

@@ -1,24 +1,21 @@
 """Lowering: from a mask to the cheapest Layout that means the same."""
 
-import weakref
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
-from .. import lasting, torch_private
+from .. import lasting
 from ..call import Call, stored
 from . import patterns, recent, segments
 from .layout import BIAS, NONE, Layout, packed
-from .rows import distinct, rows_of, run_starts
+from .rows import HIDDEN, NEAR_ZERO, NO_SCORE_REACHES, Rows, distinct, rows_of, run_starts
+
+_LOST = 100.0  # a key whose score is this far below the best has no weight in any float type
 
 
-def lower(call: Call, known: dict[Any, Any] | None = None) -> Layout:
-    """The layout of a call's mask or offsets.
-
-    A recent mask makes the host wait for the device once. Pass one `known` dict throughout a forward pass, and a
-    tensor that was lowered in that pass is not even read again, if torch can tell that it has not changed.
-    """
+def lower(call: Call) -> Layout:
+    """The layout of a call's mask or offsets. It depends on nothing but this call's tensors."""
     if call.offsets is not None:
         return packed(*call.offsets)
     if call.mask is None:
@@ -26,24 +23,31 @@ def lower(call: Call, known: dict[Any, Any] | None = None) -> Layout:
     if call.mask.requires_grad and torch.is_grad_enabled():
         return BIAS
     sizes = (call.q.shape[0], call.q.shape[2], call.k.shape[2])
-    if known is None or call.mask.is_inference():  # torch does not count the changes to an inference tensor
-        layout = _by_contents(call.mask, sizes)
-    else:
-        layout = _by_identity(call.mask, sizes, known)
+    layout = _by_contents(call.mask, sizes)
+    if layout.highest_hidden > NO_SCORE_REACHES and _scores_can_differ_by(
+        call, NEAR_ZERO - layout.highest_hidden - _LOST
+    ):
+        return BIAS
     # Blocks lose their place on the diagonal.
     return BIAS if call.options.causal and layout is not NONE else layout
 
 
-def _by_identity(mask: Tensor, sizes: tuple[int, int, int], known: dict[Any, Any]) -> Layout:
-    """Hosts make a new view of their mask for each call, so it is known by the tensor that it is a view of."""
-    base = torch_private.base_of(mask)
-    base = mask if base is None else base
-    key = (id(base), torch_private.version_of(mask), mask.data_ptr(), mask.shape, mask.stride(), mask.dtype, sizes)
-    entry = known.get(key)
-    # A weak reference shows when an address was reused, and does not keep a mask for each layer in memory.
-    if entry is None or entry[0]() is not base:
-        entry = known[key] = weakref.ref(base), _by_contents(mask, sizes)
-    return entry[1]
+def forget_masks() -> None:
+    """Frees the copies of recent masks, and their index tables."""
+    recent.forget()
+    packed.cache_clear()
+
+
+def _scores_can_differ_by(call: Call, gap: float) -> bool:
+    """A finite value in a mask hides a key only as long as no score makes up for it."""
+    q, k = (torch.linalg.vector_norm(x.detach(), dim=3).nan_to_num_(0).amax().float() for x in (call.q, call.k))
+    return 2 * abs(call.options.scale) * float(q * k) >= gap
+
+
+def _highest_hidden(rows: Rows) -> float:
+    if rows.dtype == torch.bool:
+        return -math.inf
+    return max(float(chunk.masked_fill(chunk > HIDDEN, -math.inf).max()) for chunk in rows.chunks())
 
 
 def _by_contents(mask: Tensor, sizes: tuple[int, int, int]) -> Layout:
@@ -64,5 +68,7 @@ def _by_contents(mask: Tensor, sizes: tuple[int, int, int]) -> Layout:
         if found is not None:
             runs = (*found, starts.nonzero().tolist(), sizes)
             layout = segments.lower_rows(*runs) or patterns.lower_rows(*runs)
+            if layout is not None and not (layout is NONE or layout is BIAS):
+                layout.highest_hidden = _highest_hidden(found[0])
         lookup.remember(layout or BIAS, starts, found)
     return layout or BIAS

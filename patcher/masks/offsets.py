@@ -1,6 +1,5 @@
 """Cumulative offsets of packed sequences: checking them, and making them from masks and position ids."""
 
-import weakref
 from collections.abc import Sequence
 from itertools import pairwise
 from operator import sub
@@ -14,31 +13,22 @@ from ..call import Call, Options, check_tensors
 from ..errors import InputError
 
 Offsets = Tensor | Sequence[int]
-_read: dict[int, tuple["weakref.ref[Tensor]", int, tuple[int, ...], Tensor]] = {}
 
 
-def _values(offsets: Offsets, name: str, trusted: bool) -> tuple[int, ...]:
-    """Reading a GPU tensor waits for the GPU. If `trusted`, one that torch saw no change to is read once."""
+def _values(offsets: Offsets, name: str) -> tuple[int, ...]:
+    """A GPU tensor is read each time, and the host waits: a collective call can rewrite it unseen."""
     if not isinstance(offsets, Tensor):
         if not isinstance(offsets, (list, tuple)) or not all(isinstance(value, int) for value in offsets):
             raise InputError(f"{name} is {offsets!r:.40}. Pass an int32 tensor or a list of cumulative lengths.")
         return tuple(offsets)
     if offsets.ndim != 1 or offsets.dtype not in (torch.int32, torch.int64):
         raise InputError(f"{name} is {offsets.dtype} of shape {list(offsets.shape)}. Pass one axis of int32.")
-    if not trusted or offsets.is_cpu or offsets.is_inference():
-        return tuple(offsets.tolist())
-    known = _read.get(key := id(offsets))
-    if known is None or known[0]() is not offsets or known[1] != torch_private.version_of(offsets):
-        alive = weakref.ref(offsets, lambda _: _read.pop(key, None))
-        known = _read[key] = alive, torch_private.version_of(offsets), tuple(offsets.tolist()), offsets.clone()
-    else:  # a collective call writes to a tensor unseen, which must not pass in silence
-        torch_private.assert_async((offsets == known[3]).all(), "cu_seqlens changed unseen: pass a new tensor")
-    return known[2]
+    return tuple(offsets.tolist())
 
 
 def _checked(offsets: Offsets, side: str, tokens: int, longest: int) -> tuple[int, ...]:
     name = f"cu_seqlens_{side}"
-    values = _values(offsets, name, trusted=longest >= 0)
+    values = _values(offsets, name)
     if not values or values[0] != 0:
         raise InputError(f"{name} must start at 0, and it starts with {list(values[:3])}. Put a 0 in front.")
     lengths = list(map(sub, values[1:], values))
@@ -83,6 +73,19 @@ def packed_call(
     options = Options(q.shape[2] ** -0.5 if scale is None else scale, False, band, softcap, dropout, deterministic)
     q, k, v = (tensor[None].transpose(1, 2) for tensor in (q, k, v))
     return Call(q, k, v, None, options, (starts_q, starts_k))
+
+
+def check_offsets(q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor, longest: Sequence[int]) -> None:
+    """For `masked_attention`. Where the host cannot read them, the device does."""
+    for side, offsets, tokens, most in zip("qk", (cu_q, cu_k), (len(q), len(k)), longest, strict=True):
+        if torch.compiler.is_compiling() or (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
+            are_right = (offsets[0] == 0) & (offsets[-1] == tokens) & (offsets.diff() >= 0).all()
+            torch_private.assert_async(are_right, f"cu_seqlens_{side} must rise from 0 to the number of tokens")
+            continue
+        plain = torch_private.outside_transforms(offsets)
+        with torch_private.without_transforms():
+            for row in plain.reshape(-1, len(offsets)) if offsets.ndim == 1 else [plain]:
+                _checked(row, side, tokens, most)
 
 
 def masked_attention(

@@ -1,11 +1,10 @@
 """Recognises recent masks by their contents, with one read from the device.
 
 Models rebuild their masks in every layer, and tensors made under inference_mode carry no version, so identity is
-not enough. A mask gets an earlier one's blocks only if all its bits are the same. A large mask that stayed a bias
-is recognised by a sample of its rows: any mask may run as a bias, so a mistake there costs only time.
+not enough. A mask gets an earlier one's blocks only if all its bits are the same. A large mask is a bias if a
+sample of its rows says so: any mask may run as one, so a mistake there costs only time.
 """
 
-from collections import deque
 from collections.abc import Hashable
 from itertools import accumulate
 from typing import NamedTuple
@@ -39,12 +38,10 @@ class _Entry(NamedTuple):
 
 
 _masks: list[_Entry] = []
-_biases: deque[tuple[Hashable, list[int]]] = deque(maxlen=64)  # signatures and samples
 
 
 def forget() -> None:
     _masks.clear()
-    _biases.clear()
 
 
 class Lookup:
@@ -54,16 +51,14 @@ class Lookup:
         self.mask, self.bits = mask, words(mask)
         self.signature = (sizes, mask.shape, mask.dtype, mask.device, self.bits.dtype)
         self.starts: Tensor | None = None  # set if looking has worked them out
-        self.sample: list[int] = []
 
     def find(self) -> Layout | None:
         """An earlier mask's layout, BIAS if a sample shows that there is nothing to skip, or else None."""
         entries = [entry for entry in _masks if entry.signature == self.signature]
         tall = self.mask.shape[2] > 4 * _STRIP_ROWS
-        biases = [sample for signature, sample in tuple(_biases) if signature == self.signature] if tall else []
         # All that may be needed is sent for at once, as each read makes the host wait.
         answers = [self._differs(entry) for entry in entries]
-        if tall and (biases or not entries):
+        if tall and not entries:
             answers += self._sample()
         values = (torch.cat(answers) if len(answers) > 1 else answers[0]).tolist() if answers else []
         for entry, differs in zip(entries, values, strict=False):
@@ -71,13 +66,8 @@ class Lookup:
                 return entry.layout
         if not tall:
             return None
-        self.sample = values[len(entries) :] or torch.cat(self._sample()).tolist()
-        if self.sample in biases:
-            return BIAS
-        if self.sample[0] or len(set(self.sample[1 : 1 + _STRIP_ROWS])) == _STRIP_ROWS:
-            _biases.append((self.signature, self.sample))
-            return BIAS
-        return None
+        is_soft, *strip = values[len(entries) :] or torch.cat(self._sample()).tolist()
+        return BIAS if is_soft or len(set(strip)) == _STRIP_ROWS else None
 
     def _differs(self, entry: _Entry) -> Tensor:
         """One flag, on the device."""
@@ -91,9 +81,9 @@ class Lookup:
         return torch.stack([(self.starts != entry.runs.starts).any(), *flags]).bool().any().view(1)
 
     def _sample(self) -> list[Tensor]:
-        """A flag for rows that bias keys and hide none, hashes of a strip of rows, and hashes of spread rows."""
+        """A flag for rows that bias keys and hide none, and hashes of a strip of rows."""
         mask, bits = self.mask, self.bits
-        items, heads, queries, _ = mask.shape
+        queries = mask.shape[2]
         step = queries // _SAMPLED_ROWS
         if mask.dtype == torch.bool:
             soft = bits.new_zeros(1, dtype=torch.int64)
@@ -101,16 +91,12 @@ class Lookup:
             lowest, highest = mask[0, 0, ::step].aminmax()
             soft = ((lowest.float() > HIDDEN) & ((lowest != 0) | (highest != 0))).long().view(1)
         strip = bits[0, 0, queries // 2 : queries // 2 + _STRIP_ROWS]
-        spread = bits[:: -(-items // 4), :: -(-heads // 2), ::step].flatten(0, 2)
-        return [soft, fingerprints(strip), fingerprints(spread)]
+        return [soft, fingerprints(strip)]
 
     def remember(self, layout: Layout, starts: Tensor, found: tuple[Rows, Tensor] | None) -> None:
         """`found` holds the different rows, and for each run which of them it is."""
         if self.mask.nbytes <= _COPIED_BYTES:
             entry = _Entry(self.signature, layout, self.bits.clone())
-        elif layout is BIAS and self.sample:
-            _biases.append((self.signature, self.sample))
-            return
         elif found and len(found[0].numbers) * found[0].size * self.mask.itemsize <= _MOST_BYTES:
             runs = _Runs(starts.clone(), starts.flatten().nonzero()[:, 0], found[1])
             entry = _Entry(self.signature, layout, rows_of(self.bits, runs.numbers).fetch(found[0].numbers), runs)

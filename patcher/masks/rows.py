@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 HIDDEN = -9984.0  # the usual -10000, as bf16 rounds it
-NEAR_ZERO = -100.0  # beside a key at or above this, a HIDDEN one has no weight in any float type
+NEAR_ZERO = -100.0  # beside a key at or above this, a HIDDEN one has no weight unless scores are huge
+NO_SCORE_REACHES = -1e30  # at or under this, it has none whatever they are
 _CHUNK_ELEMENTS = {"cpu": 2**18}  # within the cache; a GPU wants few, large launches
 _GPU_CHUNK_ELEMENTS = 2**22  # 32 MB as int64, of which a step holds up to four
 

@@ -21,7 +21,7 @@ from ..execution import kinds
 from ..execution.offers import has_long_block
 from ..execution.pieces import token_major
 from ..masks.layout import BIAS, NONE, Layout
-from ..masks.lowering import lower
+from ..masks.lowering import forget_masks, lower
 from ..plan import Plan
 from ..reasons import Reason, Wording
 from ..report import Report
@@ -82,7 +82,7 @@ class Router:
         self.compiled = False
         self.steps, self._tally, self._settled = Steps(), Tally(), Settled()
         self.set_step, self.note, self.sampling = self.steps.set, self._tally.note, self._tally.sampling
-        self._needs_step = settings.fast  # finding it has a cost, so it waits for a call that has a use for it
+        weakref.finalize(self, forget_masks)
         self._checker = Checker(settings.error_budget if settings.fast else None)
         self._planner = Planner(settings, self._tally, self._checker)
         self._signatures: dict[tuple[Any, ...], _Signature] = {}
@@ -103,7 +103,7 @@ class Router:
     def reset(self) -> None:
         """Starts the report, and what is known of each layer, afresh. Choices stay."""
         self._tally.reset()
-        self.steps.start(self.steps.run.step, self.steps.run.steps)
+        self.steps.run.forget()
 
     def start_run(self, steps: int | None = None) -> Run:
         return self.steps.start(0, steps)
@@ -125,13 +125,13 @@ class Router:
         labels = None if self.observer else self._settled.linked((key, switches.read()))
         if labels is None or any(map(self._tally.needs_timing, labels)):
             return None
+        context = self._placed(context)
         try:
             out = stock()
         except Exception as error:
             if is_out_of_memory(error):  # the router has smaller routes to fall back on
                 return None
             raise
-        context = self.steps.place(context) if self._needs_step else context
         for label in labels:
             self._tally.count(label, context)
         return out
@@ -151,16 +151,30 @@ class Router:
         signature = self._signatures.get(key) or self._add_signature(key, call, host, context)
         if context.signatures is not None:
             context.signatures.append(signature)
-        if self._needs_step:
-            context = self.steps.place(context)
+        context = self._placed(context)
         if self.observer is None:
             return self._attend(signature, call, host, context)
         return self.observer(call, context, lambda: self._attend(signature, call, host, context))
 
+    def guard(self, call: Call, out: Tensor, context: Context, why: Reason, is_attention: bool = True) -> bool:
+        """Checks and counts a result that the host had to compute itself. False if the host has to redo it exactly.
+
+        Where it may be something else than plain attention, only NaN and infinity count against it.
+        """
+        context = self._placed(context)
+        fault = self._checker.fault_in(call, out, context, is_attention)
+        self.note(fault, warn=True)
+        self.count_stock(call, context, why)
+        return not fault
+
+    def _placed(self, context: Context) -> Context:
+        """No exact result may depend on the step, so exact precision never looks for it."""
+        return self.steps.place(context) if self.settings.fast else context
+
     def _attend(self, signature: _Signature, call: Call, host: Host, context: Context) -> Tensor:
         device = call.q.device
         timing = Interval(device) if device.type in ("cpu", "cuda") else None  # no other clock is read without a wait
-        if label := self._settled.recall(signature, context):
+        if label := self._settled.recall(signature):
             try:
                 out = host.stock(call)
                 self._tally.count(label, context, timing)
@@ -171,7 +185,7 @@ class Router:
         call.math_gradients = call.needs_grad and host.kernel(call) == "math"
         if signature.kernel and call.by_token is None:
             call.by_token = _BY_TOKEN.get(signature.kernel, token_major(call.q))
-        layout = NONE if call.mask is None and call.offsets is None else self._lower(call, context)
+        layout = NONE if call.mask is None and call.offsets is None else self._lower(call)
         if torch_private.is_any_autocast_enabled() and torch.is_autocast_enabled(device.type):
             # Hosts have cast already, and a route's float32 steps must stay so.
             as_called = torch.autocast(device.type, torch.get_autocast_dtype(device.type))
@@ -188,7 +202,6 @@ class Router:
             why_dense = schedule.why_dense(settings, context) or (None if has_long_block(layout) else _NO_LONG_BLOCK)
             exact_tokens = context.exact_tokens + settings.exact_tokens
             context = context._replace(exact_tokens=exact_tokens, early=schedule.is_early(context))
-        self._note_unknown_step(context)
         key = kinds.shape_class(layout), why_dense
         while True:
             if (chain := signature.chains.get(key)) is None:
@@ -206,11 +219,8 @@ class Router:
         held_back = why_dense if why_dense and chain.refused.get(SPARSE) is why_dense else ""
         label = self._label(chain, served, held_back, call, layout, context)
         self._tally.count(label, context, timing, layout.live, served.result.error, served.result.density)
-        *before, own = chain.candidates[: served.position + 1]
-        stock_won = own.route is None and host.exact and not held_back and all(layout.live > c.up_to for c in before)
-        if call.mask is not None:
-            self._settled.record(signature, context, label if stock_won else None)
-        elif stock_won and call.offsets is None:
+        is_unmasked = call.mask is None and call.offsets is None
+        if is_unmasked and served.position == 0 and chain.candidates[0].route is None and host.exact and not held_back:
             self._settled.keep(signature, label)
         return served.result.out
 
@@ -227,17 +237,11 @@ class Router:
     def _stock_label(self, call: Call, layout: Layout, context: Context, reason: str) -> Label:
         return self._tally.label(call, layout, context.component, Candidate(None, reason), {})
 
-    def _note_unknown_step(self, context: Context) -> None:
-        if context.steps is None and context.step is not None and (self.settings.fast_steps[1] or 0) < 0:
-            self.note(Reason("unknown_last_step"))
-
-    def _lower(self, call: Call, context: Context | None = None) -> Layout:
+    def _lower(self, call: Call) -> Layout:
         """Reading a mask takes memory that stock does not need, and any mask may run as a bias."""
-        # Within a step, a mask is read once. A compiler reuses a buffer without torch noting the change.
-        known = None if context is None or context.step is None or context.compiled else context.run.in_step
         try:
             with torch_private.unrecorded():
-                return lower(call, known)
+                return lower(call)
         except Exception as error:
             if call.mask is None or must_propagate(error) or not is_out_of_memory(error):
                 raise
@@ -254,7 +258,6 @@ class Router:
             self._settled.keep(signature, self._stock_label(call, self._lower(call), context, reason))
         else:
             signature.kernel = host.kernel(call) if host.original is None else None
-            self._needs_step |= call.mask is not None or not host.exact
         self._signatures[key] = signature
         return signature
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 
 from ..context import Context, is_autoencoder
+from ..errors import InputError
 from ..reasons import Reason
 from ..settings import EARLY_SHARE, Settings
 
@@ -32,12 +33,15 @@ def why_exact(settings: Settings, context: Context) -> Reason | None:
     """Why none of our approximate routes may run here, if none may."""
     if settings.exact_layers and _matches(context.layer, settings.exact_layers):
         return EXACT_LAYER
-    first, stop = settings.fast_steps
+    first, stop = settings.fast_steps if settings.fast else (0, None)
     if context.step is None:  # a VAE encodes before the first step, and decodes after the last
-        outside = first > 0 if "encoder" in context.layer else stop is not None
-        return _EXACT_STEP if outside and is_autoencoder(context.component) else None
+        is_before = "encoder" in context.layer or not is_autoencoder(context.component)
+        is_after = "encoder" not in context.layer or not is_autoencoder(context.component)
+        return _EXACT_STEP if (is_before and first > 0) or (is_after and stop is not None) else None
     if stop is not None and stop < 0:
-        stop = context.steps and context.steps + stop
+        if not context.steps and not context.run.is_continued:
+            raise InputError(Reason("last_steps_asked_for"))
+        stop = None if context.run.is_continued else (context.steps or 0) + stop
     return _EXACT_STEP if context.step < first or (stop is not None and context.step >= stop) else None
 
 

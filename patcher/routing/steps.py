@@ -5,8 +5,6 @@ from collections.abc import Callable
 
 from ..context import Context, Run
 
-_MOST_IN_STEP = 2**14  # a step has no end if its loop was interrupted
-
 
 class _Thread(threading.local):
     run: Run | None = None
@@ -15,7 +13,7 @@ class _Thread(threading.local):
 class Steps:
     def __init__(self) -> None:
         self._thread, self._latest = _Thread(), Run()
-        self.find: Callable[[Context], Run] | None = None  # a host's way to find the run where nobody tells the step
+        self.find: Callable[[Context, bool], Run] | None = None  # a host's way to find the step where nobody tells it
 
     @property
     def run(self) -> Run:
@@ -28,19 +26,17 @@ class Steps:
         return run
 
     def set(self, step: int, steps: int | None = None) -> None:
-        """Moves this thread's run to a step. An earlier step than the last begins a new run."""
+        """Moves this thread's run to a step. Step 0, or an earlier step than the last, begins a new run."""
         run = self._thread.run
-        if run is None or run.step is None or step < run.step:
+        if run is None or run.step is None or step == 0 or step < run.step:
             run = self.start()
         run.move_to(step, steps)
 
     def place(self, context: Context) -> Context:
         """The context with its step and its branch: which of this layer's calls in the step it is."""
-        run = context.run if self.find is None else self.find(context)
+        run = context.run if self.find is None else self.find(context, context.run is self._thread.run)
         if run.step is None:  # nothing tells one generation from the next, so nothing may be carried over
             return context._replace(run=Run(), step=None, steps=None)
-        if len(run.in_step) > _MOST_IN_STEP:
-            run.move_to(run.step)
         branch, layer = context.branch, (context.component, context.layer)
         if branch is None or not context.layer:
             count = run.in_step[layer] = run.in_step.get(layer, -1) + 1

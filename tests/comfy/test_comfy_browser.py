@@ -1,6 +1,5 @@
 import itertools
 import os
-import re
 
 import comfy_page
 import pytest

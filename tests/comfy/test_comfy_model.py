@@ -1,6 +1,7 @@
 import re
 import time
 
+import numpy
 import pytest
 from attnswitch.patcher.routing.tally import _FEWEST_TIMINGS
 from comfy_graphs import difference, node, run, sparse, switch, workflow
@@ -182,18 +183,28 @@ def test_a_sparse_node_that_starts_after_the_first_step_is_seen_and_no_other_is_
     assert calls(text) == 2 and "already makes attention sparse" in text and "Next" not in text
 
 
-@pytest.mark.parametrize("name", ["wan", "sd15"])
-def test_a_pair_of_samplers_counts_as_one_run_and_denoise_joins_it_late(comfy, name):
-    graph = workflow(name, sparse(), ("TinySteps", {}), steps=10, cfg=1.0, size=64)
+@pytest.mark.parametrize("scheduler", ["simple", "karras", "kl_optimal", "normal"])
+def test_each_sampler_of_a_pair_counts_its_own_steps_and_only_the_later_has_the_last(comfy, scheduler):
+    nodes = switch("downcast", "fast", exact_last_steps=1), ("TinySteps", {})
+    graph = workflow("wan", *nodes, steps=5, cfg=1.0, size=64)
     shared = {key: value for key, value in graph["sample"]["inputs"].items() if key not in ("seed", "denoise")}
-    shared.update(noise_seed=0, return_with_leftover_noise="enable")
-    graph["high"] = node("KSamplerAdvanced", **shared, add_noise="enable", start_at_step=0, end_at_step=4)
+    shared.update(noise_seed=0, return_with_leftover_noise="enable", scheduler=scheduler)
+    graph["high"] = node("KSamplerAdvanced", **shared, add_noise="enable", start_at_step=0, end_at_step=2)
+    graph["early"] = node("AttnSwitchReport", model=shared["model"], latent=["high", 0])
     shared["latent_image"] = ["high", 0]
-    graph["sample"] = node("KSamplerAdvanced", **shared, add_noise="disable", start_at_step=4, end_at_step=10)
-    assert run(comfy, graph).state["steps"] == [[step, 10] for step in range(10)]
-    graph = workflow(name, sparse(), ("TinySteps", {}), steps=2, cfg=1.0, size=64)
-    graph["sample"]["inputs"]["denoise"] = 0.25
-    assert run(comfy, graph).state["steps"][-2:] == [[6, 8], [7, 8]]
+    graph["sample"] = node("KSamplerAdvanced", **shared, add_noise="disable", start_at_step=2, end_at_step=5)
+    outputs = comfy.run(graph)["outputs"]
+    assert outputs["result"]["state"][0]["steps"] == [[0, 2], [1, 2], [0, 3], [1, 3], [2, 3]]
+    early, late = (outputs[key]["text"][0] for key in ("early", "report"))
+    assert [(calls(text, "downcast"), calls(text)) for text in (early, late)] == [(4, 4), (4, 6)]
+    assert "none of its steps counts among the last" in early and "steps are counted within it" in late
+
+
+def test_a_nan_from_a_node_that_keeps_its_calls_is_redone_without_that_node(comfy):
+    plain, theirs = (run(comfy, workflow("flux", *more, steps=3)) for more in ([], [override("nan_later")]))
+    guarded = run(comfy, workflow("flux", override("nan_later"), switch(), steps=3))
+    assert numpy.isnan(theirs.values).any() and difference(guarded.values, plain.values) < ROUNDING
+    assert "nan_later in tiny_pack/packs.py gave NaN at step 2" in guarded.text and calls(guarded.text) == 4
 
 
 def test_a_wan_video_wrapper_model_is_routed_with_steps_and_its_loader_stays_stock(comfy):
@@ -212,6 +223,7 @@ def test_a_wan_video_wrapper_model_is_routed_with_steps_and_its_loader_stays_sto
     stock, first, second, after = map(sampled, ["load", "switch", "switch", "load"], range(4))
     assert calls(first.text, "downcast") == calls(second.text, "downcast") == 6
     assert 0 < difference(first.values, stock.values) < 0.05
+    assert first.state["steps"][::2] == [[3, 6], [4, 6], [5, 6]]
     assert after.values.tobytes() == stock.values.tobytes()
     assert after.state["samplings"] == 4, "what the sampler sets on the transformer is shared"
     assert comfy.log()[start:].count("attnswitch: 6 attention calls") == 2

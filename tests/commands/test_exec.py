@@ -13,7 +13,7 @@ import pytest
 import torch
 from attnswitch.cli.main import main
 from attnswitch.patcher.device import describe
-from attnswitch.patcher.routing.plan import Choice
+from attnswitch.patcher.plan import Choice
 from backends.libraries import folder_of
 
 ROOT = Path(attnswitch.__file__).parent
@@ -98,11 +98,13 @@ def test_a_script_runs_unchanged_with_every_library_routed(run, target):
 
 
 SAMPLER = """
-import attnswitch.patcher.functions as functions
+import attnswitch.patcher.hosts.functions as functions
 class Block(torch.nn.Module):
     def forward(self, x):
         return F.scaled_dot_product_attention(F.scaled_dot_product_attention(x, x, x), x, x)
-class Denoiser(torch.nn.Sequential): pass
+class Denoiser(torch.nn.Sequential):
+    def forward(self, x, t):
+        return super().forward(x)
 class Words(torch.nn.Sequential):
     def forward(self, ids):
         return self[0](x)
@@ -112,11 +114,10 @@ Words(Block())(torch.ones(1, 8, dtype=torch.long))
 functions.script_router.observer = lambda call, at, run: seen.append((at.layer, at.step, at.steps, at.branch)) or run()
 def sample(timesteps):
     for t in timesteps:
-        model(x), model(x)
-sample(torch.linspace(1, 0, 3))
+        model(x, t), model(x, t)
+sample(torch.tensor([1, 0.7, 0.2]))
 calls = [(layer, 2 * passes + call) for passes in (0, 1) for layer in ("Denoiser.0", "Denoiser.1") for call in (0, 1)]
-# A schedule from 1 to 0 mostly ends where its last step does, so a step at 0 is known only when it comes.
-assert seen == [(layer, step, max(2, step + 1), branch) for step in range(3) for layer, branch in calls], seen
+assert seen == [(layer, step, 3, branch) for step in range(3) for layer, branch in calls], seen
 Decoder()(x)
 """
 
@@ -182,8 +183,10 @@ def test_installed_packages_are_routed_and_keep_their_other_parts(run, tmp_path)
     (tmp_path / "sageattention").mkdir()  # laid out as version 2 is, where `sageattn` picks a kernel by name
     (tmp_path / "sageattention/__init__.py").write_text("from .core import *")
     (tmp_path / "sageattention/core.py").write_text(
+        "import torch\n"
         "def sageattn(*args, **kwargs): return sageattn_qk_int8_pv_fp8_cuda(*args)\n"
-        "def sageattn_qk_int8_pv_fp8_cuda(*args, **kwargs): return 'its own'"
+        "def sageattn_qk_int8_pv_fp8_cuda(q, k, v, **kwargs):\n"
+        "    return (q @ k.mT / q.shape[3] ** 0.5).softmax(3).half().float() @ v\n"
     )
     script = """
 import flash_attn, sageattention, xformers.ops as ops
@@ -197,17 +200,55 @@ real, ours = (kind.from_seqlens([5, 3], 4, [3, 1]) for kind in (masks.BlockDiago
 for mask in real, ours:
     out = ops.memory_efficient_attention(by_token, by_token, by_token, mask)
     assert_exact(out.transpose(1, 2), exact(x, x, x, real.materialize((8, 8))))
+own = (x @ x.mT / 8**0.5).softmax(3).half().float() @ x
 for function in sageattention.sageattn, sageattention.core.sageattn, sageattention.sageattn_qk_int8_pv_fp8_cuda:
-    assert_exact(function(x, x, x), expected)
-assert sageattention.sageattn(x, x, x, novelty=1) == "its own"
+    assert torch.equal(function(x, x, x), own)
+assert torch.equal(sageattention.sageattn(x, x, x, novelty=1), own)
 from attnswitch.patcher.backends import sage
 from attnswitch.patcher.call import Options
-assert sage._dense(*tensors(1, 1, 8, 8192, 64), None, Options(1.0)) == "its own"
+assert sage._dense(*tensors(1, 1, 8, 8192, 64), None, Options(1.0)).shape == (1, 1, 8, 64)
 """
     done = run(script, folders=[folder_of("xformers")])
     assert done.returncode == 0, done.stderr
     assert sum(counts(done.report).values()) == 7
     assert "cannot honour novelty" in done.report["notes"][0]
+
+
+def test_a_scripts_working_sage_is_the_baseline_and_is_guarded(run, tmp_path):
+    (tmp_path / "sageattention.py").write_text(
+        "factor = 1.01\n"
+        "def sageattn(q, k, v, **kwargs): return (q @ k.mT / q.shape[3] ** 0.5).softmax(3) @ v * factor\n"
+    )
+    script = """
+import sageattention
+assert_exact(sageattention.sageattn(x, x, x), expected * 1.01)
+sageattention.factor = torch.nan
+assert_exact(sageattention.sageattn(x, x, x), expected)
+"""
+    done = run(script)
+    assert done.returncode == 0, done.stderr
+    assert counts(done.report, "backend") == {("stock",): 1, ("cpu",): 1} and "gave NaN" in done.report["notes"][0]
+
+
+def test_two_experts_share_one_run_and_a_skipped_layer_stays_skipped(run):
+    script = """
+from diffusers.hooks import LayerSkipConfig, apply_layer_skip
+from families import build, output
+from attnswitch.patcher.hosts import functions
+(high, inputs), (low, _), seen = build("wan"), build("wan"), []
+functions.script_router.observer = lambda call, at, run: seen.append((at.step, at.steps)) or run()
+def sample(timesteps):
+    for t in timesteps:
+        output(high if t > 875 else low, inputs | {"timestep": t.expand_as(inputs["timestep"])})
+sample(torch.tensor([1000, 937, 833, 625]))
+assert list(dict.fromkeys(seen)) == [(step, 4) for step in range(4)], seen
+qwen, inputs = build("qwen_image")
+plain = output(qwen, inputs)
+apply_layer_skip(qwen, LayerSkipConfig([0], skip_attention=False, skip_ff=False, skip_attention_scores=True))
+assert (output(qwen, inputs) - plain).norm() > 0.01 * plain.norm()
+"""
+    done = run(script, "--backend", "cpu", "--precision", "sparse", "job.py")
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_replacement_of_sdpa_before_attnswitch_is_imported_changes_no_result():

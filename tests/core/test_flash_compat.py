@@ -8,6 +8,7 @@ import pytest
 import torch
 from attnswitch import flash_compat as flash
 from attnswitch.flash_compat.rotary import apply_rotary_emb
+from attnswitch.patcher.execution import log_sum_exp
 from backends.libraries import folder_of
 from exact import assert_exact, exact, exact_varlen, tensors
 
@@ -92,7 +93,7 @@ def merged(parts):
 
 @pytest.mark.parametrize("softcap", [0.0, 2.0])
 def test_the_log_sum_exp_merges_partial_results_as_ring_attention_does(softcap, monkeypatch):
-    monkeypatch.setattr(flash.log_sum_exp, "_SCORES_AT_ONCE", 40)
+    monkeypatch.setattr(log_sum_exp, "_SCORES_AT_ONCE", 40)
     inputs = tensors(2, 4, 9, 12, 8, key_heads=2)
     q, k, v = (x.transpose(1, 2) for x in inputs)
     forward = flash.flash_attn_interface._flash_attn_forward

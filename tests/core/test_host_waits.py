@@ -1,13 +1,13 @@
 """Counts the operations that would make the host wait for a GPU: those that hand a tensor's values to Python."""
 
 import contextlib
+import gc
 from unittest import mock
 
 import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.execution import kinds
-from attnswitch.patcher.routing import steps
 from exact import assert_exact, exact, tensors
 from fakes import Attend, keep, racing, rows
 from families import build, output
@@ -42,6 +42,7 @@ def patch():
         return 100.0 if name == "stock" else 120 * (1 if probe.mask is None else float(probe.mask.float().mean()))
 
     model = Attend()
+    gc.collect()  # a router that is freed empties the cache of masks
     with racing(seconds):
         yield model, attnswitch.patch(model)
 
@@ -58,19 +59,19 @@ def sample(model, handle, *masks, total=3):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_where_stock_has_won_only_a_runs_first_step_waits(patch, mode):
+def test_where_stock_has_won_each_masked_call_waits_once(patch, mode):
     with mode():
         mask = LONG.clone()
         sample(*patch, mask)
         counts, (out,) = sample(*patch, mask)
-    assert counts == [LAYERS if mask.is_inference() else 1, 0, 0]
+    assert counts == [LAYERS] * 3
     assert torch.equal(out, Attend()(*INPUTS, LONG))
     assert rows(patch[1].report()) == [("stock", "padding", 6 * LAYERS)]
 
 
-def test_a_routed_mask_is_read_once_a_step(patch):
+def test_a_routed_mask_is_read_once_a_call(patch):
     sample(*patch, SHORT, REGIONS)
-    assert sample(*patch, SHORT, REGIONS)[0] == [2, 2, 2]
+    assert sample(*patch, SHORT, REGIONS)[0] == [2 * LAYERS] * 3
     assert {row.backend for row in patch[1].report().calls} == {"cpu"}
 
 
@@ -109,33 +110,17 @@ def test_outside_a_sampling_loop_each_masked_call_waits_once_and_no_other_does(p
         assert len(seen) == expected
 
 
-def test_a_real_model_in_a_plain_loop_waits_only_for_its_timestep_once_stock_has_won():
-    model, inputs = build("pixart")
+def test_an_exact_patch_never_reads_a_timestep():
+    model, inputs = build("flux")
 
     def generate(timesteps):
-        counts = []
-        for t in timesteps:
-            with waits() as seen:
+        with waits() as seen:
+            for t in timesteps:
                 output(model, {**inputs, "timestep": torch.tensor([t, t])})
-            counts.append(len(seen))
-        return counts
+        return len(seen)
 
     stock = generate([3, 2, 1])
     with mock.patch.object(kinds, "is_small", return_value=False), racing({"stock": 0.1}, others=10.0):
         attnswitch.patch(model)
         generate([3, 2, 1])
-        assert [own - theirs for own, theirs in zip(generate([3, 2, 1]), stock, strict=True)] == [
-            3,
-            1,
-            1,
-        ]  # the timestep
-
-
-def test_a_step_that_never_ends_keeps_no_growing_record(patch):
-    model, handle = patch
-    handle.set_step(0, 2)
-    masks = [SHORT.clone() for _ in range(9)]
-    with mock.patch.object(steps, "_MOST_IN_STEP", 3):
-        for mask in masks:
-            model(*INPUTS, mask)
-    assert 0 < len(handle.router.steps.run.in_step) <= 5
+        assert generate([3, 2, 1]) == stock

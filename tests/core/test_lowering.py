@@ -16,7 +16,7 @@ BACKENDS = ["cpu", "chunked"]
 
 
 def lowered(mask, batch=2, heads=2, queries=None, keys=None):
-    q, k = (torch.empty(batch, heads, n, 8) for n in (queries or mask.shape[-2], keys or mask.shape[-1]))
+    q, k = (torch.ones(batch, heads, n, 8) for n in (queries or mask.shape[-2], keys or mask.shape[-1]))
     return lower(from_sdpa(q, k, k, mask, Options(1.0), False)[0])
 
 
@@ -81,6 +81,16 @@ def test_rows_with_no_live_key_give_what_torch_gives(value, backend, live):
     torch.testing.assert_close(
         out, F.scaled_dot_product_attention(q, k, v, mask), rtol=0, atol=1e-3 if value == -1e4 else 1e-5
     )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_key_at_minus_10000_keeps_its_weight_where_its_score_makes_up_for_it(backend):
+    q, k, v = tensors(1, 1, 8, 16, 8, torch.float64)
+    k[:, :, 15] = 2e4 * q[:, :, 0]
+    mask = hiding(keep(16, 12), -1e4).double()
+    expected = exact(q, k, v, mask)
+    assert torch.allclose(expected[0, 0, 0], v[0, 0, 15])
+    torch.testing.assert_close(attnswitch.attention(q, k, v, mask, backend=backend), expected)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

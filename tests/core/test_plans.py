@@ -138,7 +138,7 @@ def pinned_run(tmp_path, saved, **asked):
         ({"backend": "chunked"}, "chunked"),
         ({"backend": ["flash2", "chunked"]}, "chunked"),
         ({"precision": "fast"}, "downcast"),
-        ({"backend": "downcast", "precision": "fast", "error_budget": 0.2, "fast_steps": (0, 7)}, "downcast"),
+        ({"backend": "downcast", "precision": "fast", "error_budget": 0.2, "exact_tokens": [(0, 7)]}, "downcast"),
         ({"backend": "downcast", "precision": "fast", "error_budget": 1e-9}, "cpu"),
     ],
 )

@@ -1,11 +1,9 @@
-from functools import partial
 from itertools import accumulate
 from unittest import mock
 
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher.masks import offsets as offsets_module
 from attnswitch.patcher.masks.offsets import masked_attention
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, backend_as
@@ -146,14 +144,15 @@ def test_a_batch_with_nothing_to_attend_to_spoils_no_later_call():
     )
 
 
-def test_maximum_lengths_spare_a_gpus_offsets_a_second_read():
-    offsets, read = torch.tensor([0, 4, 10]), partial(offsets_module._values, name="offsets", trusted=True)
-    with mock.patch.object(torch.Tensor, "is_cpu", False):
-        assert read(offsets) == (0, 4, 10)
-        with mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError):
-            assert read(offsets) == (0, 4, 10)
-        offsets[1] = 5
-        assert read(offsets) == (0, 5, 10)
-        offsets.data[1] = 6
-        with pytest.raises(RuntimeError, match="changed unseen"):
-            read(offsets)
+def test_offsets_that_were_rewritten_behind_torchs_back_are_read_again():
+    inputs, offsets = packed(10, 10), torch.tensor([0, 4, 10])
+    for cut in (4, 6):
+        offsets.numpy()[1] = cut  # as a collective call does
+        out = attnswitch.varlen_attention(*inputs, offsets, offsets, max_seqlen_q=6, max_seqlen_k=6)
+        assert_exact(out, exact_varlen(*inputs, [0, cut, 10], [0, cut, 10]))
+
+
+def test_falling_offsets_are_refused_under_a_transform_too():
+    (q, k, v), offsets = packed(10, 10), torch.tensor([0, 7, 4, 10])
+    with pytest.raises(attnswitch.InputError, match="cu_seqlens_q"):
+        torch.func.grad(lambda q: attnswitch.varlen_attention(q, k, v, offsets, offsets).sum())(q)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from attnswitch.patcher.execution import kinds
 from diffusers import ContextParallelConfig
+from diffusers.models import attention_dispatch
 from families import build, distance, output
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -30,6 +31,28 @@ def context_parallel(backend):
     with mock.patch.object(torch.accelerator, "device_count", lambda: 1):
         model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
     return findings(model, inputs, stock, backend)
+
+
+def faulty_sage(**degree):
+    """diffusers' Sage under context parallelism, with a kernel that gives NaN on one rank."""
+
+    def sageattn(q, k, v, tensor_layout, is_causal, sm_scale, return_lse):
+        scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[3] ** -0.5
+        out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v) * (torch.nan if dist.get_rank() else 1)
+        return (out, scores.logsumexp(-1)) if return_lse else out
+
+    model, inputs = build("wan")
+    stock = output(model, inputs)
+    with (
+        mock.patch.multiple(attention_dispatch, sageattn=sageattn, _CAN_USE_SAGE_ATTN=True),
+        mock.patch.object(torch.accelerator, "device_count", lambda: 1),
+    ):
+        model.set_attention_backend("sage")
+        model.enable_parallelism(config=ContextParallelConfig(**degree))
+        unguarded = bool(output(model, inputs).isnan().any())
+        found = findings(model, inputs, stock, "auto")
+        attention_dispatch._AttentionBackendRegistry.set_active_backend(attention_dispatch.AttentionBackendName.NATIVE)
+    return found | {"unguarded_is_nan": unguarded}
 
 
 def tensor_parallel(backend):
@@ -53,5 +76,6 @@ if __name__ == "__main__":
             for work in (context_parallel, tensor_parallel)
             for backend in ("auto", "cpu")
         }
+        results |= {f"sage {way}": faulty_sage(**{f"{way}_degree": 2}) for way in ("ulysses", "ring")}
     dist.destroy_process_group()
     print(json.dumps(results))

@@ -1,6 +1,7 @@
 """diffusers' own dispatch to Sage, with only the kernel replaced."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import attnswitch
 import pytest
@@ -28,6 +29,11 @@ def faults(monkeypatch):
         yield factor
 
 
+def wan():
+    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 16}
+    return WanTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=3, **sizes)
+
+
 @torch.no_grad()
 def step(model):
     generator = torch.Generator().manual_seed(0)
@@ -37,8 +43,7 @@ def step(model):
 
 @pytest.mark.parametrize("how", ["set", "context", "compiled"])
 def test_sage_keeps_its_bits_until_it_fails(faults, how):
-    sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 16, "freq_dim": 16, "ffn_dim": 16}
-    model = WanTransformer3DModel(num_attention_heads=2, attention_head_dim=12, num_layers=3, **sizes)
+    model = wan()
     native = step(model)
     if how != "context":
         model.set_attention_backend("sage")
@@ -51,9 +56,20 @@ def test_sage_keeps_its_bits_until_it_fails(faults, how):
         assert torch.equal(step(model), healthy) and not torch.equal(healthy, native)
         faults[0] = torch.nan
         torch.testing.assert_close(step(model), native)
-        assert "NaN or infinity for finite input at step 1 in blocks.2.attn1" in str(handle.report().notes)
+        assert "NaN or infinity for finite input in blocks.2.attn1" in str(handle.report().notes)
         faults[0] = 1.2
         handle = attnswitch.patch(model, precision="fast")
         torch.testing.assert_close(step(model), native)
         assert "over the budget" in str(handle.report().notes) and not handle.report().not_reached
     assert model.blocks[0].attn1.processor._attention_backend is before
+
+
+def test_every_thread_is_guarded(faults):
+    native = step(model := wan())
+    model.set_attention_backend("sage")
+    attnswitch.patch(model)
+    faults[0] = torch.nan
+    with ThreadPoolExecutor(4) as pool:
+        for out in pool.map(step, [model] * 40):
+            torch.testing.assert_close(out, native)
+    assert model.blocks[0].attn1.processor._attention_backend == "sage"

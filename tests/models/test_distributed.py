@@ -28,6 +28,7 @@ def test_context_and_tensor_parallelism_in_two_real_processes(tmp_path):
         results = json.loads(text.splitlines()[-1])
         assert all(result["error"] < 1e-5 and not result["not_reached"] for result in results.values())
         assert [results[f"{kind}_parallel auto"]["tuned"] for kind in ("context", "tensor")] == [rank == 0] * 2
+        assert results["sage ulysses"]["unguarded_is_nan"] and results["sage ring"]["unguarded_is_nan"]
         # Each rank has one of the two heads, over all tokens.
         assert results["context_parallel cpu"]["calls"] == [["cpu", "padding", [2, 1, 28, 28, 16]]]
         assert ["cpu", "padding", [2, 1, 16, 12, 16]] in results["tensor_parallel cpu"]["calls"]

@@ -12,7 +12,7 @@ from attnswitch.patcher.execution.stock import run_sdpa
 from diffusers import DiffusionPipeline
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep, racing, rows
-from families import sd_pipeline
+from families import distance, sd_pipeline
 from hub import ddpm_folder
 
 INPUTS = tensors(2, 2, 32, 32, 8)
@@ -176,7 +176,31 @@ def test_the_checks_come_to_every_row():
     right = run_sdpa(call)
     for row in range(0, 256, 5):
         out = right.index_fill(2, torch.tensor([row]), 9)
-        assert any(sampled.measure(call, out, check)[1] > 0.1 for check in range(24)), row
+        assert any(sampled.measure(call, out, check).error > 0.1 for check in range(24)), row
+
+
+def test_one_wild_row_is_caught_at_once_wherever_it_lies():
+    inputs = tensors(1, 2, 1024, 64, 8)
+    for row in (1, 500, 777):
+        with spoiling(lambda out, row=row: out[0, 1, row].fill_(9)):
+            assert_exact(
+                attnswitch.attention(*inputs, backend="sage", precision="fast", error_budget=1), exact(*inputs)
+            )
+
+
+@pytest.mark.parametrize("start", [0, 1111, 2018])
+def test_a_short_stretch_with_large_scores_is_measured_in_half_precision(start):
+    q, k, v = tensors(1, 1, 2048, 2048, 64)
+    for x in (q, k):
+        x[:, :, start : start + 30, 0] += 40  # among themselves, their scores are near 200
+    half = attnswitch.attention(q, k, v, backend="downcast", precision="fast", error_budget=1)
+    error = distance(*(x[:, :, start : start + 30] for x in (half, exact(q, k, v))))
+    assert attnswitch.report().calls[0].error == pytest.approx(error, rel=0.15)
+    assert error > distance(half, exact(q, k, v)), "the stretch errs more than its head"
+    assert_exact(
+        attnswitch.attention(q, k, v, backend="downcast", precision="fast", error_budget=error / 1.5) / 10,
+        exact(q, k, v) / 10,
+    )
 
 
 @pytest.mark.parametrize("factor", [2.0, torch.nan])

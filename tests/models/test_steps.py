@@ -1,6 +1,5 @@
 """The step, the number of steps and the guidance branch follow a model, whatever drives it."""
 
-import gc
 import pickle
 import sys
 import types
@@ -14,7 +13,7 @@ import diffusers
 import numpy
 import pytest
 import torch
-from exact import scene, tensors
+from exact import assert_exact, exact, scene, tensors
 from fakes import Attend
 from families import build, sd_pipeline
 
@@ -49,8 +48,9 @@ def through(timesteps):
 
 
 def through_a_tail(model):
-    timesteps = torch.linspace(999, 1, 13)
-    for now in timesteps[10:].tolist():
+    every = torch.linspace(999, 1, 13)
+    timesteps = every[10:]
+    for now in timesteps.tolist():
         twice(model, torch.full((2, 5), now, dtype=torch.bfloat16))
 
 
@@ -66,22 +66,17 @@ def by_indexing_sigmas(model):
         twice(model, 1000 * sigmas[index])
 
 
-def by_counting_upwards(model, infer_steps=3):
-    done = 0
-    while done < infer_steps:
-        twice(model, done / infer_steps)
-        done += 1
+def beside_other_counts(model, preview_steps=2, steps=4):
+    timesteps, keyframes = [900, 500, 100], [900, 100]
+    for t in timesteps[: steps + preview_steps]:
+        twice(model, t + 0 * len(keyframes))
 
 
-def by_counting(model, num_inference_steps=3):
-    for _i in range(num_inference_steps):
-        model(*INPUTS), model(*INPUTS)
-
-
-def with_a_loop_variable_only(model):
-    timesteps = numpy.array([9, 5, 1])
-    for _t in timesteps:
-        model(*INPUTS), model(*INPUTS)
+def upwards_beside_a_picture(model):
+    """As MiniMax H3 does: its time rises, and a reference's rows stay nearly clean."""
+    timesteps = torch.tensor([0.0, 0.2, 0.7])
+    for now in timesteps:
+        twice(model, torch.tensor([now, 0.999]))
 
 
 LOOPS = [
@@ -89,15 +84,13 @@ LOOPS = [
         through(each)
         for each in (torch.tensor([9, 5, 0]), numpy.array([9.0, 5, 1]), range(900, 0, -300), [1, 0.6, 0.2])
     ),
-    *(through_a_tail, through_an_attribute, by_indexing_sigmas, by_counting_upwards),
+    *(through_a_tail, through_an_attribute, by_indexing_sigmas, beside_other_counts, upwards_beside_a_picture),
 ]
 
 
-@pytest.mark.parametrize(
-    "kind,sample", [*((Denoiser, loop) for loop in LOOPS), (Attend, by_counting), (Attend, with_a_loop_variable_only)]
-)
-def test_a_scripts_own_loop_gives_step_steps_and_branch(kind, sample):
-    model = kind()
+@pytest.mark.parametrize("sample", LOOPS)
+def test_a_scripts_own_loop_gives_step_steps_and_branch(sample):
+    model = Denoiser()
     handle, seen = watch(model, fast_steps=(1, None))
     with torch.inference_mode():
         for _prompt in range(2):
@@ -108,17 +101,59 @@ def test_a_scripts_own_loop_gives_step_steps_and_branch(kind, sample):
     assert not handle.report().notes
 
 
-def test_with_no_schedule_the_timesteps_alone_give_the_step_and_the_generation():
-    handle, seen = watch(model := Denoiser(), fast_steps=(1, -1))
-    for now in (9, 9, 5, 1, 9, 5):
-        model(INPUTS, now)
+@pytest.mark.parametrize("timesteps", ["91 91 57 13 91 57", "0 0 0.37 0.71 0 0.37"])
+def test_with_no_schedule_the_timesteps_alone_give_the_step_and_the_generation(timesteps):
+    handle, seen = watch(model := Denoiser(), fast_steps=(1, None))
+    for now in timesteps.split():
+        model(INPUTS, float(now))
     assert [(c.step, c.steps, c.run is seen[0].run) for c in seen][1:5] == [
         (0, None, True),
         (1, None, True),
         (2, None, True),
         (0, None, False),
     ]
-    assert "last ones could not be told apart" in handle.report().notes[0]
+    watch(model, fast_steps=(0, -1))
+    with pytest.raises(attnswitch.InputError, match="number of steps is unknown"):
+        model(INPUTS, 91.0)
+
+
+def test_a_blocks_count_of_frames_is_not_taken_for_the_timestep():
+    class Block(Attend):
+        def forward(self, x, t, h, w):
+            return super().forward(*x)
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x, timestep):
+            return self[0](x, 5, 2, 2)
+
+    _, seen = watch(model := Model(Block()))
+    through([9, 5, 1])(model)
+    assert [context.step for context in seen] == [0, 0, 1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("precision", ["exact", "sparse"])
+def test_the_variables_of_a_loop_over_prompts_do_no_harm(precision):
+    attnswitch.patch(model := Attend(), "cpu", precision)
+    steps = 4
+    for t in numpy.array(["a cat", "a dog"]):
+        assert_exact(model(*INPUTS), exact(*INPUTS)), (t, steps)
+
+
+def test_two_experts_that_are_patched_one_by_one_share_one_run():
+    experts, timesteps = (Denoiser(), Denoiser()), torch.tensor([1000, 937, 833, 625])
+    (_, high), (_, low) = map(watch, experts)
+    for _prompt in range(2):
+        for t in timesteps:
+            experts[int(t < 875)](INPUTS, t)
+    assert [[(c.step, c.steps) for c in seen] for seen in (high, low)] == [[(0, 4), (1, 4)] * 2, [(2, 4), (3, 4)] * 2]
+
+
+def test_step_0_begins_a_new_run_even_after_a_run_of_one_step():
+    handle, seen = watch(model := Attend())
+    for _ in range(2):
+        handle.set_step(0, 1)
+        model(*INPUTS)
+    assert seen[0].run is not seen[1].run and places(seen) == [(0, 1, 0)]
 
 
 def test_with_no_step_nothing_is_carried_from_call_to_call():
@@ -132,7 +167,11 @@ def test_with_no_step_nothing_is_carried_from_call_to_call():
 
 def test_a_loop_over_something_else_is_not_taken_for_steps_and_the_report_says_so():
     model = Attend()
-    handle, seen = watch(model, fast_steps=(2, None))
+    watch(model, fast_steps=(2, None))
+    with pytest.raises(attnswitch.InputError, match="step is unknown.* Call handle.set_step"):
+        model(*INPUTS)
+    handle, seen = attnswitch.patch(model, "cpu", "sparse"), []
+    handle.router.observer = lambda call, context, run: seen.append(context) or run()
     for _i, _prompt in enumerate("abc"):
         model(*INPUTS)
     assert places(seen) == [(None, None, None)]
@@ -144,13 +183,13 @@ def test_a_loop_over_something_else_is_not_taken_for_steps_and_the_report_says_s
 
 
 def test_set_step_wins_in_its_own_run_and_not_in_the_next():
-    model, timesteps = Attend(), [2, 1]
+    model, timesteps = Denoiser(), [2, 1]
     handle, seen = watch(model)
-    for i, _t in enumerate(timesteps):
-        handle.set_step(10 + i, 20)
-        model(*INPUTS)
-    by_counting(model, 1)
-    assert places(seen) == [(10, 20, 0), (11, 20, 0), (0, 1, 0), (0, 1, 1)]
+    for index, t in enumerate(timesteps):
+        handle.set_step(10 + index, 20)
+        model(INPUTS, t)
+    through([7, 3])(model)
+    assert places(seen) == [(10, 20, 0), (11, 20, 0), (0, 2, 0), (0, 2, 1), (1, 2, 0), (1, 2, 1)]
 
 
 def test_reading_a_loop_leaves_its_variables_alone():
@@ -162,14 +201,13 @@ def test_reading_a_loop_leaves_its_variables_alone():
 
 
 def test_reading_a_loop_keeps_nothing_alive():
-    model = Attend()
-    watch(model)
+    watch(model := Denoiser())
 
     def sample(timesteps):
         big = torch.ones(1)
         alive = weakref.ref(big)
-        for _t in timesteps:
-            model(*INPUTS)
+        for t in timesteps:
+            model(INPUTS, t)
         del big
         return alive()
 
@@ -177,13 +215,13 @@ def test_reading_a_loop_keeps_nothing_alive():
 
 
 def test_two_generations_at_once_keep_their_own_steps():
-    model, barrier = Attend(), Barrier(2, timeout=60)
+    model, barrier = Denoiser(), Barrier(2, timeout=60)
     _, seen = watch(model)
 
     def sample(timesteps):
-        for _t in timesteps:
-            model(*INPUTS)
-            if _t in timesteps[:2]:
+        for t in timesteps:
+            model(INPUTS, t)
+            if t in timesteps[:2]:
                 barrier.wait()
 
     with ThreadPoolExecutor(2) as pool:
@@ -209,6 +247,12 @@ def test_a_pipelines_steps_are_those_of_its_progress_bar(scheduler):
     assert ((vae := seen.pop()).component, vae.step) == ("vae", None)
     assert [c.step for c in seen] == [sum(end <= call for end in ends) for call in range(len(seen))]
     assert {c.steps for c in seen} == {3}
+
+
+def test_a_reset_in_mid_run_keeps_the_steps():
+    handle, seen = watch(pipe := quiet(sd_pipeline()))
+    pipe("a cat", num_inference_steps=3, output_type="latent", callback_on_step_end=lambda *a: handle.reset() or a[3])
+    assert list(dict.fromkeys(context.step for context in seen)) == [0, 1, 2]
 
 
 def test_the_step_follows_the_model_into_another_pipeline():
@@ -244,14 +288,12 @@ def test_models_that_join_after_the_patch_are_named():
     handle = attnswitch.patch(pipe)
 
     def joined():
-        gc.collect()
         return {name for name, why in handle.report().not_reached.items() if "after the patch" in why}
 
     assert joined() == set()
     other = diffusers.StableDiffusionControlNetPipeline.from_pipe(pipe, controlnet=control)
-    assert joined() == {"controlnet"}
     pipe.unet = build("sd15")[0]
-    assert joined() == {"controlnet", "unet"}
+    assert joined() == {"unet"}
     attnswitch.patch(other)
     assert "A later patch has replaced this one on vae, unet." in handle.report().notes[0]
 
@@ -273,10 +315,7 @@ def test_a_pipeline_that_the_next_release_patched_and_pickled_still_works():
     """Patched with "cpu" and the plan in core/plan-v2.json: sparse from the third step on."""
     pipe = pickle.loads(Path(__file__).with_name("patched-b844aa1.pickle").read_bytes())
     model, timesteps, inputs = pipe.components["transformer"], [3, 2, 1], scene(1, 1, 4096, 16)
-    for steps in (timesteps, pipe.progress_bar(timesteps)):
-        same = []
-        for _t in steps:
-            same.append(torch.equal(model(*inputs), Attend()(*inputs)))
-        assert same == [True, True, False]
+    same = [torch.equal(model(*inputs), Attend()(*inputs)) for _ in pipe.progress_bar(timesteps)]
+    assert same == [True, True, False]
     attnswitch.unpatch(pipe)
     assert pipe.progress_bar is list and "forward" not in vars(model)

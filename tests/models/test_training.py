@@ -5,6 +5,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
+from attnswitch.patcher import torch_private
 from attnswitch.patcher.execution import kinds
 from attnswitch.patcher.routing import tuner
 from exact import assert_exact, exact, tensors
@@ -86,18 +87,20 @@ def test_a_recomputed_forward_takes_the_first_ones_route(reentrant, backend):
     assert_exact(inputs[0].grad, torch.autograd.grad(exact(*inputs, mask).sin().sum(), inputs[0])[0])
 
 
-def test_a_module_that_checkpoints_its_own_attention_call_still_trains():
+@pytest.mark.parametrize("old_torch", [False, True])
+def test_a_module_that_checkpoints_its_own_attention_call_still_trains(old_torch, monkeypatch):
     class Inside(torch.nn.Module):
         def forward(self, *inputs):
             return checkpoint(torch.nn.functional.scaled_dot_product_attention, *inputs, use_reentrant=False)
 
-    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
-        pytest.skip("this torch cannot tell that a checkpoint is open")
+    if old_torch:
+        monkeypatch.setattr(torch_private, "can_see_checkpoints", False)
+        monkeypatch.setattr(torch_private, "saved_tensor_hooks", lambda _: None)
     model, inputs = Inside(), [x.requires_grad_() for x in tensors(2, 2, 8, 8, 8)]
     handle = attnswitch.patch(model, "chunked")
     model(*inputs, keep(8, 5, 2)).sum().backward()
     assert_exact(inputs[2].grad, torch.autograd.grad(exact(*inputs, keep(8, 5, 2)).sum(), inputs[2])[0])
-    assert "checkpoints its attention" in str(handle.report())
+    assert "stays on stock" in str(handle.report())
 
 
 def test_training_routes_are_timed_with_their_backward_pass_and_leave_no_gradient():

@@ -16,7 +16,7 @@ from .kernel import unspecialised
 from .tiles import Tiles
 
 # A value at or under HIDDEN hides its key if the row also has one at or above NEAR_ZERO.
-HIDDEN = tl.constexpr(rows.HIDDEN)
+HIDDEN = tl.constexpr(rows.NO_SCORE_REACHES)
 NEAR_ZERO = tl.constexpr(rows.NEAR_ZERO)
 VECTOR = 16
 

@@ -312,11 +312,14 @@ def TinyWrapperSampler(model, steps, nonce, windows, sage):
     """Calls the transformer as WanVideoWrapper's sampler does. `sage` is that kernel's fault, or empty for SDPA."""
     transformer, x = model.clone().model.diffusion_model, _noise(1, 48, 2, 16)
     transformer.samplings, transformer.mode = transformer.samplings + 1, "sageattn" if sage else "sdpa"
+    left = 1 - torch.arange(2 * steps) / (2 * steps)  # it is the second sampler of a pair, at a shift of 11
+    sample_scheduler, _state["steps"] = SimpleNamespace(all_timesteps=11_000 * left / (1 + 10 * left)), []
     with mock.patch("sageattention.fault", sage) if sage else contextlib.nullcontext():
         for step, _, negative in itertools.product(range(steps), range(windows), (False, True)):
-            left, place = 1 - step / steps, {"current_step": step, "current_step_percentage": step / steps}
-            t = torch.tensor([5000 * left / (1 + 4 * left)])
-            x = transformer(x, t=t, is_uncond=negative, last_step=step == steps - 1, **place)
+            place = {"current_step": step, "current_step_percentage": step / steps, "last_step": step == steps - 1}
+            x = transformer(x, t=sample_scheduler.all_timesteps[steps + step, None].long(), is_uncond=negative, **place)
+            for patch in model.get_wrappers(WrappersMP.OUTER_SAMPLE, "attnswitch"):
+                _state["steps"].append(patch.router.context()[3:5])
     _state["samplings"] = transformer.samplings
     return ({"samples": x},)
 

@@ -1,5 +1,6 @@
 """The ways in which other packs compute attention."""
 
+import torch
 import torch.nn.functional as F
 from comfy.ldm.modules import attention
 
@@ -28,6 +29,11 @@ def sharper_later(func, q, *args, **kwargs):
     return own_kernel(q if kwargs["transformer_options"]["sigmas"][0] > 0.99 else q * 2, *args, **kwargs)
 
 
+def nan_later(func, q, *args, **kwargs):
+    """A pack's own kernel, which overflows from the second step on."""
+    return own_kernel(q if kwargs["transformer_options"]["sigmas"][0] > 0.99 else q * torch.inf, *args, **kwargs)
+
+
 def _heads(x, options):
     return x.unflatten(2, (options["n_heads"], -1)).transpose(1, 2)
 
@@ -49,6 +55,7 @@ def by_hand(q, k, v, options):
 OVERRIDES = {
     "quantised": _with_own_kernel,
     "slightly_sharper": lambda: slightly_sharper,
+    "nan_later": lambda: nan_later,
     "sharper_later": lambda: sharper_later,
 }
 REPLACEMENTS = {function.__name__: function for function in (without_options, on_torch, by_hand)}
