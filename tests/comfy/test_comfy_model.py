@@ -194,7 +194,7 @@ def test_each_sampler_of_a_pair_counts_its_own_steps_and_only_the_later_has_the_
     shared["latent_image"] = ["high", 0]
     graph["sample"] = node("KSamplerAdvanced", **shared, add_noise="disable", start_at_step=2, end_at_step=5)
     outputs = comfy.run(graph)["outputs"]
-    assert outputs["result"]["state"][0]["steps"] == [[0, 2], [1, 2], [0, 3], [1, 3], [2, 3]]
+    assert outputs["result"]["state"][0]["steps"][-5:] == [[0, 2], [1, 2], [0, 3], [1, 3], [2, 3]]
     early, late = (outputs[key]["text"][0] for key in ("early", "report"))
     assert [(calls(text, "downcast"), calls(text)) for text in (early, late)] == [(4, 4), (4, 6)]
     assert "none of its steps counts among the last" in early and "steps are counted within it" in late

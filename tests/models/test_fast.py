@@ -197,10 +197,8 @@ def test_a_short_stretch_with_large_scores_is_measured_in_half_precision(start):
     error = distance(*(x[:, :, start : start + 30] for x in (half, exact(q, k, v))))
     assert attnswitch.report().calls[0].error == pytest.approx(error, rel=0.15)
     assert error > distance(half, exact(q, k, v)), "the stretch errs more than its head"
-    assert_exact(
-        attnswitch.attention(q, k, v, backend="downcast", precision="fast", error_budget=error / 1.5) / 10,
-        exact(q, k, v) / 10,
-    )
+    redone = attnswitch.attention(q, k, v, backend="downcast", precision="fast", error_budget=error / 1.5)
+    assert torch.equal(redone, Attend()(q, k, v))
 
 
 @pytest.mark.parametrize("factor", [2.0, torch.nan])
