@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from .patcher import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .comparison.patched import compare
-    from .comparison.results import Comparison
+    from .measure.compare import compare
+    from .measure.results import Comparison
     from .patcher.errors import AttnSwitchError, BackendUnavailable, InputError
     from .patcher.hosts.functions import attention, report, varlen_attention
     from .patcher.hosts.transformers import register_transformers
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .patcher.plan import Plan
     from .patcher.report import Report
     from .patcher.routing.router import retune
-    from .stand_ins.provider import provide_flash_attn, provide_sageattention, provide_xformers
+    from .patcher.shims.provider import provide_flash_attn, provide_sageattention, provide_xformers
 
 __all__ = [
     "AttnSwitchError",
@@ -44,9 +44,9 @@ __all__ = [
 
 # Loaded at first use: `doctor` and the installer have to work where torch does not.
 _HOMES = {
-    "comparison.patched": ("compare",),
-    "comparison.results": ("Comparison",),
-    "stand_ins.provider": ("provide_flash_attn", "provide_sageattention", "provide_xformers"),
+    "measure.compare": ("compare",),
+    "measure.results": ("Comparison",),
+    "patcher.shims.provider": ("provide_flash_attn", "provide_sageattention", "provide_xformers"),
     "patcher.hosts.transformers": ("register_transformers",),
     "patcher.errors": ("AttnSwitchError", "BackendUnavailable", "InputError"),
     "patcher.hosts.functions": ("attention", "report", "varlen_attention"),

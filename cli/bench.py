@@ -12,9 +12,10 @@ from pathlib import Path
 
 import torch
 
-from ..bench import capture, cost, models, overhead, scaling, sparse, targets, wan
-from ..bench.calls import Result, measure_case
-from ..bench.workloads import WORKLOADS, Case
+from ..measure import capture
+from ..measure.benchmarks import cost, models, overhead, scaling, sparse, targets, wan
+from ..measure.benchmarks.workloads import WORKLOADS, Case
+from ..measure.calls import Result, measure_case, notes_on
 from ..patcher import cache, settings
 from ..patcher.backends.base import dtype_name
 from ..patcher.device import choose_device, describe
@@ -62,7 +63,8 @@ def _of_case(case: Case, about: str, options: argparse.Namespace) -> tuple[str, 
     shape = "x".join(map(str, (*q.shape[:3], case.call.k.shape[2], q.shape[3])))
     backends = [name.strip().lower() for name in options.backend.split(",")] if options.backend else []
     results = measure_case(case, backends, seconds=options.seconds, with_peers=not backends)
-    return f"{case.name}: {about} ({shape}, {dtype_name(q.dtype)})", results, partial(targets.judge, case)
+    title = "\n".join([f"{case.name}: {about} ({shape}, {dtype_name(q.dtype)})", *notes_on(case, is_random=False)])
+    return title, results, partial(targets.judge, case)
 
 
 def _notes(options: argparse.Namespace) -> Iterator[str]:

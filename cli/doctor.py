@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from ..doctor.diagnosis import diagnose
 from ..installer.machine import anonymous
+from ..measure.doctor import diagnose
 from ..patcher.device import choose_device
 from ..patcher.report import table
 

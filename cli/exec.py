@@ -23,9 +23,9 @@ from ..patcher.errors import AttnSwitchError, InputError
 from ..patcher.hosts import functions
 from ..patcher.hosts.script import route_process
 from ..patcher.report import Report
-from ..stand_ins.import_hook import ImportHook
+from ..patcher.shims.import_hook import ImportHook
 from . import outputs, spawned
-from .options import places, unused_option_notes
+from .options import exact_parts, unused_option_notes
 
 _EXIT_AT_ONCE = os._exit
 _NOTHING_REACHED = (
@@ -47,8 +47,8 @@ class _Script:
         self.pinned = options.plan and Path(options.plan).absolute()
         inputs = {"the script itself": self.arguments[0], "--plan": self.pinned}
         outputs.prepare({"--report": self.report_file, "--save-plan": self.plan_file}, inputs)
-        chosen = options.backend, options.precision, options.plan, options.strict, options.error_budget
-        self.router = route_process(settings.parse(*chosen, **places(options)))
+        chosen = options.backend, options.precision, options.plan, options.strict
+        self.router = route_process(settings.parse(*chosen, error_budget=options.error_budget, **exact_parts(options)))
         for note in unused_option_notes(options):
             self.router.note(note)
         self.hook = ImportHook(self.router, options.without)

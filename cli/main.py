@@ -12,7 +12,7 @@ from .. import __version__
 from ..installer import commands
 from ..patcher.typed import layer_patterns, token_ranges
 
-_EXTRAS = {"gradio": "app", "pandas": "app", "scikit-image": "bench"}
+_EXTRAS = {"gradio": "app", "pandas": "app"}
 _EXTRAS |= dict.fromkeys(
     ["diffusers", "transformers", "accelerate", "safetensors", "PIL", "psutil", "tqdm", "jinja2", "imageio_ffmpeg"],
     "diffusers",
@@ -49,12 +49,9 @@ def _token_ranges(text: str) -> list[tuple[int | None, int | None]]:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _add_places(parser: argparse.ArgumentParser) -> None:
+def _add_exact_parts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--exact-steps", type=int, metavar="N",
-        help="keep the first N steps dense, on an exact kernel or your own Sage",
-    )  # fmt: skip
+    add("--exact-steps", type=int, metavar="N", help="keep the first N steps dense, on an exact kernel or your Sage")
     add("--exact-last-steps", type=int, metavar="N", help="the same for the last N steps; 1 suits turbo LoRAs")
     add(
         "--exact-layers", type=layer_patterns, action="extend", metavar="NAMES",
@@ -89,12 +86,16 @@ def _parser() -> argparse.ArgumentParser:
         help="a .safetensors or .gguf file in place of the model's own; give it again for Wan 2.2's second",
     )  # fmt: skip
     run.add_argument("--steps", type=int, default=20, help="default: 20")
+    run.add_argument(
+        "--scheduler", metavar="NAME", help="euler, unipc, lcm, or a diffusers class (default: the model's)"
+    )
+    run.add_argument("--shift", type=float, help="of the noise schedule, such as 5 for Wan's few-step LoRAs")
     run.add_argument("--seed", type=_seeds, action="extend", help="one, or several such as 0,1,2 (default: 0)")
     run.add_argument("--width", type=int)
     run.add_argument("--height", type=int)
     run.add_argument("--frames", type=int, help="for video models")
     run.add_argument("--backend", default="auto", help="auto, a name, or names in order of preference: flash2,cudnn")
-    run.add_argument("--strict", action="store_true", help="fail if the named backends refuse a call")
+    run.add_argument("--strict", action="store_true", help="fail if the named backends, or a plan, lack a call")
     run.add_argument(
         "--precision",
         choices=("exact", "fast", "sparse"),
@@ -112,7 +113,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DB",
         help="find the fastest setting that stays this close to stock, such as 35",
     )
-    _add_places(run)
+    run.add_argument(
+        "--dense-first-step", action="store_true", help="also try each sparse setting with a dense first step"
+    )
+    _add_exact_parts(run)
     run.add_argument("--plan", metavar="FILE", help="pin a saved plan, which also gives the options left out")
     run.add_argument("--save-plan", metavar="FILE", help="save the options and the choices made")
     run.add_argument("--capture", metavar="FILE", help="save the model's attention calls, for `bench FILE`")
@@ -139,10 +143,10 @@ def _parser() -> argparse.ArgumentParser:
         "exec", allow_abbrev=False, help="run a Python script or web UI unchanged, with all its attention routed"
     )
     script.add_argument("--backend", default="auto", help="auto, a name, or names in order of preference")
-    script.add_argument("--strict", action="store_true", help="fail if the named backends refuse a call")
+    script.add_argument("--strict", action="store_true", help="fail if the named backends, or a plan, lack a call")
     script.add_argument("--precision", choices=("exact", "fast", "sparse"), help="default: the plan's, or exact")
     script.add_argument("--error-budget", type=float, metavar="ERROR", help="for fast and sparse: a layer's limit")
-    _add_places(script)
+    _add_exact_parts(script)
     script.add_argument("--plan", metavar="FILE", help="pin a saved plan")
     script.add_argument("--save-plan", metavar="FILE", help="save the choices made")
     script.add_argument("--report", metavar="FILE", help="write the report as JSON too")

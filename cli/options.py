@@ -7,14 +7,14 @@ from ..patcher.errors import InputError
 from ..patcher.settings import parse
 
 
-def places(options: argparse.Namespace) -> dict[str, Any]:
+def exact_parts(options: argparse.Namespace) -> dict[str, Any]:
     """`patch`'s arguments for the steps, layers and tokens that the flags hold back."""
     first, last = options.exact_steps, options.exact_last_steps
     for flag, steps in (("--exact-steps", first), ("--exact-last-steps", last)):
         if steps is not None and steps < 0:
             raise InputError(f"{flag} is {steps}. Give a number of steps from 0 up.")
-    steps = None if first is None and last is None else (first, -last if last else None)
-    return {"fast_steps": steps, "exact_layers": options.exact_layers, "exact_tokens": options.exact_tokens}
+    names = "exact_steps", "exact_last_steps", "exact_layers", "exact_tokens"
+    return {name: getattr(options, name) for name in names}
 
 
 def unused_option_notes(options: argparse.Namespace) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any
 from ..patcher.hosts.script import route_process
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
-from ..stand_ins.import_hook import ImportHook
+from ..patcher.shims.import_hook import ImportHook
 
 _LOADER = str(Path(__file__).resolve().parents[1] / "__main__.py")
 

@@ -288,13 +288,13 @@ def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
         )
     index = table.SAGE_INDEXES.get(torch_build.cuda_major(torch))
     if index is None or numbers(torch.version) < table.SAGE_LEAST_TORCH:
-        raise NoBuild(f"no known build for {torch}: it needs torch 2.10 or newer, with CUDA 12 or 13")
+        raise NoBuild(f"no known build for {torch}: it needs torch 2.9.1 or newer, with CUDA 12 or 13")
     if not installed("triton", machine):
         try:
             _triton(machine, torch, cards)
         except NoBuild as reason:
             raise NoBuild(f"it needs Triton, and {reason}") from None
-    url = table.SAGE_URL.format(index=index)
+    url = table.SAGE_URL.format(index=index, torch="2.9.1" if numbers(torch.version) < (2, 10) else "2.10.0andhigher")
     return Build("sageattention", table.SAGE_VERSION, "sageattention", url, publisher="woct0rdho")
 
 

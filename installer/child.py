@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ..patcher.checks.child import describe_exit
+from .self_test_process import describe_exit
 
 # ComfyUI's portable Python is started with -s, and its children must see the same packages.
 PYTHON = (sys.executable, "-s") if sys.flags.no_user_site else (sys.executable,)

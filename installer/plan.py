@@ -59,7 +59,8 @@ def after(machine: Machine, step: Step) -> Machine:
         return machine
     if step.build is None:
         return _with_torch(machine, step)
-    return dataclasses.replace(machine, packages={**machine.packages, step.build.distribution: step.build.version})
+    version = step.build.version.removesuffix(".*")
+    return dataclasses.replace(machine, packages={**machine.packages, step.build.distribution: version})
 
 
 def torch_step(machine: Machine, request: Request, commands: Commands | None = None) -> Step:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..patcher.checks.child import run_proofs
 from . import builds
 from .machine import Gpu, Machine
+from .self_test_process import run_proofs
 
 _SECONDS_EACH = 900  # Triton and flash-attn 4 compile at their first call
 

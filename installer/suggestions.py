@@ -93,7 +93,7 @@ def new_setup(card: Card) -> Setup:
     for step in steps:
         machine = plan.after(machine, step)
     there = commands.elsewhere(card.system, machine.environment, True)
-    return Setup(machine, steps, there.install(*_trust_flags(steps)))
+    return Setup(machine, steps, there.install(*_flags(steps)))
 
 
 def what_to_install(machine: Machine) -> str:
@@ -102,8 +102,7 @@ def what_to_install(machine: Machine) -> str:
         return ""
     if not (steps := _worth_installing(machine)):
         return "There is nothing to install. Where a package is missing, its row says why."
-    fast = ["--fast"] * any(step.name in table.FAST for step in steps)
-    command = commands.here().install(*fast, *_trust_flags(steps))
+    command = commands.here().install(*_flags(steps))
     how = f"Run `{command}`." if command else "Each one's row gives its command."
     return f"Worth installing: {'; '.join(step.reason for step in steps)}. {how}"
 
@@ -113,9 +112,11 @@ def _worth_installing(machine: Machine) -> list[plan.Step]:
     return [step for step in steps if step.action == "install"]
 
 
-def _trust_flags(steps: list[plan.Step]) -> list[str]:
+def _flags(steps: list[plan.Step]) -> list[str]:
+    """What install.py needs to take all these steps."""
+    fast = ["--fast"] if any(step.name in table.FAST for step in steps) else []
     publishers = sorted({step.build.publisher for step in steps if step.build and step.build.publisher})
-    return [word for publisher in publishers for word in ("--trust", publisher)]
+    return fast + [word for publisher in publishers for word in ("--trust", publisher)]
 
 
 def _gpus(card: Card) -> tuple[Gpu, ...]:

@@ -212,12 +212,12 @@ XFORMERS_NEWEST_FLASH: dict[tuple[int, ...], str] = {
     **dict.fromkeys(((0, 0, 33), (0, 0, 34), (0, 0, 35)), "2.8.4"),
 }
 
-# Stable ABI; only CUDA's major version must match. post6 has the fix for NaN on ragged lengths.
+# From torch 2.10 it has the stable ABI; only CUDA's major version must match. post6 has the fix for NaN.
 # Source: the woct0rdho/SageAttention README.
-SAGE_VERSION, SAGE_INDEXES, SAGE_LEAST_TORCH = "2.2.0", {12: "cu128", 13: "cu130"}, (2, 10)
+SAGE_VERSION, SAGE_INDEXES, SAGE_LEAST_TORCH = "2.2.0", {12: "cu128", 13: "cu130"}, (2, 9, 1)
 SAGE_URL = (
     GITHUB + "/woct0rdho/SageAttention/releases/download/v2.2.0-windows.post6/"
-    "sageattention-2.2.0+{index}torch2.10.0andhigher.post6-cp310-abi3-win_amd64.whl"
+    "sageattention-2.2.0+{index}torch{torch}.post6-cp310-abi3-win_amd64.whl"
 )
 
 # Below this glibc, pip would take the pure-Python wheel, which has no kernel. Source: the wheels' metadata.

@@ -1,8 +1,9 @@
 """What ComfyUI shows of each node: inputs, outputs and tooltips."""
 
+import dataclasses
 from typing import Any
 
-from .names import BENCHMARK, MODEL, REPORT, SPARSE, VAE, WAN_WRAPPER
+from .names import MODEL, REPORT, SPARSE, VAE, WAN_WRAPPER
 
 CATEGORY = "attnswitch"
 OLDEST_COMFYUI = "0.3.60"
@@ -57,8 +58,7 @@ def _error_budget() -> tuple[Any, ...]:
 def _plan() -> tuple[Any, ...]:
     tooltip = (
         "A saved plan to pin, so that nothing is timed: a full path, or a file name in ComfyUI's input or output "
-        "folder. AttnSwitch Report saves one. A plan holds for one model and size only; at another size, calls run "
-        "on stock."
+        "folder. AttnSwitch Report saves one. At another size, the calls that it lacks are timed as usual."
     )
     return _advanced("STRING", "", tooltip)
 
@@ -73,7 +73,7 @@ def _require_hook() -> None:
         )
 
 
-def _steering() -> dict[str, Any]:
+def _exact_parts() -> dict[str, Any]:
     layers = (
         "Layers that always get exact attention, without Sage too: names or patterns with commas between them, such "
         "as blocks.0.*, blocks.39.*. The heat map on AttnSwitch Report shows the names."
@@ -83,14 +83,22 @@ def _steering() -> dict[str, Any]:
         "0:1560 is the first 1560, and -256: is the last 256."
     )
     last = (
-        "This many last steps are dense, on an exact kernel or on the Sage that you had already. "
-        "Try 1 if a 4-step LoRA leaves grain."
+        "This many last steps are dense, on an exact kernel or on the Sage or comfy-kitchen attention that you "
+        "had already. Try 1 if a 4-step LoRA leaves grain."
     )
     return {
         "exact_layers": _advanced("STRING", "", layers),
         "exact_tokens": _advanced("STRING", "", tokens),
         "exact_last_steps": _advanced("INT", 0, last, min=0, max=10000),
     }
+
+
+def _exact_steps() -> dict[str, Any]:
+    tooltip = (
+        "This many first steps of the sampler are dense, on an exact kernel or on the Sage or comfy-kitchen attention "
+        "that you had already. Try 1 if the composition changes. Of a pair of samplers, set it for the first."
+    )
+    return {"exact_steps": _advanced("INT", 0, tooltip, min=0, max=10000)}
 
 
 def _share_inputs() -> dict[str, Any]:
@@ -140,7 +148,9 @@ class _Switch:
             "required": {**target, "backend": _backend(), "precision": _precision()},
             "optional": {
                 "plan": _plan(),
-                "strict": _advanced("BOOLEAN", False, "Stop with an error where the named backend cannot run a call."),
+                "strict": _advanced(
+                    "BOOLEAN", False, "Stop with an error where the named backend, or a plan, lacks a call."
+                ),
                 "error_budget": _error_budget(),
             },
         }
@@ -163,12 +173,8 @@ class AttnSwitchModel(_Switch):
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
         inputs = cls._inputs(model=("MODEL", {"tooltip": "Any diffusion model, before or after LoRAs."}))
-        tooltip = (
-            "With precision fast: the sampler's steps before this one run on an exact kernel, or on the Sage that you "
-            "had already. The first step is 0."
-        )
-        inputs["optional"]["first_fast_step"] = _advanced("INT", 0, tooltip, min=0, max=10000)
-        inputs["optional"] |= _steering()
+        inputs["optional"]["first_fast_step"] = _exact_steps()["exact_steps"]
+        inputs["optional"] |= _exact_parts()
         return inputs
 
     def patch(self, model: Any, **options: Any) -> tuple[Any]:
@@ -190,7 +196,7 @@ class AttnSwitchSparse:
         model = ("MODEL", {"tooltip": "Any diffusion model, with or without AttnSwitch Model."})
         return {
             "required": {"model": model, "error_budget": _sparse_budget(), **_share_inputs()},
-            "optional": _steering(),
+            "optional": _exact_parts() | _exact_steps(),
         }
 
     def patch(self, model: Any, start_percent: float = 0.0, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
@@ -210,7 +216,7 @@ class AttnSwitchWanVideoWrapper(_Switch):
         choices = {"backend": _backend(), "precision": _precision(), "error_budget": _sparse_budget()}
         return {
             "required": {"model": model, **choices, **_share_inputs()},
-            "optional": {"plan": _plan(), **_steering()},
+            "optional": {"plan": _plan(), **_exact_parts(), **_exact_steps()},
         }
 
     def patch(self, model: Any, start_percent: float = 0.0, end_percent: float = 1.0, **options: Any) -> tuple[Any]:
@@ -219,7 +225,8 @@ class AttnSwitchWanVideoWrapper(_Switch):
         from .wan_wrapper import patch_model
 
         by_node = {WAN_WRAPPER: {"start_percent": start_percent, "end_percent": end_percent, **options}}
-        return (patch_model(model, widgets.settings_of(by_node, model.load_device, model.model.diffusion_model)),)
+        chosen = widgets.settings_of(by_node, model.load_device, model.model.diffusion_model)
+        return (patch_model(model, chosen, by_node),)
 
 
 class AttnSwitchVAE(_Switch):
@@ -238,7 +245,9 @@ class AttnSwitchVAE(_Switch):
 
         if options.get("plan") and options.get("backend", "auto") == "auto":
             options["backend"] = ["auto"]  # in a list, it does not stand for the backend of the plan's model
-        return (patch_vae(vae, widgets.settings_of({VAE: options}, vae.device)),)
+        chosen = widgets.settings_of({VAE: options}, vae.device)
+        # A plan's steps, layers and tokens are those of its model.
+        return (patch_vae(vae, dataclasses.replace(chosen, fast_steps=(0, None), exact_layers=(), exact_tokens=())),)
 
 
 class AttnSwitchReport:
@@ -262,7 +271,7 @@ class AttnSwitchReport:
             },
             "optional": {
                 "save_plan": _advanced(
-                    "BOOLEAN", False, "Also save this run's choices in the output folder, as a plan for this size."
+                    "BOOLEAN", False, "Also save this run's choices in the output folder, as a plan."
                 )
             },
         }
@@ -286,7 +295,7 @@ class AttnSwitchReport:
                     name = plans.save(patch.router.plan)
                 holder = MODEL if patch.node == SPARSE else patch.node
                 text += (
-                    "\n\nA plan holds for this model and size only. AttnSwitch VAE adds its calls as it decodes."
+                    "\n\nA plan pins this run's kernels. AttnSwitch VAE adds its calls as it decodes."
                     f"\nTo use it, put its name in plan on {holder}, and leave the other settings as they are."
                     f"\nThe plan is saved in the output folder as {name}"
                 )
@@ -296,17 +305,25 @@ class AttnSwitchReport:
 
 
 class AttnSwitchBenchmark:
-    DESCRIPTION = "Runs a few real steps on your nodes and on each backend, and compares them with stock."
+    DESCRIPTION = "Samples your latent with each backend and error budget, compares them with stock, and picks one."
     CATEGORY = CATEGORY
     FUNCTION = "benchmark"
     OUTPUT_NODE = True
-    RETURN_TYPES = ("STRING", "IMAGE")
-    RETURN_NAMES = ("report", "chart")
-    OUTPUT_TOOLTIPS = ("The results as a table.", "The results as a chart, for Preview Image or Save Image.")
+    RETURN_TYPES = ("STRING", "IMAGE", "IMAGE")
+    RETURN_NAMES = ("report", "chart", "pictures")
+    OUTPUT_TOOLTIPS = (
+        "The results as a table.",
+        "The results as a chart, for Preview Image or Save Image.",
+        "Each setting's picture or clip beside stock's. Without a VAE, they are latents in false colours.",
+    )
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
         steps = "Timed steps on each setting: give your sampler's number. Two more warm it up and measure its memory."
+        min_psnr = (
+            "Finds the fastest setting that stays this close to stock, in dB, such as 35. 0 turns it off. "
+            "With budgets empty, it searches for the budget. Connect the VAE too."
+        )
         cfg = "As on your sampler. At 1 the negative prompt is skipped, which halves the work."
         return {
             "required": {
@@ -329,6 +346,12 @@ class AttnSwitchBenchmark:
                 "dense_first_step": _advanced(
                     "BOOLEAN", False, "With precision sparse: also try it with the first step dense, which is safer."
                 ),
+                "budgets": _advanced(
+                    "STRING", "", "Several error budgets to compare in place of error_budget, such as 5%, 10%, 20%."
+                ),
+                "min_psnr": _advanced("FLOAT", 0.0, min_psnr, min=0.0, max=199.0, step=1.0),
+                "vae": ("VAE", {"tooltip": "With it, PSNR is that of the pictures, and not of the latents."}),
+                "save_plans": _advanced("BOOLEAN", False, "Also save each row's plan in the output folder."),
             },
         }
 
@@ -336,10 +359,12 @@ class AttnSwitchBenchmark:
     def IS_CHANGED(cls, **inputs: Any) -> float:
         return float("nan")  # each Run measures again
 
-    def benchmark(self, **inputs: Any) -> dict[str, Any]:
+    def benchmark(self, save_plans: bool = False, **inputs: Any) -> dict[str, Any]:
         _require_hook()
-        from . import benchmark, chart, widgets
+        from . import benchmark, chart
 
-        with widgets.naming(BENCHMARK, "backends"):
-            outcome = benchmark.run(**inputs)
-        return {"ui": {"text": [str(outcome)]}, "result": (str(outcome), chart.draw(outcome))}
+        asked = {field.name for field in dataclasses.fields(benchmark.Request)} & inputs.keys()
+        request = benchmark.Request(**{name: inputs.pop(name) for name in asked})
+        result = benchmark.compare(benchmark.Sampler(**inputs), request)
+        text = benchmark.text(result, save_plans)
+        return {"ui": {"text": [text]}, "result": (text, chart.draw(result), chart.pictures(result))}

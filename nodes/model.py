@@ -1,21 +1,22 @@
 """Routes a diffusion model's attention, through wrappers on a clone of its ModelPatcher."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ..patcher.checks.sampled import is_finite
+from ..patcher.context import KeyRanges
 from ..patcher.hosts.swapping import Slot
-from ..patcher.reasons import Reason
 from ..patcher.report import Report
 from ..patcher.routing.router import Router
 from ..patcher.settings import Settings
-from . import interception, watching
+from . import families, interception, kj_sage, watching
 from .attention import HOOK
 from .passes import Pass
 from .runs import Run
@@ -39,8 +40,9 @@ class ModelPatch:
     def __init__(self, settings: Settings, node: str, widgets: Any = None) -> None:
         self.router, self.node = Router(settings), node
         self.widgets = widgets or {node: {}}  # of the nodes that made it, for a later node to build on
-        self.run = Run(self.router, node, nodes=self.widgets)
+        self.run = Run(self.router, node, widgets=self.widgets)
         self.steps = SamplerSteps(self.router)
+        self._patches_slots: list[Slot] = []
         self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
@@ -49,7 +51,11 @@ class ModelPatch:
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Around one sampler's whole run."""
         guider = executor.class_obj
-        self.begin(guider.model_patcher.model.diffusion_model, "torch_compile_kwargs" in guider.model_options)
+        self.begin(
+            guider.model_patcher.model.diffusion_model,
+            "torch_compile_kwargs" in guider.model_options,
+            guider.model_patcher,
+        )
         try:
             with self.run.naming_the_node():
                 samples = executor(*args, **kwargs)
@@ -59,11 +65,13 @@ class ModelPatch:
         self._reports.appendleft((_fingerprint(samples), self.run.end()))
         return samples
 
-    def begin(self, model: nn.Module, compiled: bool) -> None:
+    def begin(self, model: nn.Module, compiled: bool, patcher: Any = None) -> None:
         compiled = compiled or watching.is_compiled(model)
-        self.run = Run(self.router, self.node, nodes=self.widgets, model=model, compiled=compiled)
+        self.run = Run(self.router, self.node, widgets=self.widgets, model=model, compiled=compiled)
         self.steps = SamplerSteps(self.router)
         self.router.start_run()
+        if self.router.settings.sparse:
+            self.run.why_dense = families.sparse_training(model, patcher)
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Around the steps, once the model is loaded."""
@@ -79,18 +87,30 @@ class ModelPatch:
             return executor(model, conds, x, sigma, model_options)
 
     def forward(
-        self, executor: Any, x: Any, t: Tensor, c_concat: Any = None, c_crossattn: Any = None,
-        control: Any = None, transformer_options: dict[str, Any] | None = None, **kwargs: Any,
-    ) -> Any:  # fmt: skip
+        self,
+        executor: Any,
+        x: Any,
+        t: Tensor,
+        c_concat: Any = None,
+        c_crossattn: Any = None,
+        control: Any = None,
+        transformer_options: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """Around one forward pass. Other overrides are read this late so that the order of nodes does not matter."""
         options, model = transformer_options or {}, executor.class_obj
         if not interception.is_handling():
             self.steps.follow(options.get("sigmas"), options.get("sample_sigmas"), model)
-        layout = kwargs.get("minimax_payload", {}).get("layout")
+        denoiser, dense_keys = model.diffusion_model, cast(KeyRanges, ())
+        if self.router.settings.sparse:
+            dense_keys = families.text_and_audio(denoiser, c_crossattn, kwargs.get("minimax_payload", {}))
+        if not self.run.passes:
+            self._patches_slots = kj_sage.slots(denoiser)
 
         def run_pass() -> tuple[Tensor, set[str]]:
-            this = Pass(self.run, "model", tuple(options.get("cond_or_uncond", ())), layout)
-            with self.routing(this, model.diffusion_model, interception.override_slots(options.get(HOOK))):
+            this = Pass(self.run, "model", tuple(options.get("cond_or_uncond", ())), dense_keys)
+            slots = itertools.chain(self._patches_slots, interception.override_slots(options.get(HOOK)))
+            with self.routing(this, denoiser, slots):
                 out = executor(x, t, c_concat, c_crossattn, control, this.beside_others(options), **kwargs)
             return out, this.kept_by
 
@@ -106,9 +126,16 @@ class ModelPatch:
             self.run.switched_off |= kept_by
             out, _ = run_pass()
         if is_finite(out):
-            self.router.note(Reason("node_gave_nan", nodes=" or ".join(sorted(kept_by)), step=step), warn=True)
+            note = (
+                f"{' or '.join(sorted(kept_by))} gave NaN at step {step}, which would have ruined the picture. That "
+                "step was redone, and the rest of the run went on, without it. To save that time, bypass that node."
+            )
         else:
-            self.router.note(Reason("nan_beyond_reach", step=step), warn=True)
+            note = (
+                f"The model gave NaN at step {step}, so the picture is ruined. "
+                'If a node is named under "Not reached", bypass it and run again.'
+            )
+        self.router.note(note, warn=True)
         return out
 
     @contextlib.contextmanager
@@ -121,7 +148,9 @@ class ModelPatch:
                 if (first or run.calls_torch) and not run.compiled:
                     stack.enter_context(watching.torch_calls(this.route_sdpa, run.miss))
                 if first and model is not None and not run.compiled:
-                    stack.enter_context(watching.silent_modules(model, lambda: run.routed + run.misses, run.miss))
+                    stack.enter_context(
+                        watching.silent_modules(model, lambda: run.routed + run.misses, run.note_silent)
+                    )
             yield
         if model is not None:
             run.passes += 1

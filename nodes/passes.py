@@ -8,33 +8,26 @@ import torch
 from comfy.ldm.modules import attention as core
 from torch import Tensor
 
-from ..patcher.context import Context, TokenRanges
+from ..patcher.context import Context, KeyRanges
 from ..patcher.hosts import sdpa
-from ..patcher.reasons import Reason
 from . import interception, watching
-from .attention import HOOK, Arguments, Attention, Kind, Stock, attend, kind_of, peeked, sharing_the_recording
+from .attention import HOOK, Attention, Kind, Stock, attend, kind_of, sharing_the_recording
 from .layers import Layers
 from .runs import Run
 
 
 class Pass:
-    def __init__(self, run: Run, component: str, branch: Hashable = None, layout: Any = None) -> None:
-        """`layout` is MiniMax H3's: the places of text, references, audio and video among the tokens."""
-        self.run, self.router, self.component, self.branch, self._layout = run, run.router, component, branch, layout
+    def __init__(self, run: Run, component: str, branch: Hashable = None, dense_keys: KeyRanges = ()) -> None:
+        self.run, self.router, self.component = run, run.router, component
+        self._branch, self._dense_keys = branch, dense_keys
         self._layers = Layers(run.module_names, component)
         self.kept_by: set[str] = set()  # other nodes that computed attention themselves
         self._default = getattr(core.optimized_attention, "__name__", "")
 
-    def _context(self, component: str, path: str = "", exact_tokens: TokenRanges = ()) -> Context:
+    def _context(self, component: str, path: str = "") -> Context:
         self.run.routed += 1
-        layer = self._layers.current(path)
-        return self.router.context(component, layer, self.branch, exact_tokens=exact_tokens)
-
-    def _besides_video(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TokenRanges:
-        layout = (kwargs.get("transformer_options") or {}).get("minimax_h3_layout", self._layout)
-        if layout is None or Arguments(*peeked(args), **kwargs).q.shape[-2] != layout.seq_len:
-            return ()
-        return tuple((start, stop) for start, stop, kind in layout.segments if kind != "video" and start < stop)
+        context = self.router.context(component, self._layers.current(path), self._branch)
+        return context._replace(dense_keys=self._dense_keys, why_dense=self.run.why_dense)
 
     def route(self, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Tensor:
         """A call of an attention function."""
@@ -43,9 +36,8 @@ class Pass:
         if stock.name != self._default:
             kernel = stock.name.partition(" ")[0].removeprefix("attention_")
             component = f"{component} ({kernel})"
-            self.router.note(Reason("own_stock", kernel=kernel))
-        exact_tokens = self._besides_video(args, kwargs) if self.router.settings.sparse else ()
-        return attend(self.router, self._context(component, path, exact_tokens), stock, args, kwargs)
+            self.router.note(f"In rows marked ({kernel}), stock is the choice of the model, a LoRA or another node.")
+        return attend(self.router, self._context(component, path), stock, args, kwargs)
 
     def route_sdpa(self, *args: Any, **kwargs: Any) -> Tensor:
         """A call of torch's own attention."""

@@ -40,11 +40,11 @@ def _prompt() -> str | None:
     return getattr(get_executing_context(), "prompt_id", None)
 
 
-def save(model_plan: Plan) -> str:
+def save(model_plan: Plan, prefix: str = "attnswitch_plan") -> str:
     """Writes the model's choices and the VAEs' to a new file in the output folder, and gives its name."""
     plan = model_plan.merged(*(router.plan for router in list(vae_routers)))
     output = folder_paths.get_output_directory()
-    folder, stem, counter, *_ = folder_paths.get_save_image_path("attnswitch_plan", output)
+    folder, stem, counter, *_ = folder_paths.get_save_image_path(prefix, output)
     path = Path(folder) / f"{stem}_{counter:05}_.json"
     plan.save(path)
     _saved[:] = [*(entry for entry in _saved if entry[0] == _prompt()), (_prompt(), path, plan)]

@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..patcher.reasons import Reason
 from ..patcher.routing.router import Router
 from ..patcher.settings import EARLY_SHARE
 
+OWN_STEPS = "This sampler runs a part of the way from noise to picture, and steps are counted within it."
 _FULL_NOISE = 0.97  # of the model's highest noise level. Some schedules start a little below it.
 
 
@@ -39,6 +39,6 @@ class SamplerSteps:
         self._schedule, settings = schedule, self._router.settings
         is_continued = self._router.steps.run.is_continued = schedule[-1] > 0
         if settings.fast and (is_continued or schedule[0] < _FULL_NOISE * highest_sigma):
-            self._router.note(Reason("own_steps"))
+            self._router.note(OWN_STEPS)
         if is_continued and (settings.fast_steps[1] or 0) < 0:
-            self._router.note(Reason("last_steps_later"))
+            self._router.note("It leaves noise for another sampler, so none of its steps counts among the last.")

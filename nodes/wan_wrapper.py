@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from ..patcher.hosts import stack
 from ..patcher.hosts.swapping import Slot
-from ..patcher.reasons import Reason
 from ..patcher.report import Report
 from ..patcher.settings import Settings
 from . import interception
@@ -23,6 +22,7 @@ from .attention import Attention, Kind, Stock
 from .model import ModelPatch, with_wrappers
 from .names import WAN_WRAPPER
 from .passes import Pass
+from .steps import OWN_STEPS
 
 # The modes that compute plain attention over all keys. The others trim keys or change the weights.
 _MODES = {"sdpa": Kind.EXACT, **dict.fromkeys(("sageattn", "sageattn_compiled", "sageattn_3"), Kind.QUANTISED)}
@@ -74,8 +74,8 @@ class _AfterNode(ProgressHandler):
 
 
 class WanWrapperPatch(ModelPatch):
-    def __init__(self, settings: Settings, compiled: bool) -> None:
-        super().__init__(settings, WAN_WRAPPER)
+    def __init__(self, settings: Settings, widgets: Any, compiled: bool) -> None:
+        super().__init__(settings, WAN_WRAPPER, widgets)
         self._compiled = compiled
         self._sampler: Any = self  # the prompt and node that ran it last; none yet
 
@@ -103,7 +103,7 @@ class WanWrapperPatch(ModelPatch):
         elif step is not None:  # the sampler's own steps, whose number it tells from the second on
             share = given.get("current_step_percentage")
             run.move_to(step, step + 1 if given.get("last_step") else round(step / share) if share else None)
-            self.router.note(Reason("own_steps"))
+            self.router.note(OWN_STEPS)
 
     def report_on(self, samples: Any) -> tuple[str, Report | None]:
         """Of the latest run: the pack's sampler does not show its result to the patch."""
@@ -111,7 +111,7 @@ class WanWrapperPatch(ModelPatch):
             return super().report_on(samples)
         report = self.run.report()
         if report.not_reached or not report.calls:
-            report.notes.append(Reason("wrapper_mode"))
+            report.notes.append("To route all calls, set attention_mode to sageattn or sdpa on WanVideo Model Loader.")
         return str(report), report
 
 
@@ -136,9 +136,9 @@ def _routed_transformer(transformer: nn.Module, patch: WanWrapperPatch) -> nn.Mo
     return twin
 
 
-def patch_model(model: Any, settings: Settings) -> Any:
+def patch_model(model: Any, settings: Settings, widgets: Any) -> Any:
     """A clone with a transformer object of its own, so that other branches from the same loader stay stock."""
-    patch = WanWrapperPatch(settings, bool(getattr(model.model, "pipeline", {}).get("compile_args")))
+    patch = WanWrapperPatch(settings, widgets, bool(getattr(model.model, "pipeline", {}).get("compile_args")))
     clone = with_wrappers(model, {WrappersMP.OUTER_SAMPLE: patch})  # the sampler ignores it; the report finds it there
     clone.model = owner = copy.copy(model.model)
     owner._modules = {**owner._modules, "diffusion_model": _routed_transformer(owner.diffusion_model, patch)}

@@ -92,8 +92,11 @@ def is_compiled(model: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def silent_modules(model: nn.Module, seen: Callable[[], int], miss: Callable[[str, str], None]) -> Iterator[None]:
-    """Names each attention module that runs while `seen`, the count of calls that were met, stands still."""
+def silent_modules(model: nn.Module, seen: Callable[[], int], note: Callable[[str, str], None]) -> Iterator[None]:
+    """Notes each attention module that runs while `seen`, the count of calls that were met, stands still.
+
+    `note` gets its name, and that of the other node's function in place of its own, if there is one.
+    """
     before: dict[nn.Module, int] = {}
     names = {module: name for name, module in model.named_modules() if _ATTENTION.search(type(module).__name__)}
 
@@ -102,8 +105,7 @@ def silent_modules(model: nn.Module, seen: Callable[[], int], miss: Callable[[st
 
     def leave(module: nn.Module, args: Any, out: Any) -> None:
         if before[module] == seen():
-            replaced = "forward" in vars(module)
-            miss(names[module], "another node replaced its code" if replaced else "it has a kernel of its own")
+            note(names[module], label_of(vars(module)["forward"]) if "forward" in vars(module) else "")
 
     with contextlib.ExitStack() as hooks:
         for module in names:

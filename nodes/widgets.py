@@ -1,7 +1,7 @@
 """Turns the nodes' widgets into settings. An error names the node and the widget to change."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,14 +22,14 @@ def naming(node: str, widget: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{node}, {widget}: {worded(error.args[0], advice.wording([node]))}") from None
+        raise InputError(f"{node}, {widget}: {worded(error.args[0], advice.wording({node: {}}))}") from None
 
 
 def _layers(text: str, model: nn.Module | None) -> list[str] | None:
     asked = settings.parse("stock", exact_layers=typed.layer_patterns(text))
     if asked.exact_layers and model and (unknown := schedule.unknown_layers(asked, layers.block_names(model))):
         raise InputError(unknown)
-    return list(asked.exact_layers) or None
+    return list(dict.fromkeys(asked.exact_layers)) or None
 
 
 def _tokens(text: str) -> list[tuple[int | None, int | None]] | None:
@@ -39,47 +39,49 @@ def _tokens(text: str) -> list[tuple[int | None, int | None]] | None:
         raise InputError(str(error)) from None
 
 
-def _share(start: float | None, end: float) -> tuple[float, float] | None:
-    if start is not None and not 0 <= start <= end <= 1:
+def _share(start: float, end: float) -> tuple[float, float]:
+    if not 0 <= start <= end <= 1:
         raise InputError(
             f"it is {start:g}, and end_percent is {end:g}. "
             "Keep both between 0 and 1, with start_percent no higher than end_percent."
         )
-    return None if start is None else (start, end)
+    return start, end
 
 
-def _fast_steps(first: int, last: int) -> tuple[int | None, int | None] | None:
-    return (first or None, -last or None) if first or last else None
+def _combined(widget: str, values: list[Any]) -> Any:
+    """What one node keeps exact or dense, another cannot take away. Of any other widget, the last decides."""
+    if widget in ("exact_layers", "exact_tokens"):
+        return ",".join(values)
+    return max(values) if widget in ("exact_steps", "exact_last_steps") else values[-1]
 
 
-def settings_of(
-    by_node: dict[str, dict[str, Any]], device: torch.device, model: nn.Module | None = None
-) -> settings.Settings:
-    """Checks the widgets, and tests any new kernels now, while the card is still empty.
-
-    Of two nodes that have one widget, AttnSwitch Sparse decides, unless it leaves a box empty.
-    """
-    values: dict[str, Any] = {}
-    owners: dict[str, str] = {}
+def settings_of(by_node: advice.Widgets, device: torch.device, model: nn.Module | None = None) -> settings.Settings:
+    """Checks the widgets, and tests any new kernels now, while the card is still empty."""
+    values: dict[str, list[Any]] = {}
+    given: dict[str, Any] = {}
     for node in sorted(by_node, key=SPARSE.__eq__):
         for widget, value in by_node[node].items():
-            if value or not widget.startswith("exact_"):
-                values[widget], owners[widget] = value, node
-    get = values.get
-    readers = {
-        "backend": ("backend", lambda: get("backend", "auto")),
-        "error_budget": ("error_budget", lambda: get("error_budget")),
-        "start_percent": ("sparse_share", lambda: _share(get("start_percent"), get("end_percent", 1.0))),
-        "first_fast_step": ("fast_steps", lambda: _fast_steps(get("first_fast_step", 0), get("exact_last_steps", 0))),
-        "exact_layers": ("exact_layers", lambda: _layers(get("exact_layers", ""), model)),
-        "exact_tokens": ("exact_tokens", lambda: _tokens(get("exact_tokens", ""))),
-        "plan": ("plan", lambda: plans.find(get("plan", ""))),
-    }
-    given: dict[str, Any] = {"precision": get("precision", "exact"), "strict": get("strict", False)}
-    for widget, (name, read) in readers.items():
-        with naming(owners.get(widget, next(iter(by_node))), widget):
-            given[name] = read()
-            chosen = settings.parse(**given)
-    if device.type == "cuda" and given["backend"] != "stock":
+            name = "exact_steps" if widget == "first_fast_step" else widget
+            values.setdefault(name, []).append(value)
+            with naming(node, widget):
+                given |= _arguments(name, _combined(name, values[name]), by_node[node], model)
+                chosen = settings.parse(**given)
+    if device.type == "cuda" and given.get("backend") != "stock":
         proof.prepare(device, chosen.fast, chosen.sparse)  # it says so on the console
     return chosen
+
+
+def _arguments(name: str, value: Any, widgets: Mapping[str, Any], model: nn.Module | None) -> dict[str, Any]:
+    """`parse`'s for one widget. One that is empty or 0 leaves the value to the plan."""
+    match name:
+        case "start_percent" | "end_percent":
+            return {"sparse_share": _share(widgets["start_percent"], widgets["end_percent"])}
+        case "exact_steps" | "exact_last_steps":
+            return {name: value or None}
+        case "exact_layers":
+            return {name: _layers(value, model)}
+        case "exact_tokens":
+            return {name: _tokens(value)}
+        case "plan":
+            return {name: plans.find(value)}
+    return {name: value}

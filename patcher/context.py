@@ -11,6 +11,7 @@ from .call import Call
 
 T = TypeVar("T")
 TokenRanges = tuple[tuple[int | None, int | None], ...]  # each is read as a Python slice
+KeyRanges = tuple[tuple[int, int], ...]  # among a model's whole sequence. A call's queries end where its keys do.
 
 
 class Host(NamedTuple):
@@ -65,6 +66,8 @@ class Context(NamedTuple):
     steps: int | None = None
     branch: Hashable = None  # tells apart a layer's calls in one step, such as the prompt's and the negative prompt's
     exact_tokens: TokenRanges = ()  # sparse attention leaves them dense, as queries and as keys
+    dense_keys: KeyRanges = ()  # the same for what the model marks as text or audio
+    why_dense: str | None = None  # set for a model that sparse attention must leave alone
     early: bool = False  # the step is one of the first, which set the composition
     tuning: bool = False  # the call is a slice that is being timed, and its result is dropped
     signatures: list[Any] | None = None  # the router adds each call's, for `Router.link`

@@ -11,7 +11,6 @@ import torch
 from packaging.version import Version
 
 from .errors import InputError
-from .reasons import Reason
 
 # Distributions whose version can change which kernel is right or fastest.
 KERNEL_DISTRIBUTIONS = (
@@ -45,15 +44,18 @@ class Device:
         return dict(self.libraries).get(distribution)
 
 
-def aotriton_advice(device: Device) -> Reason | None:
+def aotriton_advice(device: Device) -> str:
     """What to tell the user if torch's fused attention on this AMD card needs a variable that is unset."""
     # From AOTriton's isArchExperimentallySupported, in the release that each torch comes with.
     some = {"gfx1100": device.torch == (2, 9), "gfx1151": device.torch < (2, 13), "gfx1201": device.torch == (2, 7)}
     experimental = some.get(device.arch, device.arch.startswith(("gfx110", "gfx115", "gfx1200")))
     variable = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
     if experimental and os.environ.get(variable) != "1":
-        return Reason("aotriton_off", card=device.name, variable=variable)
-    return None
+        return (
+            f"torch's attention is slow and takes much memory on the {device.name} unless {variable}=1 is set. "
+            "Set it before Python starts, as ComfyUI does for itself."
+        )
+    return ""
 
 
 def version_pair(text: str) -> tuple[int, int]:

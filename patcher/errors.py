@@ -2,6 +2,8 @@
 
 import torch
 
+from ..installer import commands
+
 
 class AttnSwitchError(Exception):
     """An error whose message names the cause and the remedy."""
@@ -37,8 +39,6 @@ _SHORTAGES = ("out of memory", "can't allocate memory", "not enough memory", "AL
 
 def command(*arguments: str) -> str:
     """An attnswitch command to put in advice, spelled for the interpreter that is running."""
-    from ..installer import commands  # only the installer knows how attnswitch was installed
-
     return f"`{commands.here().attnswitch(*arguments)}`"
 
 

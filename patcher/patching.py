@@ -16,7 +16,7 @@ from .hosts import diffusers_sage, discovery, progress_bar, sdpa, steps
 from .hosts.layer import Layer, layer_of
 from .masks.lowering import forget_masks
 from .plan import Plan
-from .report import Report
+from .report import NOT_RUN, Report
 from .route import STOCK
 from .routing.router import Router
 from .routing.schedule import unknown_layers
@@ -47,7 +47,7 @@ class Handle:
             if layer.ran and not layer.reached:
                 report.not_reached[layer.name] = _why_not_reached(module)
             elif layer.component not in used and not self.router.compiled:
-                report.not_reached[layer.name] = "it has not run"
+                report.not_reached[layer.name] = NOT_RUN
         if replaced := {layer.component or "the model": None for layer, _ in self._layers if layer.replaced}:
             report.notes.append(
                 f"A later patch has replaced this one on {', '.join(replaced)}. Use that patch's handle for its calls."
@@ -126,6 +126,8 @@ def patch(
     *,
     error_budget: float | None = None,
     fast_steps: tuple[int | None, int | None] | None = None,
+    exact_steps: int | None = None,
+    exact_last_steps: int | None = None,
     exact_layers: str | Sequence[str] | None = None,
     exact_tokens: Sequence[tuple[int | None, int | None]] | None = None,
 ) -> Handle:
@@ -134,13 +136,23 @@ def patch(
     `backend` is "auto", a name, or names in order of preference; one that refuses a call falls down the
     chain unless `strict`. `plan` is a saved plan to pin, which also gives each argument that is left out.
     `precision` is "exact" by default. `"fast"` allows approximate kernels, in layers whose relative error is
-    within `error_budget`, and in the steps from `fast_steps[0]` up to `fast_steps[1]`, which may count from the end.
+    within `error_budget`. The first `exact_steps` and the last `exact_last_steps` steps stay dense. `fast_steps` says
+    the same as a slice: `(1, -1)` leaves out one step at each end.
     `precision="sparse"` also skips the scores that matter least, at half the budget in the first fifth of the steps.
     Layers that match the names or glob patterns in `exact_layers` stay exact. The (start, stop) ranges in
     `exact_tokens` stay dense, as queries and as keys.
     """
     chosen = settings.parse(
-        backend, precision, plan, strict, error_budget, fast_steps, None, exact_layers, exact_tokens
+        backend,
+        precision,
+        plan,
+        strict,
+        error_budget=error_budget,
+        fast_steps=fast_steps,
+        exact_steps=exact_steps,
+        exact_last_steps=exact_last_steps,
+        exact_layers=exact_layers,
+        exact_tokens=exact_tokens,
     )
     prepare(target, chosen)
     for layer, _ in _layers_of(target):

@@ -58,6 +58,9 @@ class Plan:
     def get(self, device: Device, key: str) -> Choice | None:
         return self.choices.get(device.name, {}).get(key)
 
+    def holds(self, choice: Choice) -> bool:
+        return any(own is choice for choices in self.choices.values() for own in choices.values())
+
     def add(self, device: Device, key: str, choice: Choice) -> Choice:
         self.environments.setdefault(device.name, cache.environment(device))
         self.choices.setdefault(device.name, {})[key] = choice
@@ -127,7 +130,7 @@ def _faults(value: Any, layout: Any, where: str = "") -> Iterator[str]:
     """Each place where `value` departs from `layout`, named by the keys that lead to it."""
     if isinstance(layout, dict) and isinstance(value, dict):
         for key in value | dict.fromkeys(key for key in layout if key in _REQUIRED):
-            place = f"{where} > " * bool(where) + json.dumps(str(key)[:120])
+            place = (f"{where} > " if where else "") + json.dumps(str(key)[:120])
             if key not in value:
                 yield f"{place} is missing"
             elif key not in layout and "*" not in layout:

@@ -12,6 +12,7 @@ from .reasons import Wording, code_of, worded
 from .route import SPARSE, is_sparse
 
 _WIDTH = 120
+NOT_RUN = "it has not run"
 _OPTIONAL = ("part", "density", "error")  # columns that show only where a row has them
 
 
@@ -66,17 +67,29 @@ class LayerRow:
 def wrapped(text: str, indent: str = "") -> str:
     """The text in lines that fit a console. A `command` stays in one piece, so that it can be copied."""
     glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", "\0"), text)
-    lines = textwrap.fill(
-        glued, _WIDTH, initial_indent=indent, subsequent_indent=indent + "  ",
-        break_long_words=False, break_on_hyphens=False,
-    )  # fmt: skip
-    return lines.replace("\0", " ")
+    wrapper = textwrap.TextWrapper(_WIDTH, indent, indent + "  ", break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(glued).replace("\0", " ")
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(len(line[column]) for line in (header, *rows)) for column in range(len(header))]
     lines = (header, ["-" * width for width in widths], *rows)
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+@dataclass
+class Verdict:
+    """The sentences that open a report, in this order. One that does not apply is empty."""
+
+    obstacle: str = ""  # what kept attnswitch from doing its work at all
+    share: str = ""  # of attention in the run's time
+    saving: str = ""
+    error: str = ""  # what was approximated, and how far
+    coverage: str = ""  # what these figures leave out
+    next_step: str = ""
+
+    def lines(self) -> list[str]:
+        return [line for line in vars(self).values() if line]
 
 
 @dataclass
@@ -90,12 +103,12 @@ class Report:
     sampling_seconds: float | None = None  # of the sampling loops, without tuning or compiling
     attention_share: float | None = None  # of that time
     saved_seconds: float | None = None  # against stock, less tuning
-    verdict: list[str] = field(default_factory=list)  # the same in words, and what would help next
+    verdict: Verdict = field(default_factory=Verdict)  # the same in words, and what would help next
     layers: list[LayerRow] = field(default_factory=list)
     compile_seconds: float = 0.0  # that torch.compile took within the sampling loops
 
     def to_dict(self) -> dict[str, Any]:
-        data = asdict(self)
+        data = asdict(self) | {"verdict": self.verdict.lines()}
         for entry, row in zip(data["calls"], self.calls, strict=True):
             entry["reason_code"] = row.code
         return json.loads(json.dumps(data))  # reasons become plain text
@@ -112,14 +125,14 @@ class Report:
         counts: Counter[str] = Counter()
         for row in self.calls:
             mask = "" if row.mask == "none" else f" ({row.mask})"
-            counts[f"{'sparse ' * row.sparse}on {row.backend}{mask}"] += row.count
+            counts[f"{'sparse on' if row.sparse else 'on'} {row.backend}{mask}"] += row.count
         if not counts:
             return "no attention call was reached"
         parts = ", ".join(f"{count} {label}" for label, count in counts.most_common())
-        return f"{counts.total()} attention call{'s' * (counts.total() > 1)}: {parts}"
+        return f"{counts.total()} attention {'call' if counts.total() == 1 else 'calls'}: {parts}"
 
     def __str__(self) -> str:
-        lines = [*map(wrapped, self.verdict), ""] if self.verdict else []
+        lines = [*map(wrapped, opening), ""] if (opening := self.verdict.lines()) else []
         tuning = f"; tuning took {self.tuning_seconds:.2f} s" if self.tuning_seconds else ""
         lines.append(wrapped(self.summary() + tuning))
         if self.calls:
@@ -130,6 +143,13 @@ class Report:
             if items:
                 lines += ["", heading, *(wrapped(item, "  ") for item in items)]
         return "\n".join(lines + (["", *map(wrapped, self.notes)] if self.notes else []))
+
+    def why_unused(self, backend: str) -> str:
+        """Why a backend ran no call; empty if it ran one, or there was none."""
+        if not self.calls or any(row.backend == backend for row in self.calls):
+            return ""
+        reasons = (why for row in self.calls for name, why in row.refused.items() if name.split("/")[0] == backend)
+        return next(reasons, self.calls[0].reason)
 
     def missed(self) -> list[str]:
         """A line for each reason why some attention was not reached."""

@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, cast
 
 from . import device
@@ -106,54 +106,94 @@ def parse(
     precision: str | None = None,
     plan: PlanArg = None,
     strict: bool = False,
+    *,
     error_budget: float | None = None,
     fast_steps: tuple[int | None, int | None] | None = None,
+    exact_steps: int | None = None,
+    exact_last_steps: int | None = None,
     sparse_share: tuple[float, float] | None = None,
     exact_layers: str | Sequence[str] | None = None,
     exact_tokens: Sequence[tuple[int | None, int | None]] | None = None,
 ) -> Settings:
     """Checks `patch`'s arguments. None, and the backend "auto", stand for the plan's value or else the default."""
     pinned = _pinned(plan)
-    values: dict[str, Any] = {"precision": precision, "error_budget": error_budget, "fast_steps": fast_steps}
-    values |= {"sparse_share": sparse_share, "exact_layers": exact_layers, "exact_tokens": exact_tokens}
-    given = {name: value for name, value in values.items() if value is not None}
-    if pinned is None or not pinned.settings:
-        return replace(_checked(backend_names(backend), **given), plan=pinned, strict=strict)
+    saved = _saved_settings(pinned)
+    # A plan's budget and steps hold for its own precision.
+    values = saved.arguments if saved and precision in (None, saved.precision) else {}
+    values.pop("backend", None)
+    if exact_steps is not None or exact_last_steps is not None:
+        if fast_steps is not None:
+            raise InputError("fast_steps says the same as exact_steps and exact_last_steps. Pass one or the other.")
+        first, stop = values.get("fast_steps", (None, None))
+        first = first if exact_steps is None else _count(exact_steps, "exact_steps")
+        stop = stop if exact_last_steps is None else -_count(exact_last_steps, "exact_last_steps") or None
+        values["fast_steps"] = first, stop
+    if exact_steps is not None or (fast_steps is not None and _steps(fast_steps)[0] is not None):
+        values.pop("sparse_share", None)  # a first step replaces the plan's share
+    given = {
+        "precision": precision,
+        "error_budget": error_budget,
+        "fast_steps": fast_steps,
+        "sparse_share": sparse_share,
+        "exact_layers": exact_layers,
+        "exact_tokens": exact_tokens,
+    }
+    values |= {name: value for name, value in given.items() if value is not None}
+    backends = saved.backends if saved and backend in (None, "auto") else backend_names(backend)
+    return replace(_checked(backends, **values), plan=pinned, strict=strict)
+
+
+def _saved_settings(plan: Plan | None) -> Settings | None:
+    if plan is None or not plan.settings:
+        return None
     try:
-        stored = dict(pinned.settings)
+        stored = dict(plan.settings)
         names = stored.pop("backend")
-        saved = _checked(() if names == "auto" else backend_names(names), **stored)
+        return _checked(() if names == "auto" else backend_names(names), **stored)
     except (InputError, KeyError, TypeError) as error:
         raise InputError(f"The plan's settings cannot be used. {error} Save a new plan, or leave it out.") from None
-    if precision not in (None, saved.precision):  # its budget and steps were for another precision
-        stored = {}
-    elif fast_steps is not None and _steps(fast_steps)[0] is not None:  # a first step replaces the plan's share
-        stored.pop("sparse_share", None)
-    backends = saved.backends if backend in (None, "auto") else backend_names(backend)
-    return replace(_checked(backends, **stored | given), plan=pinned, strict=strict)
 
 
 def _checked(
-    backends: tuple[str, ...], precision: Any = "exact", error_budget: Any = None,
-    fast_steps: Any = None, sparse_share: Any = None, exact_layers: Any = (), exact_tokens: Any = (),
-) -> Settings:  # fmt: skip
+    backends: tuple[str, ...],
+    *,
+    precision: Any = "exact",
+    error_budget: Any = None,
+    fast_steps: Any = None,
+    sparse_share: Any = None,
+    exact_layers: Any = (),
+    exact_tokens: Any = (),
+) -> Settings:
     if precision not in PRECISIONS:
         raise InputError(f"Unknown precision {precision!r}. Choose 'exact', 'fast' or 'sparse'.")
-    fast, sparse = precision != "exact", precision == "sparse"
     first, stop = _steps((None, None) if fast_steps is None else fast_steps)
-    if sparse_share is None:
-        sparse_share = DEFAULT_SPARSE_SHARE
     if error_budget is None:
-        error_budget = DEFAULT_SPARSE_BUDGET if sparse else DEFAULT_ERROR_BUDGET
+        error_budget = DEFAULT_SPARSE_BUDGET if precision == "sparse" else DEFAULT_ERROR_BUDGET
     if isinstance(error_budget, bool) or not (isinstance(error_budget, Real) and 0 < cast(float, error_budget) <= 1):
         raise InputError(f"error_budget is {error_budget!r}. Pass a relative error above 0 and up to 1, like 0.05.")
-    match sparse_share:
+    return Settings(
+        backends=backends,
+        fast=precision != "exact",
+        sparse=precision == "sparse",
+        error_budget=float(error_budget),
+        fast_steps=(first or 0, stop),
+        sparse_share=_share(DEFAULT_SPARSE_SHARE if sparse_share is None else sparse_share),
+        exact_layers=_layers(exact_layers),
+        exact_tokens=_tokens(exact_tokens),
+    )
+
+
+def _count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 0:
+        raise InputError(f"{name} is {value!r:.60}. Pass a number of steps from 0 up.")
+    return int(value)
+
+
+def _share(value: Any) -> tuple[float, float]:
+    match value:
         case (int() | float() as start, int() | float() as end) if 0 <= start <= end <= 1:
-            pass
-        case _:
-            raise InputError(f"sparse_share is {sparse_share!r}. Pass two rising shares from 0 to 1, like (0.2, 1).")
-    places = (first or 0, stop), sparse, (start, end), _layers(exact_layers), _tokens(exact_tokens)
-    return Settings(backends, fast, None, False, float(error_budget), *places)
+            return start, end
+    raise InputError(f"sparse_share is {value!r}. Pass two rising shares from 0 to 1, like (0.2, 1).")
 
 
 def _steps(value: Any) -> tuple[int | None, int | None]:

@@ -7,15 +7,16 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
+from ..installer import suggestions
 from . import device as devices
 from .context import is_autoencoder
 from .execution.offers import FEWEST_SPARSE_TOKENS
-from .reasons import COMMAND_LINE as COMMAND_LINE
-from .reasons import Reason, Wording, code_of, worded
-from .report import Report, Row
+from .reasons import PYTHON, Wording, code_of
+from .report import Report, Row, Verdict
 from .route import SPARSE, STOCK, is_sparse
 from .settings import DEFAULT_SPARSE_BUDGET, Settings, is_approximate
 
@@ -23,18 +24,8 @@ _UNTIMED_WORK = 0.05  # the share of the work that may lack a timing
 _WORTH_MORE = 0.15  # below this share of the run, no kernel would make a difference that shows
 _SPARSE_TOKENS = 4096  # from here on, sparse attention is worth recommending
 _DENSE_OPTIONS = {"grad", "exact_only", "causal", "window", "softcap", "dropout"}
-_HELD_BACK = ("dense_step", "first_step", "exact_step", "exact_layer")
-# By the code of why a call was dense: that in a user's words, and the advice that lifts it.
-_LIFTS = {
-    "asked": ("stock_named", "allow_auto"),
-    "not_in_plan": ("size_not_in_plan", "allow_unplanned"),
-    "exact_layer": ("kept_exact", "allow_layers"),
-    "exact_step": ("kept_dense", "allow_steps"),
-    "dense_step": ("kept_dense", "allow_steps"),
-    "no_structure": ("over_this_budget", "allow_error"),
-}
+_DENSE_STEPS = ("dense_step", "first_step", "exact_step")
 _METHODS = {"sparse": "sparse attention", "quantised": "a quantised kernel", "half": "half precision"}
-SAVINGS = ("all_stock", "saving_unknown", "saved", "lost")  # the codes of the line about time saved
 _size_and_place = operator.attrgetter("component", "shape", "dtype", "mask")
 
 
@@ -96,38 +87,57 @@ def methods(routes: Iterable[str]) -> str:
     return " and ".join(words for way, words in _METHODS.items() if way in used)
 
 
+def source_of_gain(routes: Iterable[str], allows_sparse: bool) -> str:
+    """A sentence that credits a gain to what really ran."""
+    routes = list(routes)
+    unused = ", not from sparse attention" if allows_sparse and not any(map(is_sparse, routes)) else ""
+    return f"The gain is from {methods(routes) or 'a faster exact kernel'}{unused}."
+
+
+def sentences(*parts: str) -> str:
+    return " ".join(filter(None, parts))
+
+
 def _share_line(report: Report) -> str:
-    if report.attention_share is not None and report.sampling_seconds:
-        share = f"about {report.attention_share:.0%}" if report.attention_share >= 0.01 else "under 1%"
-        compiling = Reason("compiling", time=duration(report.compile_seconds)) if report.compile_seconds else ""
-        return Reason("share", share=share, time=duration(report.sampling_seconds), compiling=compiling)
-    return "" if report.attention_seconds is None else Reason("total", time=duration(report.attention_seconds))
+    if report.attention_share is None or not report.sampling_seconds:
+        seconds = report.attention_seconds
+        return "" if seconds is None else f"Attention took {duration(seconds)} in all."
+    share = f"about {report.attention_share:.0%}" if report.attention_share >= 0.01 else "under 1%"
+    return sentences(
+        f"Attention took {share} of the sampling time, which was {duration(report.sampling_seconds)}.",
+        f"That leaves out {duration(report.compile_seconds)} of compiling." if report.compile_seconds else "",
+    )
 
 
-def _saving_line(report: Report) -> Reason:
+def _saving_line(report: Report, wording: Wording) -> str:
     saved, spent = report.saved_seconds, report.tuning_seconds
-    tuning = Reason("tuning_cost", time=duration(spent)) if spent else ""
+    tuning = f"Tuning took {duration(spent)}." if spent else ""
     if all(row.backend == STOCK for row in report.calls):
-        return Reason("all_stock", tuning=tuning)
+        return sentences("No time was saved: every call ran on stock, the attention that you had already.", tuning)
     if saved is None:
-        return Reason("saving_unknown", tuning=tuning)
+        unknown = f"The time saved is not known, as stock was not timed on these calls. {wording.measure}."
+        return sentences(unknown, tuning)
     if spent and saved + spent > 0:
-        tuning = Reason("tuning_included", time=duration(spent), later=duration(saved + spent))
-    return Reason("lost" if saved < 0 else "saved", time=duration(abs(saved)), tuning=tuning)
+        tuning = f"That includes {duration(spent)} of tuning, without which it saves about {duration(saved + spent)}."
+    if saved < 0:
+        return sentences(f"That is about {duration(-saved)} more than stock would have taken.", tuning)
+    return sentences(f"attnswitch saved about {duration(saved)}, going by its timings of stock.", tuning)
 
 
-def approximation_line(report: Report, settings: Settings) -> str:
+def _error_line(report: Report, settings: Settings) -> str:
     """Which approximations ran, and their error. Empty if none did."""
-    rows = [row for row in report.calls if approximations(row.route)]
-    errors = [row.error for row in rows if row.error is not None]
-    error = Reason("largest_error", error=max(errors), percent=100 * settings.error_budget) if errors else ""
-    facts = {"total": sum(row.count for row in report.calls), "error": error}
+    if not (rows := [row for row in report.calls if approximations(row.route)]):
+        return ""
+    total = sum(row.count for row in report.calls)
     if sparse := [row for row in rows if row.sparse]:
         calls = sum(row.count for row in sparse)
         density = sum(row.count * (row.density or 1) for row in sparse) / calls
-        return Reason("ran_sparse", calls=calls, density=density, **facts)
-    calls = sum(row.count for row in rows)
-    return Reason("ran_approximate", calls=calls, methods=methods(row.route for row in rows), **facts) if rows else ""
+        ran = f"Sparse attention ran in {calls:,} of {total:,} calls, and computed {density:.0%} of their scores."
+    else:
+        ran = f"{sum(row.count for row in rows):,} of {total:,} calls used {methods(row.route for row in rows)}."
+    if not (errors := [row.error for row in rows if row.error is not None]):
+        return ran
+    return f"{ran} The largest error in a layer was {max(errors):.1%}, of the {100 * settings.error_budget:g}% allowed."
 
 
 @functools.cache
@@ -135,9 +145,7 @@ def _package(device: devices.Device, fast: bool) -> str:
     """The sentence that recommends a kernel package for this card, if one is worth having."""
     if device.kind != "nvidia":
         return ""
-    from ..installer.suggestions import suggest_kernel  # only the installer knows what can be installed
-
-    found = suggest_kernel(device, torch.__version__, torch.version.cuda, fast)
+    found = suggestions.suggest_kernel(device, torch.__version__, torch.version.cuda, fast)
     return found.sentence if found else ""
 
 
@@ -147,53 +155,102 @@ def _suits_sparse(row: Row) -> bool:
     return min(row.shape[2:4]) >= _SPARSE_TOKENS and not dense
 
 
-def why_not_sparse(calls: Sequence[Row], settings: Settings) -> Reason:
-    """For a sparse run in which no call was sparse: the cause, and the remedy if a setting is one."""
+class NotSparse(NamedTuple):
+    """Why no call of a sparse run was sparse."""
+
+    sentence: str  # with the remedy, if a setting is one
+    needs_larger_budget: bool = False
+
+
+def _change(wording: Wording, verb: str, setting: str) -> str:
+    """A setting that the user has not made comes from a plan."""
+    return f"{verb} {wording.names[setting]}" if setting in wording.names else wording.no_plan
+
+
+def _fewer_dense_steps(settings: Settings, wording: Wording) -> str:
+    (first, stop), (start, end) = settings.fast_steps, settings.sparse_share
+    limits = [
+        (first > 0, "lower", "exact_steps"),
+        (stop is not None and stop < 0, "lower", "exact_last_steps"),
+        (stop is not None and stop >= 0, "widen", "fast_steps"),
+        (start > 0, "lower", "start_percent"),
+        (end < 1, "raise", "end_percent"),
+    ]
+    return " and ".join(dict.fromkeys(_change(wording, verb, name) for is_set, verb, name in limits if is_set))
+
+
+def why_not_sparse(calls: Sequence[Row], settings: Settings, wording: Wording = PYTHON) -> NotSparse:
     rows = [row for row in calls if not is_autoencoder(row.component)] or calls
     if not (long := [row for row in rows if min(row.shape[2:4]) >= FEWEST_SPARSE_TOKENS]):
-        return Reason("none_long", tokens=FEWEST_SPARSE_TOKENS, longest=max(min(row.shape[2:4]) for row in rows))
+        return NotSparse(
+            f"No call ran sparse: that takes {FEWEST_SPARSE_TOKENS:,} tokens or more, and the longest had "
+            f"{max(min(row.shape[2:4]) for row in rows):,}. A larger picture or a longer clip has more."
+        )
     # Steps and layers that were kept dense are the cause only if no other call had its chance.
-    row = max(long, key=lambda row: (row.code == "no_structure", row.code not in _HELD_BACK, _work(row)))
-    why, remedy = row.reason if row.code == "no_structure" else row.refused.get(SPARSE, row.reason), ""
-    if code_of(why) == "no_structure" and settings.exact_tokens:
-        why, remedy = Reason("tokens_or_budget"), Reason("allow_tokens")
-    elif code_of(why) == "no_structure" and settings.error_budget == 1:
-        why = Reason("over_any_budget")
-    elif code_of(why) in _LIFTS:
-        why, remedy = map(Reason, _LIFTS[code_of(why)])
-    return Reason("none_sparse", tokens=row.shape[2], why=why, remedy=remedy)
+    held_back = (*_DENSE_STEPS, "exact_layer")
+    row = max(long, key=lambda row: (row.code == "no_structure", row.code not in held_back, _work(row)))
+    cause = row.reason if row.code == "no_structure" else row.refused.get(SPARSE, row.reason)
+    code, remedy, more_error = code_of(cause), "", _change(wording, "raise", "error_budget")
+    if code == "trained_sparse":
+        return NotSparse(f"No call ran sparse: {cause}. For its speed, use the sparse attention that it was made for.")
+    if code == "asked":
+        cause, remedy = "the backend is stock", wording.auto
+    elif code == "exact_layer":
+        cause, remedy = "every layer was kept exact", _change(wording, "name fewer layers in", "exact_layers")
+    elif code in _DENSE_STEPS:
+        cause, remedy = "every step was kept dense", _fewer_dense_steps(settings, wording)
+    elif code == "no_structure" and settings.exact_tokens:
+        cause = "the exact tokens and the error budget let too little be skipped to gain"
+        remedy = f"{_change(wording, 'name fewer tokens in', 'exact_tokens')}, or {more_error}"
+    elif code == "no_structure" and settings.error_budget < 1:
+        cause, remedy = "the error budget lets too little be skipped to gain", more_error
+    elif code == "no_structure":
+        cause = "no error budget would skip enough to gain"
+    found = f"No call ran sparse. In the calls of {row.shape[2]:,} tokens, {cause}."
+    return NotSparse(f"{found} To allow it, {remedy}." if remedy else found, more_error in remedy)
 
 
-def next_step(report: Report, settings: Settings) -> Reason:
+def next_step(report: Report, settings: Settings, wording: Wording) -> str:
+    """What would help most. tests/core/test_verdict.py follows each piece of advice."""
     if settings.sparse and not any(row.sparse for row in report.calls):
-        return why_not_sparse(report.calls, settings)
+        return why_not_sparse(report.calls, settings, wording).sentence
     if report.attention_share is not None and report.attention_share < _WORTH_MORE:
-        return Reason("little_left" if (report.saved_seconds or 0) + report.tuning_seconds > 0 else "little_attention")
+        if (report.saved_seconds or 0) + report.tuning_seconds > 0:
+            return "Attention now takes so little of this run that there is not much more to gain."
+        return "Attention is too small a part of this run for a faster kernel to show. It grows with size and length."
     heaviest = max(report.calls, key=_work)
-    plan = Reason("plan_lacks_it") if settings.plan else ""
     if heaviest.backend in settings.backends:
-        return Reason("next_auto", name=heaviest.backend)
-    if heaviest.code == "not_in_plan":
-        return Reason("next_unplanned")
+        named = f"the backend is set to {heaviest.backend}, so nothing else was timed"
+        return f"Next: {named}. To take the fastest, {wording.auto}."
     if _suits_sparse(heaviest) and not settings.sparse:
-        return Reason("next_sparse", plan=plan)
+        return f"Next: try sparse attention, which suits calls this long and changes details: {wording.sparse}."
     if package := _package(devices.describe(torch.device(heaviest.device)), settings.fast):
-        return Reason("next_package", sentence=package)
+        return f"Next: {package}"
     if not settings.fast and "needs_fast" in map(code_of, heaviest.refused.values()):
-        return Reason("next_fast", plan=plan)
+        return f"Next: try the quantised kernel that is installed, which changes details: {wording.fast}."
     held_back = any(row.code == "no_structure" for row in report.calls) or "over_budget" in map(code_of, report.notes)
-    strict = settings.sparse and settings.error_budget < DEFAULT_SPARSE_BUDGET
-    return Reason(
-        "next_budget" if settings.fast and settings.error_budget < 1 and (held_back or strict) else "nothing_more"
-    )
+    is_strict = settings.sparse and settings.error_budget < DEFAULT_SPARSE_BUDGET
+    if settings.fast and settings.error_budget < 1 and (held_back or is_strict):
+        more_error = _change(wording, "raise", "error_budget")
+        return f"Next: the error budget held some calls back. For more speed and more change, {more_error}."
+    return "attnswitch knows of nothing else that would speed up these calls on this machine."
 
 
-def with_verdict(report: Report, settings: Settings, wording: Wording | None = None) -> Report:
-    """The same report, with its totals and its opening lines filled in. The last line is the next step."""
-    wording = wording or Wording()
+def unused_backend(report: Report, settings: Settings) -> str:
+    """A sentence, if the first backend that was asked for ran no call."""
+    name = settings.backends[0] if settings.backends else STOCK
+    return f"{name} was not used: {why}" if name != STOCK and (why := report.why_unused(name)) else ""
+
+
+def with_verdict(report: Report, settings: Settings, wording: Wording = PYTHON) -> Report:
+    """The same report in a front end's words, with its totals and its opening lines filled in."""
     report.reword(wording)
     if report.calls:
         _add_totals(report)
-        lines = _share_line(report), _saving_line(report), approximation_line(report, settings)
-        report.verdict = [worded(line, wording) for line in (*lines, next_step(report, settings)) if line]
+        report.verdict = Verdict(
+            share=_share_line(report),
+            saving=_saving_line(report, wording),
+            error=_error_line(report, settings),
+            next_step=next_step(report, settings, wording),
+        )
     return report

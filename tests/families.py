@@ -206,6 +206,10 @@ def distance(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
+def psnr(actual, expected):
+    return -10 * float((actual.double() - expected.double()).square().mean().log10())
+
+
 def sd_pipeline(controlnet=False):
     """With a real CLIP text encoder and a tokenizer of single letters."""
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer

@@ -2,6 +2,7 @@
 
 import diffusers as d
 import torch
+from attnswitch.measure.loading import without_video
 from families import randomise
 
 
@@ -37,6 +38,56 @@ def wan():
         vae=d.AutoencoderKLWan(base_dim=4, num_res_blocks=1),
         scheduler=d.FlowMatchEulerDiscreteScheduler(),
     )
+
+
+def h3_transformer():
+    sizes = {"hidden_size": 32, "ffn_dim": 16, "text_dim": 24, "time_embed_hidden_dim": 16, "time_embed_dim": 16}
+    heads = {"num_attention_heads": 1, "attention_head_dim": 32, "rope_freq_dim": 4}
+    torch.manual_seed(0)
+    return randomise(d.MiniMaxH3Transformer3DModel(num_layers=1, num_refiner_layers=1, **sizes, **heads))
+
+
+def _qwen3_vl():
+    """H3 reads its 50th layer."""
+    import tokenizers
+    import transformers as t
+
+    special = ["<|endoftext|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+    words = [*special, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    vocab = {word: number for number, word in enumerate(words)}
+    tokenizer = t.Qwen2Tokenizer(vocab=vocab, merges=[], additional_special_tokens=special[1:])
+    text = {"vocab_size": len(vocab), "hidden_size": 24, "intermediate_size": 4, "num_hidden_layers": 51, "head_dim": 8}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 4, "num_heads": 1, "out_hidden_size": 24}
+    ids = dict(zip(("vision_start", "vision_end", "image", "video"), range(1, 5), strict=True))
+    config = t.Qwen3VLConfig(
+        text_config=text | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}},
+        vision_config=vision | {"deepstack_visual_indexes": []},
+        **{f"{name}_token_id": number for name, number in ids.items()},
+    )
+    pictures = t.Qwen2VLImageProcessorPil(patch_size=16, size={"shortest_edge": 32 * 32, "longest_edge": 64 * 64})
+    processor = without_video(t.Qwen3VLProcessor)(pictures, tokenizer)
+    return {
+        "text_encoder": t.Qwen3VLForConditionalGeneration(config).eval(),
+        "tokenizer": tokenizer,
+        "processor": processor,
+    }
+
+
+def h3():
+    video = {"block_out_channels": (4,) * 6, "layers_per_block": 1, "norm_num_groups": 2, "decoder_num_layers": 1}
+    audio = {"encoder_dim": 2, "latent_dim": 32, "num_attention_heads": 1, "decoder_dim": 128}
+    audio |= {"resblock_kernel_sizes": (3,), "resblock_dilation_sizes": ((1,),)}
+    pipe = d.MiniMaxH3Blocks().init_pipeline()
+    pipe.update_components(
+        transformer=h3_transformer(),
+        vae=d.AutoencoderKLMiniMaxH3(**video, decoder_num_attention_heads=1, decoder_attention_head_dim=16).eval(),
+        audio_vae=d.AutoencoderKLMiniMaxH3Audio(**audio, latents_mean=[0] * 32, latents_std=[1] * 32).eval(),
+        scheduler=d.MiniMaxH3Scheduler(),
+        audio_scheduler=d.MiniMaxH3Scheduler(shift=3.0),
+        **_qwen3_vl(),
+    )
+    return pipe
 
 
 def cogvideox():

@@ -1,6 +1,5 @@
 """The Benchmark tab: one attention call on every backend."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,23 +8,24 @@ from typing import Any
 import gradio as gr
 import torch
 
-from ..bench import capture, models, workloads
-from ..bench.calls import Result, default_backends, measure_case
-from ..bench.generation import MOST_STEPS
-from ..bench.workloads import WORKLOADS, Case
+from ..measure import capture
+from ..measure.benchmarks import models, workloads
+from ..measure.benchmarks.workloads import WORKLOADS, Case
+from ..measure.calls import Result, default_backends, measure_case, notes_on
+from ..measure.job import MOST_STEPS
 from ..patcher.backends.base import dtype_name
 from ..patcher.errors import InputError
 from ..patcher.execution.offers import NAMES
 from ..patcher.execution.stock import sdpa_kernel
 from ..patcher.masks.lowering import lower
 from ..patcher.route import STOCK
-from ..patcher.settings import DEFAULT_ERROR_BUDGET, DEFAULT_SPARSE_SHARE
+from ..patcher.settings import DEFAULT_ERROR_BUDGET, parse
 from . import fields, pictures
 from .charts import sweep_chart
 from .exports import exports
-from .jobs import QUIET, Controls, Job, Runner
 from .markup import render
 from .sections import Section
+from .tasks import QUIET, Controls, Task, Worker
 
 _TITLES = {name: w.description for name, w in WORKLOADS.items()} | {n: m[0] for n, m in models.MODELS.items()}
 _MASKS = {
@@ -36,51 +36,49 @@ _MASKS = {
     "bias": "Bias: added to every score",
 }
 _MOST_TOKENS = 2**24
-_STRICT_ADVICE = re.compile(r"[^.]*\bstrict\b[^.]*\.$")  # the benchmark always is, and the page has no such switch
 
 Pending = Callable[[], tuple[Section, Iterable[Result]]]  # makes its tensors only when its turn comes
 
 
 class _Benchmark:
-    def __init__(self, device: torch.device, job: Job, form: dict[str, Any]) -> None:
-        self.device, self.job, self.form = device, job, form
+    def __init__(self, device: torch.device, task: Task, form: dict[str, Any]) -> None:
+        self.device, self.task, self.form = device, task, form
         self.dtype = getattr(torch, form["dtype"], None)  # None leaves a capture as it is
-        routing, budgets = fields.routing(form), fields.budgets(form)
+        options, budgets = fields.options(form), fields.budgets(form)
         if len(budgets) > 1:
             raise InputError("Several error budgets were typed. Give one here, such as 7.5. Generate compares several.")
-        self.precision, self.budget = routing["precision"], budgets[0] if budgets else None
-        self.exact_share = DEFAULT_SPARSE_SHARE[0] if self.precision == "sparse" else 0.0
-        self.dense_steps = routing.get("fast_steps", [None])[0]
-        if "fast_steps" in routing:
-            steps = fields.whole(form["steps"], "Steps in a run", 1, MOST_STEPS)
-            self.exact_share = min(1, routing["fast_steps"][0] / steps)
+        self.settings = parse(["auto"], error_budget=budgets[0] if budgets else None, **options)
+        dense = options.get("exact_steps", 0) + options.get("exact_last_steps", 0)
+        self.dense_share = dense and min(1, dense / fields.whole(form["steps"], "Steps in a run", 1, MOST_STEPS))
         self.lengths: list[int] = []
 
-    def of_case(self, case: Case, title: str, *notes: str) -> tuple[Section, Iterable[Result]]:
-        if self.budget:
+    def of_case(self, case: Case, title: str, *notes: str, is_random: bool = False) -> tuple[Section, Iterable[Result]]:
+        if (asked := self.settings).fast:
             # A tight budget would have a quantised call redone exactly, and its speed and error would go unseen.
-            allowed = self.budget if self.precision == "sparse" else max(self.budget, DEFAULT_ERROR_BUDGET)
-            case = replace(case, precision=self.precision, error_budget=allowed)
-        shape = f"{_product(_shape(case))}, {dtype_name(case.call.q.dtype)}"
+            allowed = asked.error_budget if asked.sparse else max(asked.error_budget, DEFAULT_ERROR_BUDGET)
+            case = replace(case, precision=asked.precision, error_budget=allowed)
         section = Section(
-            case.name, title, shape, pictures.of_mask(case.call), self.budget, self.exact_share, case.precision, notes
+            name=case.name,
+            title=title,
+            shape=f"{_product(_shape(case))}, {dtype_name(case.call.q.dtype)}",
+            mask=pictures.of_mask(case.call),
+            settings=asked if asked.fast else parse(["auto"], case.precision),
+            dense_share=self.dense_share,
+            notes=(*notes, *notes_on(case, is_random)),
         )
-        section.dense_steps = self.dense_steps
         if lower(case.call).whole and case.call.offsets is None:
             section.stock_route = f"{sdpa_kernel(case.call)}/dense"
-        return section, measure_case(case, self.form["backends"] or (), tick=self.job.tick)
+        return section, measure_case(case, self.form["backends"] or (), tick=self.task.tick)
 
     def of_workload(self, name: str, workload: workloads.Workload, title: str) -> tuple[Section, Iterable[Result]]:
         notes = []
         if self.device.type == "cpu" and workload.on_cpu != workload.on_gpu:
             notes.append(f"A CPU gets a smaller shape. The model's own is {_product(workload.on_gpu)}.")
-        if self.precision == "sparse":
-            notes.append("These tensors are random, so sparse attention finds little to skip. Measure a capture.")
-        return self.of_case(workload.case(name, self.device, self.dtype), title, *notes)
+        return self.of_case(workload.case(name, self.device, self.dtype), title, *notes, is_random=True)
 
     def of_model(self, name: str) -> tuple[Section, Iterable[Result]]:
         note = "A whole model is always exact, and chooses its own backends and number format."
-        return Section(name, _TITLES[name], notes=(note,)), models.measure_model(name, self.device, tick=self.job.tick)
+        return Section(name, _TITLES[name], notes=(note,)), models.measure_model(name, self.device, tick=self.task.tick)
 
     def typed(self, name: str, title: str, queries: int, keys: int) -> Pending:
         form = self.form
@@ -120,11 +118,11 @@ class _Benchmark:
                     cases.append(case)
                 except InputError:
                     too_large.append(f"{case.name} ({_product(_shape(case))})")
-            notes = [f"Left out, as too large to measure on this device: {', '.join(too_large)}."] * bool(too_large)
+            left_out = f"Left out, as too large to measure on this device: {', '.join(too_large)}."
             if not cases:
-                raise InputError(f"{notes[0]} Capture a smaller size, or measure it with `attnswitch bench FILE`.")
+                raise InputError(f"{left_out} Capture a smaller size, or measure it with `attnswitch bench FILE`.")
             for case in cases:
-                yield partial(self.of_case, case, case.name, *notes * (case is cases[0]))
+                yield partial(self.of_case, case, case.name, *([left_out] if too_large and case is cases[0] else []))
 
     def show(self, sections: list[Section], total: int) -> None:
         sweep, done = None, sum(section.finished for section in sections)
@@ -132,21 +130,21 @@ class _Benchmark:
             by_length = {n: sections[i].results if i < len(sections) else [] for i, n in enumerate(self.lengths)}
             sweep = {measure: sweep_chart(by_length, measure) for measure in ("ms", "peak_mb")}
         files = exports(sections, self.device, partial=done < total)
-        self.job.view = render("benchmark", sections=sections, sweep=sweep, exports=files, done=done, total=total)
+        self.task.view = render("benchmark", sections=sections, sweep=sweep, exports=files, done=done, total=total)
 
     def run(self) -> None:
         pending = list(self.pending())  # every check comes before any timing
-        rows = 3 + len(self.form["backends"] or default_backends(self.device, self.precision))
+        rows = 3 + len(self.form["backends"] or default_backends(self.device, self.settings.precision))
         sections: list[Section] = []
         for index, make in enumerate(pending):
-            self.job.say("Preparing the tensors", index / len(pending))
+            self.task.say("Preparing the tensors", index / len(pending))
             section, results = make()
             sections.append(section)
-            self.job.say(f"Timing {section.title}", index / len(pending))
+            self.task.say(f"Timing {section.title}", index / len(pending))
             for result in results:
-                section.results.append(replace(result, detail=_STRICT_ADVICE.sub("", result.detail)))
+                section.results.append(result)
                 self.show(sections, len(pending))
-                self.job.say(f"Timing {section.title}", (index + min(1, len(section.results) / rows)) / len(pending))
+                self.task.say(f"Timing {section.title}", (index + min(1, len(section.results) / rows)) / len(pending))
             section.finished = True
             self.show(sections, len(pending))
 
@@ -202,10 +200,10 @@ def _source_fields(device: torch.device) -> dict[str, Any]:
     return form
 
 
-def build(runner: Runner, device: torch.device) -> None:
+def build(worker: Worker, device: torch.device) -> None:
     with gr.Row():
         with gr.Column(scale=0, min_width=330, elem_classes="side"):
-            controls = Controls(runner, "benchmark", "Run benchmark")
+            controls = Controls(worker, "benchmark", "Run benchmark")
             form = _source_fields(device) | fields.precision()
             with gr.Accordion("Backends and number format", open=False):
                 form["backends"] = gr.Dropdown(
@@ -221,4 +219,4 @@ def build(runner: Runner, device: torch.device) -> None:
                 )
         with gr.Column(min_width=560):
             controls.results(render("welcome", tab="benchmark"))
-    controls.connect(lambda job, values: _Benchmark(device, job, values).run(), form)
+    controls.connect(lambda task, values: _Benchmark(device, task, values).run(), form)

@@ -2,8 +2,8 @@
 
 import math
 
-from ..bench.calls import Result
-from ..comparison.tradeoff import BOTTOM, LEFT, RIGHT, TOP, Chart, Point
+from ..measure.calls import Result
+from ..measure.tradeoff import BOTTOM, LEFT, RIGHT, TOP, Chart, Point
 
 
 def _place(value: float, low: float, high: float, start: float, stop: float) -> float:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from ..measure.loading import INDEXES, MODULAR_INDEX, is_checkpoint
 from ..patcher.errors import InputError
-from ..pipelines.loading import is_checkpoint
 
 
 def _inside(path: Path, root: Path) -> bool:
@@ -38,6 +38,9 @@ def _leads_away(path: Path, root: Path) -> bool:
 
         kind = getattr(diffusers, str(settings.get("_class_name")), None)
         return getattr(kind, "_load_connected_pipes", False) and path.with_name("README.md").exists()  # has hub ids
+    if path.name == MODULAR_INDEX:
+        specs = (part[2] for part in settings.values() if isinstance(part, list) and part[2:])
+        return not all(_inside(path.parent / (spec.get("subfolder") or ""), root) for spec in specs)
     named = [value for key, value in settings.items() if key.endswith(("_file", "_weights"))]
     names = {name for name in (*named, *settings.get("weight_map", {}).values()) if isinstance(name, str)}
     places = [base / name for name in names for base in (path.parent, Path.cwd())]
@@ -74,7 +77,7 @@ def models_in(root: Path) -> list[str]:
     """Diffusers folders, then full checkpoints, as names for `confined`. LoRAs and single parts are left out."""
     found = []
     for folder, subfolders, files in os.walk(root):
-        if "model_index.json" in files:
+        if set(INDEXES) & set(files):
             found.append(Path(folder))
             subfolders.clear()
         else:

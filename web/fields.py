@@ -7,13 +7,35 @@ from typing import Any
 import gradio as gr
 import torch
 
-from ..bench.generation import MOST_STEPS
+from ..measure.job import MOST_STEPS
+from ..patcher import typed
 from ..patcher.backends import BACKENDS
 from ..patcher.device import describe
 from ..patcher.errors import InputError
+from ..patcher.reasons import Wording
 from ..patcher.route import DOWNCAST, STOCK
 from ..patcher.settings import PRECISIONS, parse
-from .jobs import QUIET
+from .tasks import QUIET
+
+WORDING = Wording(
+    names={
+        "error_budget": "the error budget",
+        "exact_steps": "Dense first steps",
+        "exact_last_steps": "Dense last steps",
+        "exact_layers": "Exact layers",
+        "exact_tokens": "Dense tokens",
+        "min_psnr": "the lowest PSNR",
+        "image": "the field First frame",
+        "config": "the field Checkpoint's settings",
+        "transformer": "the field Transformer file",
+        "lora": "the field LoRAs",
+    },
+    sparse="set Precision to Sparse",
+    fast="set Precision to Fast",
+    auto="compare stock with auto",
+    no_plan="",  # the app pins none
+    measure="The table has the speed-up of the whole run",
+)
 
 
 def number(label: str, value: int | None, **options: Any) -> Any:
@@ -37,32 +59,40 @@ _HINTS = {
     "fast": "Fast allows quantised kernels and half precision. A layer over the budget stays exact.",
     "sparse": "Sparse also skips the scores that matter least, as far as the budget allows. It pays at large sizes.",
 }
+_SEVERAL_BUDGETS = (
+    "Type several budgets, such as 5, 10, 20, to plot speed against quality. "
+    "Or type only a lowest PSNR, such as 35, to find the fastest setting that holds it."
+)
 
 
-def precision(several_budgets: bool = False) -> dict[str, Any]:
+def text(label: str, placeholder: str = "") -> Any:
+    return gr.Textbox(label=label, placeholder=placeholder, max_lines=1, min_width=120)
+
+
+def precision(for_a_job: bool = False) -> dict[str, Any]:
+    """A whole job has more to choose than one call."""
     choice = gr.Radio([(name.title(), name) for name in PRECISIONS], value="exact", label="Precision")
     with gr.Column(visible=False) as details:
         hint = gr.Markdown(elem_classes="hint")
         with gr.Row():
-            budget = gr.Textbox(label="Error budget, %", max_lines=1, min_width=120)
-            exact_steps = gr.Textbox(label="Dense first steps", max_lines=1, min_width=120)
-            fields = {"precision": choice, "budget": budget, "exact_steps": exact_steps}
-            if several_budgets:
-                fields["min_psnr"] = gr.Textbox(label="Lowest PSNR, dB", max_lines=1, min_width=120)
+            fields = {"precision": choice, "budget": text("Error budget, %")}
+            if for_a_job:
+                fields["min_psnr"] = text("Lowest PSNR, dB")
             else:
                 fields["steps"] = gr.Number(20, label="Steps in a run", min_width=120)
+            fields["exact_steps"] = text("Dense first steps", "0")
+            fields["exact_last_steps"] = text("Dense last steps", "0")
+            if for_a_job:
+                fields["exact_layers"] = text("Exact layers", "such as blocks.0.*")
+                fields["exact_tokens"] = text("Dense tokens", "such as 0:1560")
+        if for_a_job:
+            fields["dense_first_step"] = gr.Checkbox(label="Also try Sparse with a dense first step")
 
     def show(name: str) -> tuple[Any, ...]:
-        plot = " Type several budgets, such as 5, 10, 20, to plot speed against quality."
-        plot += " Or type only a lowest PSNR, such as 35, to find the fastest setting that holds it."
-        return (
-            gr.update(visible=name != "exact"),
-            _HINTS.get(name, "") + plot * several_budgets,
-            gr.update(placeholder=f"{100 * default_budget(name):g}"),
-            gr.update(placeholder="0"),
-        )
+        words = f"{_HINTS.get(name, '')} {_SEVERAL_BUDGETS if for_a_job else ''}"
+        return gr.update(visible=name != "exact"), words, gr.update(placeholder=f"{100 * default_budget(name):g}")
 
-    choice.change(show, choice, [details, hint, budget, exact_steps], **QUIET)
+    choice.change(show, choice, [details, hint, fields["budget"]], **QUIET)
     return fields
 
 
@@ -77,29 +107,33 @@ def _typed_number(text: str) -> float:
         return math.nan
 
 
-def decimal(text: str | None, label: str) -> float | None:
+def decimal(value: str | None, label: str) -> float | None:
     """None for an empty field."""
-    typed = (text or "").strip()
-    if typed and not math.isfinite(_typed_number(typed.replace(",", "."))):
-        raise InputError(f"{label} is {typed[:40]}. Give a number, or leave it empty.")
-    return float(typed.replace(",", ".")) if typed else None
+    given = (value or "").strip()
+    if given and not math.isfinite(_typed_number(given.replace(",", "."))):
+        raise InputError(f"{label} is {given[:40]}. Give a number, or leave it empty.")
+    return float(given.replace(",", ".")) if given else None
 
 
 def budgets(form: dict[str, Any]) -> list[float]:
-    """The error budgets, from the fields of `precision`. Exact precision has none."""
-    if form["precision"] == "exact":
-        return []
-    typed = re.sub(r"(?<![\d.,])(\d+),(\d)(?![\d.]|,\d)", r"\1.\2", form["budget"] or "")  # 7,5 is one number
-    percents = [_typed_number(word) for word in re.findall(r"[^\s,;%]+", typed)]
-    if not all(0 < percent <= 100 for percent in percents):
-        raise InputError("The error budget is a percentage. Give a number above 0 and up to 100, such as 5 or 7.5.")
-    return [percent / 100 for percent in percents] or [default_budget(form["precision"])]
+    """The error budgets that were typed into the fields of `precision`. Exact precision has none."""
+    try:
+        return [] if form["precision"] == "exact" else typed.budgets(form["budget"] or "")
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
-def routing(form: dict[str, Any]) -> dict[str, Any]:
+def options(form: dict[str, Any]) -> dict[str, Any]:
     """`patch`'s options but for the budget, from the fields of `precision`."""
-    typed = (form["exact_steps"] or "").strip()
-    if form["precision"] == "exact" or not typed:
-        return {"precision": form["precision"]}
-    first = whole(int(typed) if re.fullmatch(r"\d{1,9}", typed) else typed, "Dense first steps", 0, MOST_STEPS)
-    return {"precision": form["precision"], "fast_steps": (first, None)}
+    found = {"precision": form["precision"]}
+    if form["precision"] == "exact":
+        return found
+    for name in ("exact_steps", "exact_last_steps"):
+        if given := (form[name] or "").strip():
+            count = int(given) if re.fullmatch(r"\d{1,9}", given) else given
+            found[name] = whole(count, WORDING.names[name], 0, MOST_STEPS)
+    found["exact_layers"] = typed.layer_patterns(form.get("exact_layers") or "")
+    try:
+        return found | {"exact_tokens": typed.token_ranges(form.get("exact_tokens") or "")}
+    except ValueError as error:
+        raise InputError(str(error)) from None

@@ -8,17 +8,17 @@ import gradio as gr
 import torch
 
 from .. import __version__
-from ..doctor import diagnosis
 from ..installer import remedies, suggestions, table
 from ..installer.machine import detect
+from ..measure import doctor
 from ..patcher.backends import BACKENDS
 from ..patcher.device import EXAMPLES, describe
-from .jobs import QUIET, Controls, Job, Runner
 from .markup import render
+from .tasks import QUIET, Controls, Task, Worker
 
 
-def _examine(device: torch.device, job: Job, form: dict[str, Any]) -> None:
-    job.say("Looking at this machine", 0)
+def _examine(device: torch.device, task: Task, form: dict[str, Any]) -> None:
+    task.say("Looking at this machine", 0)
     machine, described = detect(), describe(device)
     about = {
         "device": described,
@@ -27,28 +27,28 @@ def _examine(device: torch.device, job: Job, form: dict[str, Any]) -> None:
         "cuda": torch.version.cuda or torch.version.hip,
         "advice": remedies.torch_advice(machine),
     }
-    findings: list[diagnosis.Finding] = []
-    for finding in diagnosis.examine(device, machine):
+    findings: list[doctor.Finding] = []
+    for finding in doctor.examine(device, machine):
         findings.append(finding)
-        chains = diagnosis.chains(described, frozenset(f.backend for f in findings if f.status == "broken"))
-        summary = diagnosis.summary(described, machine, findings) if len(findings) == len(BACKENDS) else []
-        job.view = render("machine", findings=findings, chains=chains, summary=summary, **about)
-        job.say("Trying each backend", len(findings) / len(BACKENDS))
+        chains = doctor.chains(described, frozenset(f.backend for f in findings if f.status == "broken"))
+        summary = doctor.summary(described, machine, findings) if len(findings) == len(BACKENDS) else []
+        task.view = render("machine", findings=findings, chains=chains, summary=summary, **about)
+        task.say("Trying each backend", len(findings) / len(BACKENDS))
 
 
 def _other_card(name: str) -> str:
     """What the installer would put on a machine with this card, and what would run there afterwards."""
     setup = suggestions.new_setup(EXAMPLES[name])
     device = dataclasses.replace(EXAMPLES[name], libraries=tuple(setup.machine.packages.items()))
-    chains, sparse = diagnosis.chains(device), diagnosis.on_sparse(device)
+    chains, sparse = doctor.chains(device), doctor.on_sparse(device)
     return render("other_card", setup=setup, quantised=table.FAST, chains=chains, sparse=sparse)
 
 
-def build(runner: Runner, device: torch.device, tab: Any) -> None:
+def build(worker: Worker, device: torch.device, tab: Any) -> None:
     first = "RTX 4090 (Ada)"
     with gr.Row():
         with gr.Column(scale=0, min_width=330, elem_classes="side"):
-            controls = Controls(runner, "machine", "Check again")
+            controls = Controls(worker, "machine", "Check again")
             card = gr.Dropdown(list(EXAMPLES), value=first, label="What would run on another card?")
             other = gr.HTML(_other_card(first), elem_id="other-card", apply_default_css=False)
         with gr.Column(min_width=560):

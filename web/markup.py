@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from ..comparison import tradeoff
+from ..measure import tradeoff
 
 TEMPLATES = Path(__file__).with_name("templates")
 

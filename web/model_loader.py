@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from ..measure.loading import VARIANTS, Parts, load_pipeline
+from ..measure.user_files import with_strength
 from ..patcher.errors import InputError
-from ..pipelines.extras import with_strength
-from ..pipelines.loading import VARIANTS, load_pipeline
 from .confinement import confined, models_in
-from .jobs import Job
+from .fields import WORDING
+from .tasks import Task
 
 SMALL = "google/ddpm-cifar10-32"
 SD15 = "stable-diffusion-v1-5/stable-diffusion-v1-5"
@@ -56,7 +57,7 @@ def _version_on_disk(name: str) -> tuple[tuple[str, int, int], ...]:
     return tuple((file, os.path.getsize(file), os.stat(file).st_mtime_ns) for file in files if os.path.isfile(file))
 
 
-def download(name: str, job: Job, cache: str = HF_HUB_CACHE) -> None:
+def download(name: str, task: Task, cache: str = HF_HUB_CACHE) -> None:
     """In a child process, as the hub's client cannot be interrupted. Loading reports whatever went wrong."""
     folder = Path(cache, "models--" + name.replace("/", "--"))
     if any(folder.glob("snapshots/**/*.safetensors")) and not any(folder.glob("blobs/*.incomplete")):
@@ -65,8 +66,8 @@ def download(name: str, job: Job, cache: str = HF_HUB_CACHE) -> None:
     with subprocess.Popen(command, env={**os.environ, "HF_HUB_CACHE": cache}, stdout=quiet, stderr=quiet) as child:
         try:
             while child.poll() is None:
-                job.say(f"Downloading {name}: {_bytes_in(folder / 'blobs') / 2**20:,.0f} MB so far")
-                job.stop.wait(0.5)
+                task.say(f"Downloading {name}: {_bytes_in(folder / 'blobs') / 2**20:,.0f} MB so far")
+                task.stop.wait(0.5)
         finally:
             child.kill()
 
@@ -87,34 +88,36 @@ class ModelLoader:
         roomy = self.device.type == "cuda" and torch.cuda.get_device_properties(self.device).total_memory > _SDXL_BYTES
         return [SDXL, SD15, SMALL] if roomy else [SD15, SDXL, SMALL]
 
-    def load(
-        self, source: str, config: str, job: Job,
-        transformers: Sequence[str] = (), loras: Sequence[str] = (), low_noise_loras: Sequence[str] = (),
-    ) -> Any:  # fmt: skip
+    def _confined(self, source: str, parts: Parts, root: Path) -> tuple[str, Parts]:
+        def loras(names: Sequence[str]) -> tuple[str, ...]:
+            return tuple(f"{confined(name, root)}:{strength:f}" for name, strength in map(with_strength, names))
+
+        source = str(confined(source, root))
+        if os.path.isfile(source) and source.lower().endswith(".safetensors") and not parts.config:
+            raise InputError("A checkpoint's settings cannot be fetched here. Name a diffusers folder for them.")
+        return source, parts._replace(
+            config=parts.config and str(confined(parts.config, root)),
+            transformers=tuple(str(confined(name, root)) for name in parts.transformers),
+            loras=loras(parts.loras),
+            low_noise_loras=loras(parts.low_noise_loras),
+        )
+
+    def load(self, source: str, parts: Parts, task: Task) -> tuple[Any, list[str]]:
+        """The pipeline, and notes on what was left out of it."""
         shown = source = _as_pasted(source)
-        config = _as_pasted(config)
+        parts = parts._replace(config=_as_pasted(parts.config or "") or None)
         if self.root:
-            source = str(confined(source, self.root))
-            config = config and str(confined(config, self.root))
-            transformers = [str(confined(name, self.root)) for name in transformers]
-            loras, low_noise_loras = (
-                [f"{confined(name, self.root)}:{strength:f}" for name, strength in map(with_strength, names)]
-                for names in (loras, low_noise_loras)
-            )
-            if source.lower().endswith(".safetensors") and not config:
-                raise InputError("A checkpoint's settings cannot be fetched here. Name a diffusers folder for them.")
-        files = source, config, *transformers, *(with_strength(name)[0] for name in (*loras, *low_noise_loras))
-        parts = tuple(transformers), tuple(loras), tuple(low_noise_loras)
-        key = source, config, parts, *map(_version_on_disk, files)
+            source, parts = self._confined(source, parts, self.root)
+        loras = (with_strength(name)[0] for name in (*parts.loras, *parts.low_noise_loras))
+        key = source, parts, *map(_version_on_disk, (source, parts.config or "", *parts.transformers, *loras))
         if key not in self._loaded:
             if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not os.path.exists(source.split("/")[0]):
-                download(source, job)
-            job.say(f"Loading {shown}")
+                download(source, task)
+            task.say(f"Loading {shown}")
             self._loaded.clear()
             gc.collect()
             try:
-                self._loaded[key] = load_pipeline(source, self.device, config or None, *parts)
+                self._loaded[key] = load_pipeline(source, self.device, parts, WORDING)
             except InputError as error:
-                text = str(error).replace("with --config", "as the checkpoint's settings")
-                raise InputError(text.replace(f"{self.root}{os.sep}", "") if self.root else text) from None
+                raise InputError(str(error).replace(f"{self.root}{os.sep}", "") if self.root else str(error)) from None
         return self._loaded[key]

@@ -8,9 +8,9 @@ from ..patcher.device import choose_device
 from ..patcher.route import STOCK
 from ..patcher.settings import is_approximate
 from .fields import usable_backends
-from .jobs import QUIET
 from .markup import TEMPLATES, render
 from .meter import Meter
+from .tasks import QUIET
 
 
 def speed_panel(pipe: Any, backend: str = "auto") -> Any:

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..comparison import media
+from ..measure import media
 from ..patcher.call import Call
 from ..patcher.masks.layout import Layout, positions
 from ..patcher.masks.lowering import lower
@@ -27,7 +27,7 @@ class MaskPicture(NamedTuple):
         return f"{self.form}, {self.skipped:.0%} skipped" if self.skipped else self.form
 
 
-class Picture(NamedTuple):
+class Encoded(NamedTuple):
     """An image or a clip, as data URLs."""
 
     frames: list[str]  # one by one, since a browser cannot pause an animated image
@@ -65,11 +65,11 @@ def of_mask(call: Call) -> MaskPicture:
     return MaskPicture(png(Image.fromarray(pixels.numpy())), layout.form, 1 - share)
 
 
-def of_pixels(pixels: Tensor, fps: float) -> Picture:
+def of_pixels(pixels: Tensor, fps: float) -> Encoded:
     images = media.images(pixels)
     if len(images) == 1:
-        return Picture([url := png(images[0])], url, "png")
-    return Picture([_webp(fps, image) for image in images], _webp(fps, *images), "webp")
+        return Encoded([url := png(images[0])], url, "png")
+    return Encoded([_webp(fps, image) for image in images], _webp(fps, *images), "webp")
 
 
 def png(image: Image.Image) -> str:

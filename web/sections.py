@@ -1,16 +1,16 @@
 """One workload's results, and what they mean for someone choosing a backend."""
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ..bench.calls import Result
+from ..measure.calls import Result
+from ..measure.candidates import comfyui_nodes, inexactness, most_exact_of_fastest, python_line
 from ..patcher.execution.offers import NAMES
-from ..patcher.reasons import Reason
-from ..patcher.route import STOCK, is_sparse
-from ..patcher.verdict import methods
+from ..patcher.route import STOCK
+from ..patcher.settings import Settings
+from ..patcher.verdict import source_of_gain
 from .pictures import MaskPicture
 
-CLEAR_GAIN = 1.1  # below this, a half-second timing on a desktop cannot tell a gain from noise
+_NOISE = 0.1  # within this share, a half-second timing on a desktop cannot tell two routes apart
 _MOST_DRIFT = 1.5
 
 
@@ -19,7 +19,7 @@ def routes(result: Result) -> list[str]:
 
 
 def approximate(result: Result) -> bool:
-    return bool(methods(routes(result)))
+    return bool(inexactness(routes(result)))
 
 
 @dataclass
@@ -28,14 +28,20 @@ class Section:
     title: str
     shape: str = ""
     mask: MaskPicture | None = None
-    budget: float | None = None  # None for exact precision
-    exact_share: float = 0.0  # of a run's steps
-    precision: str = "exact"
+    settings: Settings = Settings()  # as asked, but for the backend
+    dense_share: float = 0.0  # of a run's steps
     notes: tuple[str, ...] = ()
     results: list[Result] = field(default_factory=list)
     finished: bool = False
     stock_route: str = STOCK  # the route that is the very call that stock makes
-    dense_steps: int | None = None  # as typed
+
+    @property
+    def budget(self) -> float | None:
+        return self.settings.error_budget if self.settings.fast else None
+
+    @property
+    def precision(self) -> str:
+        return self.settings.precision
 
     def over_budget(self, result: Result) -> bool:
         return self.budget is not None and approximate(result) and (result.error or 0) > self.budget
@@ -45,62 +51,52 @@ class Section:
             return "stock"
         return "choice" if result.backend in ("auto", *NAMES) and not self.over_budget(result) else "peer"
 
-    def _gains(self) -> list[Result]:
-        """A row on stock's own kernel gained nothing, whatever its timing says. Nor did one within stock's spread."""
-        rows = [r for r in self.results if self.role(r) == "choice" and r.detail not in (STOCK, self.stock_route)]
-        stock = (row.ms - (row.spread_ms or 0) for row in self.results if row.backend == STOCK and row.ms)
-        limit = next(stock, math.inf)
-        return [r for r in rows if (r.speedup or 0) >= CLEAR_GAIN and (r.ms or 0) + (r.spread_ms or 0) < limit]
+    def _speed(self, row: Result) -> float:
+        """Rows on one route differ only by noise, so each has the best of their speeds. Stock's route has stock's."""
+        stock = next((own for own in self.results if own.backend == STOCK and own.ms), None)
+        if stock and (row.ms or 0) + (row.spread_ms or 0) >= (stock.ms or 0) - (stock.spread_ms or 0):
+            return min(row.speedup or 0, 1.0)
+        return max(other.speedup or 0 for other in self.results if other.detail == row.detail)
+
+    def _winner(self, rows: list[Result]) -> Result | None:
+        """None if it is stock. Of equally exact rows `auto` comes first, since it suits the model's other calls too."""
+        stock = Result(self.name, STOCK, speedup=1.0)
+
+        def speed(row: Result) -> float:
+            return 1.0 if row is stock else self._speed(row)
+
+        def looseness(row: Result) -> tuple[bool, int, bool]:
+            is_stock = row is stock or row.detail in (STOCK, self.stock_route)
+            return not is_stock, inexactness(routes(row)), row.backend != "auto"
+
+        winner = most_exact_of_fastest([stock, *rows], speed, looseness, _NOISE)
+        return winner if looseness(winner)[0] else None
+
+    def _choices(self) -> list[Result]:
+        return [row for row in self.results if self.role(row) == "choice" and row.speedup]
 
     @property
     def best(self) -> Result | None:
-        """`auto` unless another route is clearly faster, since it also suits the model's other calls."""
-        auto = next((row for row in self.results if row.backend == "auto" and row.speedup), None)
-        # Two timings of one route differ only by noise, so auto's stands for both.
-        rows = [row for row in self._gains() if not auto or row is auto or row.detail != auto.detail]
-        return max(rows, key=lambda row: (row.speedup or 0) * (CLEAR_GAIN if row is auto else 1), default=None)
-
-    @property
-    def best_precision(self) -> str:
-        """The least that allows what the best row really ran."""
-        if not (self.best and approximate(self.best)):
-            return "exact"
-        return "sparse" if any(map(is_sparse, routes(self.best))) else "fast"
+        return self._winner(self._choices())
 
     @property
     def source(self) -> str:
         """What the best row's gain is from, where that is an approximation."""
-        if not (self.best and (used := methods(routes(self.best)))):
-            return ""
-        return Reason("gain_from" if self.best_precision == self.precision else "gain_not_sparse", methods=used)
+        return source_of_gain(routes(self.best), self.settings.sparse) if self.best and approximate(self.best) else ""
+
+    def _settings_of_best(self) -> Settings:
+        """The least that allows what the best row really ran."""
+        assert self.best is not None
+        level, backends = inexactness(routes(self.best)), () if self.best.backend == "auto" else (self.best.backend,)
+        return replace(self.settings, backends=backends, fast=level > 0, sparse=level > 1)
 
     @property
     def usage(self) -> str:
-        """The line of Python that repeats the best row."""
-        best, arguments = self.best, ["pipe"]
-        if best and best.backend != "auto":
-            arguments.append(f'backend="{best.backend}"')
-        if self.best_precision != "exact":
-            arguments.append(f'precision="{self.best_precision}"')
-            arguments += [f"error_budget={self.budget:g}"] if self.budget else []
-            arguments += [] if self.dense_steps is None else [f"fast_steps=({self.dense_steps}, None)"]
-        return f"attnswitch.patch({', '.join(arguments)})"
+        return python_line(self._settings_of_best())
 
     @property
     def comfyui_usage(self) -> str:
-        """The nodes, and their widgets, that repeat the best row."""
-        best, budget = self.best, [f"error_budget {self.budget:g}"] if self.budget else []
-        nodes = {"Model": [f"backend {best.backend}"] if best and best.backend != "auto" else []}
-        if self.best_precision == "sparse":
-            nodes = (nodes if nodes["Model"] else {}) | {"Sparse": [*budget, f"start_percent {self.exact_share:.3g}"]}
-        elif self.best_precision == "fast":
-            nodes["Model"] += [
-                "precision fast",
-                *budget,
-                *[f"first_fast_step {self.dense_steps}"] * bool(self.dense_steps),
-            ]
-        each = (f"the AttnSwitch {node} node" + f" with {', '.join(own)}" * bool(own) for node, own in nodes.items())
-        return ", and ".join(each)
+        return comfyui_nodes(self._settings_of_best())
 
     @property
     def unsteady(self) -> bool:
@@ -110,16 +106,12 @@ class Section:
 
     @property
     def compared(self) -> bool:
-        return any(self.role(row) == "choice" and row.speedup for row in self.results)
+        return bool(self._choices())
 
     @property
     def speedup_over_a_run(self) -> float | None:
-        """With the first steps on the best route that they may take. None where that changes nothing."""
-        best, typed = self.best, self.dense_steps is not None
-        if not (best and best.speedup and approximate(best) and self.exact_share):
+        """With the dense steps on the best exact route. None where that changes nothing."""
+        if not ((best := self.best) and best.speedup and approximate(best) and self.dense_share):
             return None
-        if not typed and self.best_precision != "sparse":
-            return None
-        allowed = (row for row in self._gains() if not (approximate(row) if typed else row.density))
-        exact = max((row.speedup or 1 for row in allowed), default=1)
-        return 1 / (self.exact_share / exact + (1 - self.exact_share) / best.speedup)
+        exact = self._winner([row for row in self._choices() if not approximate(row)])
+        return 1 / (self.dense_share / ((exact and exact.speedup) or 1) + (1 - self.dense_share) / best.speedup)

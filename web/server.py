@@ -17,9 +17,9 @@ from starlette.responses import PlainTextResponse
 from ..patcher.device import describe
 from ..patcher.errors import InputError
 from . import benchmark_tab, generate_tab, machine_tab
-from .jobs import Runner
 from .markup import TEMPLATES, render
 from .model_loader import ModelLoader
+from .tasks import Worker
 
 LOOPBACK = "127.0.0.1"
 USER = "attnswitch"
@@ -36,18 +36,18 @@ class _NoFiles:
         await (PlainTextResponse("This app serves no files.", 403) if closed else self.app)(scope, receive, send)
 
 
-def _page(runner: Runner, device: torch.device, models: Path | None) -> Any:
+def _page(worker: Worker, device: torch.device, models: Path | None) -> Any:
     def leave(request: gr.Request) -> None:
-        runner.cancel(request.session_hash)
+        worker.cancel(request.session_hash)
 
     with gr.Blocks(title="attnswitch", analytics_enabled=False, fill_width=True, delete_cache=(3600, 86400)) as page:
         gr.HTML(render("header", device=describe(device), torch=torch.__version__), apply_default_css=False)
         with gr.Tab("Benchmark"):
-            benchmark_tab.build(runner, device)
+            benchmark_tab.build(worker, device)
         with gr.Tab("Generate"):
-            generate_tab.build(runner, ModelLoader(device, models))
+            generate_tab.build(worker, ModelLoader(device, models))
         with gr.Tab("This machine") as tab:
-            machine_tab.build(runner, device, tab)
+            machine_tab.build(worker, device, tab)
         page.unload(leave)
     return page
 
@@ -92,10 +92,10 @@ def serve(
     middleware = [Middleware(_NoFiles)]
     if listen is None:  # or a web page could reach the app by pointing its own name at loopback
         middleware.append(Middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"]))
-    runner = Runner()
+    worker = Worker()
     with tempfile.TemporaryDirectory(prefix="attnswitch-", ignore_cleanup_errors=True) as uploads:
         os.environ.update(GRADIO_TEMP_DIR=uploads, GRADIO_ANALYTICS_ENABLED="False")
-        page = _page(runner, device, models.resolve() if models else None)
+        page = _page(worker, device, models.resolve() if models else None)
         try:
             page.launch(
                 server_name=listen or LOOPBACK,
@@ -124,5 +124,5 @@ def serve(
         try:
             yield page.local_url
         finally:
-            runner.close()
+            worker.close()
             page.close(verbose=False)

@@ -65,9 +65,9 @@ VarlenKernel = Callable[[Tensor, Tensor, Tensor, Packing, Options], Tensor]
 FusedKernel = Callable[[Call, Layout, Tensor], None]
 # (q, k, v, lists, scale) -> output, all contiguous [heads, tokens, size]: reads the lists with no gather.
 BlockKernel = Callable[[Tensor, Tensor, Tensor, BlockLists, float], Tensor]
-# (q, k, v, scale, density, usual tokens) -> output, all [batch, heads, tokens, size]: chooses that share
-# of the blocks itself. Tokens after the usual ones are dense.
-SparseKernel = Callable[[Tensor, Tensor, Tensor, float, float, int], Tensor]
+# (q, k, v, scale, density, the inliers of q and of k) -> output, all [batch, heads, tokens, size]: chooses that
+# share of the blocks itself. Tokens after the inliers are dense.
+SparseKernel = Callable[[Tensor, Tensor, Tensor, float, float, tuple[int, int]], Tensor]
 SPARSE_KERNEL_BLOCK = 64
 
 _FEATURE_NAMES = {

@@ -1,5 +1,6 @@
 """SageAttention 1 and 2: int8 scores. `sageattn` swallows unknown arguments, such as a mask or `scale`."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
@@ -72,8 +73,15 @@ def _on_default_stream(launch: Callable[[], Tensor]) -> Tensor:
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     version = _version(device)
-    if version >= (2, 0) and device.sm not in (80, 86, 89, 90, 120) and (device.sm != 121 or version <= (2, 2)):
-        yield f"SageAttention {device.version_of('sageattention')} has no kernel for sm_{device.sm}"
+    # woct0rdho's builds, which carry the torch version, also run sm_75 and sm_87, and from post6 head size 256,
+    # but for sm_90.
+    label = device.version_of("sageattention") or ""
+    cards = {80, 86, 89, 90, 120, *((100, 121) if version >= (2, 2) else ()), *((75, 87) if "torch" in label else ())}
+    if device.sm not in cards and (version >= (2, 0) or device.sm < 80):
+        yield f"SageAttention {label} has no kernel for sm_{device.sm}"
+    post = re.search(r"torch.*\.post(\d+)", label)
+    if spec.head_dim > 128 and not (version >= (2, 2) and post and int(post[1]) >= 6 and device.sm != 90):
+        yield f"head size {spec.head_dim} is above this build's limit of 128"
     if not (device.version_of("triton") or device.version_of("triton-windows")):
         yield "it needs triton (on Windows, triton-windows), which is not installed"
     if spec.causal and spec.queries != spec.keys:
@@ -90,9 +98,9 @@ BACKEND = Backend(
     dtypes=HALF,
     features=frozenset({"causal"}),
     dense=_dense,
-    min_sm=80,
+    min_sm=75,
     max_sm=121,
-    max_head_dim=128,
+    max_head_dim=256,
     head_multiple=64,
     max_grid=CUDA_GRID,
     max_offset=INT32_MAX,

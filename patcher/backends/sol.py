@@ -30,16 +30,19 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float, usual: int) -> Tensor:
+def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float, inliers: tuple[int, int]) -> Tensor:
     """Each block of queries gets `density` of the key blocks, and always its own and its two neighbours."""
-    kitchen, (tokens, size) = _load(), q.shape[2:]
+    kitchen, size = _load(), q.shape[3]
     if not kitchen.sol_attn_is_available(q.device, *([] if size == 128 else [size])):  # older ones take no size
         raise RuntimeError(f"this comfy-kitchen has no Sol-Attn kernel for this GPU at head size {size}")
     share = min(max(density, _LEAST_SHARE), 1 - _LEAST_SHARE)
-    dense = [usual // SPARSE_KERNEL_BLOCK, -(-tokens // SPARSE_KERNEL_BLOCK)]
+    dense_queries, dense_keys = (
+        [count // SPARSE_KERNEL_BLOCK, -(-x.shape[2] // SPARSE_KERNEL_BLOCK)]
+        for count, x in zip(inliers, (q, k), strict=True)
+    )
     with torch.cuda.device_of(q):
         out = kitchen.sol_attn(
-            *map(_readable, (q, k, v)), scale=scale, topk_ratio=share, sink_blocks=dense, sink_q=dense
+            *map(_readable, (q, k, v)), scale=scale, topk_ratio=share, sink_blocks=dense_keys, sink_q=dense_queries
         )
     return out.transpose(1, 2)
 
@@ -47,12 +50,15 @@ def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float, usual
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:
     yield from sparse_limits(device)
     version = device.version_of("comfy-kitchen") or "0"
-    if Version(version).release < (0, 2, 44) and (spec.head_dim != 128 or 0 < device.sm < 80):
+    is_old = Version(version).release < (0, 2, 44)
+    if is_old and (spec.head_dim != 128 or 0 < device.sm < 80):
         yield f"comfy-kitchen {version} needs head size 128 and sm_80 or newer; 0.2.44 takes more"
     elif spec.head_dim not in _HEAD_SIZES:
         yield f"it takes head sizes {', '.join(map(str, _HEAD_SIZES))}, not {spec.head_dim}"
-    if spec.queries != spec.keys:
-        yield "it needs as many queries as keys"
+    if spec.queries > spec.keys:
+        yield "it takes no more queries than keys"
+    elif is_old and spec.queries < spec.keys:
+        yield f"comfy-kitchen {version} needs as many queries as keys; 0.2.44 takes more keys"
     yield from few_keys(spec)
 
 

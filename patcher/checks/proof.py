@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from ...installer import self_test_process
 from .. import cache
 from .. import device as devices
 from ..backends import BACKENDS
 from ..route import SPARSE
-from . import child
 from .samples import Proof, is_the_machines_fault, run_here, try_device
 
 __all__ = ["Proof", "main", "of_stages", "prepare", "prove", "run_here"]
@@ -64,7 +64,7 @@ def _described(device: torch.device) -> devices.Device:
 def _run_in_child(names: Sequence[str], device: torch.device, announce: bool = True) -> list[Proof]:
     if announce:
         _log.warning("attnswitch: testing %s. This happens once, and can take a minute.", ", ".join(names))
-    return [Proof(**verdict) for verdict in child.run_proofs(names, str(device))]
+    return [Proof(**verdict) for verdict in self_test_process.run_proofs(names, str(device))]
 
 
 def _path(device: torch.device) -> Path:
@@ -109,7 +109,7 @@ def main() -> None:
     names, *named_device = sys.argv[1:]
     device = torch.device(named_device[0]) if named_device else devices.local_devices()[0]
     try_device(device)
-    print("\n" + child.STARTED, flush=True)
+    print("\n" + self_test_process.STARTED, flush=True)
     for name in names.split(","):
         try:
             try_device(device)

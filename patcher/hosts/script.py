@@ -15,12 +15,13 @@ from .. import torch_private
 from ..call import Call
 from ..context import Context, Host
 from ..errors import AttnSwitchError
-from ..reasons import COMMAND_LINE, Reason, Wording
+from ..reasons import COMMAND_LINE, Wording
 from ..report import Report
 from ..routing.router import Router
 from ..routing.schedule import unknown_layers
 from ..settings import Settings
-from . import discovery, function_modes, functions, libraries, sdpa, stack
+from ..shims import calls
+from . import discovery, function_modes, functions, sdpa, stack
 from .layer import numbered
 from .steps import TEXT_ENCODER, follow
 
@@ -60,14 +61,14 @@ class ScriptRouter(Router):
                 raise AttnSwitchError(unknown)
         return out
 
-    def _unknown_layers(self) -> Reason | None:
-        return unknown_layers(self.settings, self._attention_layers) if self._attention_layers else None
+    def _unknown_layers(self) -> str:
+        return unknown_layers(self.settings, self._attention_layers) if self._attention_layers else ""
 
-    def report(self, wording: Wording | None = None) -> Report:
-        report = super().report(wording or COMMAND_LINE)
+    def report(self, wording: Wording = COMMAND_LINE) -> Report:
+        report = super().report(wording)
         report.notes += [*self._steps.notes(), *sdpa.replacement_notes(), *filter(None, [self._unknown_layers()])]
         report.not_reached |= {name: "its calls stay with that package" for name in _UNROUTED if name in sys.modules}
-        report.reword(wording or COMMAND_LINE)
+        report.reword(wording)
         return report
 
     def _name(self, running: list[nn.Module]) -> tuple[str, str]:
@@ -111,7 +112,7 @@ def scaled_dot_product_attention(
         return torch.overrides.handle_torch_function(scaled_dot_product_attention, (query,), *arguments, **options)
     if not all(isinstance(tensor, Tensor) for tensor in (query, key, value)):
         return torch_private.sdpa(*arguments, **options)
-    return libraries.dense(*arguments, scale, enable_gqa, as_torch=True)
+    return calls.dense(*arguments, scale, enable_gqa, as_torch=True)
 
 
 def route_process(settings: Settings) -> ScriptRouter:

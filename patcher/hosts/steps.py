@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..context import Context, Run, is_autoencoder
 from ..errors import InputError
-from ..reasons import Reason, Wording
+from ..reasons import PYTHON, Reason
 from ..routing.router import Router
 from ..settings import Settings
-from . import timesteps
+from . import models, timesteps
 from .progress_bar import ProgressHook
 from .timesteps import Schedule, Timestep
 
@@ -87,11 +87,11 @@ class StepFinder:
 
     def __init__(self, settings: Settings) -> None:
         self._asks_for_steps, self._pass = settings.fast_steps != (0, None), _Pass()
-        self._uses_steps = settings.sparse or self._asks_for_steps
+        self._is_sparse, self._uses_steps = settings.sparse, settings.sparse or self._asks_for_steps
         self._unknown: Counter[tuple[str, str]] = Counter()  # each layer's calls at no known step
         self.has_found_steps = False
         self.has_other_models = False  # some may run before the loop, and have no step
-        self.wording = Wording()
+        self.wording = PYTHON
 
     @property
     def is_past_the_first_step(self) -> bool:
@@ -106,11 +106,15 @@ class StepFinder:
         self._unknown.clear()
         self._pass.run.forget()
 
-    def __call__(self, context: Context, is_own_run: bool) -> Run:
+    def __call__(self, context: Context, is_own_run: bool) -> Context:
         """`is_own_run` is False where the context's run is another thread's."""
-        told = context.run
         if context.component == TEXT_ENCODER or is_autoencoder(context.component):
-            return told
+            return context
+        context = context._replace(run=self._run(context, is_own_run))
+        return models.described(context) if self._is_sparse else context
+
+    def _run(self, context: Context, is_own_run: bool) -> Run:
+        told = context.run
         run = told if told.has_bar and is_own_run else self._told_or_found(context, is_own_run)
         if run.step is not None:
             self.has_found_steps = True

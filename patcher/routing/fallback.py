@@ -108,7 +108,7 @@ class Attempt:
         densities = [part.result.density for part in parts]
         density = sum(each or 1.0 for each in densities) / len(parts) if all(densities) else None
         if last == position:
-            self.tally.note(Reason("in_pieces", route=route.name))
+            self.tally.note(f"Memory was short, so some calls ran on {route.name} a few heads at a time.")
         return Served(Checked(out, max(errors, default=None), density), last, "" if last == position else shortage)
 
     def _fill(

@@ -32,6 +32,7 @@ from .switches import Switches
 from .tally import Label, Tally
 
 _log = logging.getLogger("attnswitch")
+_MAY_DIFFER = "so another run with the same seed may differ in its last bits. Pin a saved plan to prevent that."
 _tuning = threading.RLock()  # two timings at once would spoil each other
 
 
@@ -83,6 +84,18 @@ def facts_of(call: Call, host: Host, device: Device) -> Facts:
         stock_is_exact=host.exact,
         math_chosen=math_chosen,
     )
+
+
+def _plan_keys(request: _Request, ending: str) -> list[str]:
+    """The call's key in a plan, then the more general keys that also serve it."""
+    call, kind, host_name = request.call, request.chain.kind, request.host.name
+    anywhere, off = f"{kind} {ending}".strip(), Switches(*switches.read()).off
+    hosted = f"{anywhere} in {host_name}" if host_name else anywhere
+    # Stock and the available routes depend on torch's switches. Python's plans serve ComfyUI too.
+    keys = [f"{hosted} with {off} off" if off else hosted, hosted, anywhere]
+    if call.k.shape[1] != call.q.shape[1]:  # version 1 left stock out for large calls with shared key heads
+        keys.append(f"{kind} {policy.WITHOUT_STOCK} {ending}".strip())
+    return keys
 
 
 def _sdpa_is_math(call: Call, spec: CallSpec, device: Device) -> bool:
@@ -146,7 +159,10 @@ class Planner:
         keys = dict.fromkeys(key for choices in self.settings.plan.choices.values() for key in choices)
         notes = [self.settings.conflicts()]
         if has_run and (unused := [key for key in keys if key not in self._used]):
-            notes.append(Reason("plan_unused", unused=len(unused), choices=len(keys), example=unused[0][:200]))
+            notes.append(
+                f'{len(unused)} of the plan\'s {len(keys)} choices went unused, such as "{unused[0][:200]}". '
+                "They are for other models, sizes or settings, or for backends that are not here."
+            )
         return list(filter(None, notes))
 
     def forget(self) -> None:
@@ -196,29 +212,39 @@ class Planner:
             routes += [route for route in offered if route.name not in failed]
         return routes
 
-    def _choice(self, request: _Request, ending: str, routes: list[Route], with_stock: bool) -> Choice | None:
-        """From the pinned plan, which is never added to; else from the cache; else by timing now."""
-        chain, device, call, host = request.chain, request.device, request.call, request.host
-        anywhere, off = f"{chain.kind} {ending}".strip(), Switches(*switches.read()).off
-        hosted = f"{anywhere} in {host.name}" if host.name else anywhere
-        key = f"{hosted} with {off} off" if off else hosted  # stock and the available routes both depend on that
-        if self.settings.plan is not None:
-            # Python's plans serve ComfyUI too, and version 1 plans say nothing of switches.
-            keys = [key, hosted, anywhere]
-            if call.k.shape[1] != call.q.shape[1]:  # version 1 left stock out for large calls with shared key heads
-                keys.append(f"{chain.kind} {policy.WITHOUT_STOCK} {ending}".strip())
-            choice = self._pinned(self.settings.plan, request, keys, routes)
-        else:
-            entrants = [Stock(host._replace(original=None)), *routes] if with_stock else routes
+    def _choice(
+        self, request: _Request, ending: str, routes: list[Route], with_stock: bool, others: list[Route]
+    ) -> Choice:
+        """From the pinned plan; else from the cache; else by timing now."""
+        chain, device, pinned = request.chain, request.device, self.settings.plan
+        keys = _plan_keys(request, ending)
+        choice = pinned and self._pinned(pinned, request, keys, [*routes, *others])
+        if choice is None and pinned and self._had_no_quantised_kernel(pinned, request, ending):
+            return Choice(STOCK)
+        if choice is None:
+            if pinned:
+                self._note_unplanned(chain.kind)
+            entrants = [Stock(request.host._replace(original=None)), *routes] if with_stock else routes
+            tune = partial(self._tune, request, entrants)
             with _tuning:
-                choice = self.plan.get(device, key) or self._cached(
-                    request, key, partial(self._tune, request, entrants)
-                )
-                self.plan.add(device, key, choice)
-        if choice is not None:
-            self.plan.add(device, key, choice)
-            chain.refused = policy.losers(choice) | chain.refused | choice.rejected
+                choice = self.plan.get(device, keys[0]) or self._cached(request, keys[0], tune)
+                self.plan.add(device, keys[0], choice)
+        self.plan.add(device, keys[0], choice)
+        chain.refused = policy.losers(choice) | chain.refused | choice.rejected
         return choice
+
+    def _had_no_quantised_kernel(self, pinned: Plan, request: _Request, ending: str) -> bool:
+        """One that was installed since must not change the bits of a call that the plan has."""
+        was_fast = (pinned.settings or {}).get("precision") in ("fast", "sparse")
+        exact_keys = _plan_keys(request, ending.removesuffix("fast").strip())
+        return was_fast and ending.endswith("fast") and any(pinned.get(request.device, key) for key in exact_keys)
+
+    def _note_unplanned(self, kind: str) -> None:
+        settings = self.settings
+        if settings.strict and not settings.backends:
+            raise BackendUnavailable(f"The plan lacks this call ({kind}). To have it tuned, turn strict off.")
+        budget = f" with an error budget of {100 * settings.error_budget:g}%" if settings.fast else ""
+        self.tally.note(Reason("plan_lacks", setting=settings.precision + budget))
 
     def _pinned(self, pinned: Plan, request: _Request, keys: Iterable[str], routes: list[Route]) -> Choice | None:
         for key in keys:
@@ -229,26 +255,29 @@ class Planner:
                     why = refused.get(choice.route) or refused.get(backend)
                     if not why and backend in BACKENDS:
                         why = next(BACKENDS[backend].device_refusals(request.device), "")
-                    note = Reason("plan_route_missing", route=choice.route, why=why or "no such route fits")
+                    note = (
+                        f"The plan pins {choice.route}, which is not available here: {why or 'no such route fits'}. "
+                        "Those calls take another route, so the result may differ from the saved run's."
+                    )
                     self.tally.note(note, warn=True)
                 return choice
         return None
 
-    def _cached(self, request: _Request, key: str, tune: Callable[[], tuple[Choice, Reason | None]]) -> Choice:
+    def _cached(self, request: _Request, key: str, tune: Callable[[], tuple[Choice, str | None]]) -> Choice:
         earlier = plan.recall(request.device, key)
         if earlier is not None and not earlier.expired:
             return earlier
         choice, doubt = tune()
         if earlier is not None:
-            self.tally.note(Reason("retimed"))
-        if doubt := doubt or (None if request.complete else Reason("self_test_unfinished")):
-            self.tally.note(Reason("not_cached", why=doubt))
+            self.tally.note(f"Some choices were old or made on a busy machine, and were timed again, {_MAY_DIFFER}")
+        if doubt := doubt or (None if request.complete else "a kernel's self-test did not finish"):
+            self.tally.note(f"Some choices were not cached, since {doubt}. They will be timed again, {_MAY_DIFFER}")
             return replace(choice, expires=None)
         choice, trouble = plan.remember(request.device, key, choice, replacing=earlier)
         self.tally.note(trouble)
         return choice
 
-    def _tune(self, request: _Request, routes: list[Route]) -> tuple[Choice, Reason | None]:
+    def _tune(self, request: _Request, routes: list[Route]) -> tuple[Choice, str | None]:
         untimed, start = Choice(routes[0].name if routes else STOCK), time.perf_counter()
         if len(routes) < 2:
             return untimed, None

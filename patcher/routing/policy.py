@@ -61,8 +61,8 @@ class Policy(NamedTuple):
     facts: Facts
     # The working routes of the named backends, or of all automatic ones for None.
     routes: Callable[[Iterable[str] | None], list[Route]]
-    # (the plan key's ending, routes, whether stock takes part) -> the winner, or None if a pinned plan lacks it.
-    tune: Callable[[str, list[Route], bool], Choice | None]
+    # (the plan key's ending, the routes to time, whether stock takes part, others that a plan may name) -> the winner
+    tune: Callable[[str, list[Route], bool, list[Route]], Choice]
 
     def chain(self) -> list[Candidate]:
         """The dense candidates in order. Empty if `strict` is set and every named backend refuses."""
@@ -89,11 +89,10 @@ class Policy(NamedTuple):
             return [Candidate(replace(named[0], densest=DENSEST), _ASKED), *(dense or self._automatic(False))]
         if not dense or not (routes := offered(None)):
             return Reason("no_sparse_route")
-        routes = [route for route in routes if route.family != LAST_RESORT or self.settings.plan] or routes
+        timed = [route for route in routes if route.family != LAST_RESORT] or routes
         rival = dense[0].route
         ending = SPARSE + (f" against {rival.name}" if rival else "")
-        if (choice := self.tune(ending, [*routes, *filter(None, [rival])], rival is None)) is None:
-            return Reason("not_in_plan")
+        choice = self.tune(ending, [*timed, *filter(None, [rival])], rival is None, routes)
         if not (winner := self._winner(choice, [replace(route, densest=choice.up_to) for route in routes])):
             return Reason("sparse_slower" if any(r.name in choice.seconds for r in routes) else "no_sparse_route")
         return [winner[0]._replace(up_to=1.0, gain=None), *dense]  # the gain hangs on the density, which the run shows
@@ -106,7 +105,8 @@ class Policy(NamedTuple):
                     continue
                 return [Candidate(None, _ASKED)]
             routes = [route for route in self.routes(None if name == DOWNCAST else [name]) if route.family == name]
-            if len(routes) > 1 and not self.facts.small and (choice := self.tune(f"via {name}", routes, False)):
+            if len(routes) > 1 and not self.facts.small:
+                choice = self.tune(f"via {name}", routes, False, [])
                 routes = [route for route in routes if route.name not in choice.rejected]
                 routes.sort(key=lambda route: route.name != choice.route)
             if routes:
@@ -125,25 +125,25 @@ class Policy(NamedTuple):
         if facts.with_stock:
             rivals = [route for route in rivals if route.name != f"{facts.stock_kernel}/dense"]
         ending = WITHOUT_STOCK if facts.stock_is_unsafe else ""
-        choice = self.tune(ending, eligible if self.settings.plan else rivals, facts.with_stock)
+        choice = self.tune(ending, rivals, facts.with_stock, eligible)
         chain = self._winner(choice, eligible)
         if approximate and (quantised := [route for route in offered if not route.exact]):
             entrants = quantised + [candidate.route for candidate in chain if candidate.route]
-            chain = self._winner(self.tune(f"{ending} fast".strip(), entrants, facts.with_stock), quantised) + chain
+            chain = self._winner(self.tune(f"{ending} fast".strip(), entrants, facts.with_stock, []), quantised) + chain
         if facts.with_stock:
             why = Reason("no_gain") if rivals else Reason("same_kernel", kernel=facts.stock_kernel)
-            if choice and choice.route not in (STOCK, *(route.name for route in eligible)):
+            if choice.route not in (STOCK, *(route.name for route in eligible)):
                 why = Reason("chosen_missing", route=choice.route)
-            chain.append(Candidate(None, why if choice else Reason("not_in_plan")))
-        seconds, rejected = (choice.seconds, choice.rejected) if choice else ({}, {})
-        working = [route for route in exact if route.name not in rejected]
-        return chain + _fallbacks(sorted(working, key=lambda route: seconds.get(route.name, float("inf"))))
+            chain.append(Candidate(None, why))
+        working = [route for route in exact if route.name not in choice.rejected]
+        return chain + _fallbacks(sorted(working, key=lambda route: choice.seconds.get(route.name, float("inf"))))
 
-    def _winner(self, choice: Choice | None, routes: Sequence[Route]) -> list[Candidate]:
+    def _winner(self, choice: Choice, routes: Sequence[Route]) -> list[Candidate]:
         for route in routes:
-            if choice and route.name == choice.route:
+            if route.name == choice.route:
                 stock, own = choice.seconds.get(STOCK), choice.seconds.get(route.name)
-                reason = Reason("pinned" if self.settings.plan else "fastest" if own else "untimed")
+                is_pinned = self.settings.plan is not None and self.settings.plan.holds(choice)
+                reason = Reason("pinned" if is_pinned else "fastest" if own else "untimed")
                 return [Candidate(route, reason, choice.up_to, stock / own if stock and own else None)]
         return []
 

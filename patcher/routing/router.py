@@ -23,7 +23,7 @@ from ..execution.pieces import token_major
 from ..masks.layout import BIAS, NONE, Layout
 from ..masks.lowering import forget_masks, lower
 from ..plan import Plan
-from ..reasons import Reason, Wording
+from ..reasons import PYTHON, Reason, Wording
 from ..report import Report
 from ..route import SPARSE
 from ..settings import Settings
@@ -64,9 +64,8 @@ def retune() -> int:
     """
     dropped = plan.forget_all()
     for router in list(ROUTERS.values()):
-        if router.settings.plan is None:
-            router._planner.forget()
-            router._forget_signatures()
+        router._planner.forget()
+        router._forget_signatures()
     return dropped
 
 
@@ -95,7 +94,7 @@ class Router:
         """The choices that were used."""
         return self._planner.plan
 
-    def report(self, wording: Wording | None = None) -> Report:
+    def report(self, wording: Wording = PYTHON) -> Report:
         report = self._tally.report()
         report.notes += self._planner.notes(has_run=bool(report.calls))
         return with_verdict(report, self.settings, wording)
@@ -200,7 +199,7 @@ class Router:
         settings, why_dense = self.settings, None
         if settings.sparse:
             why_dense = schedule.why_dense(settings, context) or (None if has_long_block(layout) else _NO_LONG_BLOCK)
-            exact_tokens = context.exact_tokens + settings.exact_tokens
+            exact_tokens = schedule.dense_tokens(settings, context, call.k.shape[2])
             context = context._replace(exact_tokens=exact_tokens, early=schedule.is_early(context))
         key = kinds.shape_class(layout), why_dense
         while True:
@@ -245,7 +244,7 @@ class Router:
         except Exception as error:
             if call.mask is None or must_propagate(error) or not is_out_of_memory(error):
                 raise
-        self.note(Reason("mask_unread"))
+        self.note("Memory ran out while reading a mask, so some calls skipped none of its hidden keys.")
         return BIAS
 
     def _add_signature(self, key: tuple[Any, ...], call: Call, host: Host, context: Context) -> _Signature:

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Collection
 
-from ..context import Context, is_autoencoder
+from ..context import Context, TokenRanges, is_autoencoder
 from ..errors import InputError
 from ..reasons import Reason
 from ..settings import EARLY_SHARE, Settings
@@ -22,11 +22,14 @@ def _matches(layer: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch.fnmatchcase(f"{name}.", end) for name in names for p in patterns for end in (f"{p}.", f"{p}.*"))
 
 
-def unknown_layers(settings: Settings, layers: Collection[str]) -> Reason | None:
+def unknown_layers(settings: Settings, layers: Collection[str]) -> str:
     """Names the patterns of `exact_layers` that match none of these layers."""
     unknown = [p for p in settings.exact_layers if not any(_matches(layer, (p,)) for layer in layers)]
     some = [*layers][:: max(1, len(layers) // 4)][:5]
-    return Reason("unknown_layers", patterns=", ".join(map(repr, unknown)), names=", ".join(some)) if unknown else None
+    if not unknown:
+        return ""
+    patterns = ", ".join(map(repr, unknown))
+    return f"exact_layers has {patterns}, and no layer is named so. Some real names: {', '.join(some)}."
 
 
 def why_exact(settings: Settings, context: Context) -> Reason | None:
@@ -45,11 +48,11 @@ def why_exact(settings: Settings, context: Context) -> Reason | None:
     return _EXACT_STEP if context.step < first or (stop is not None and context.step >= stop) else None
 
 
-def why_dense(settings: Settings, context: Context) -> Reason | None:
+def why_dense(settings: Settings, context: Context) -> str | None:
     """Why no sparse route may run here, if none may."""
     if is_autoencoder(context.component):
         return _AUTOENCODER
-    if reason := why_exact(settings, context):
+    if reason := context.why_dense or why_exact(settings, context):
         return reason
     if context.run.in_sparse_share is not None:
         return None if context.run.in_sparse_share else _DENSE_STEP
@@ -57,6 +60,12 @@ def why_dense(settings: Settings, context: Context) -> Reason | None:
     if context.step is not None and context.steps:
         return None if start - 1e-9 <= context.step / context.steps < end - 1e-9 else _DENSE_STEP
     return _FIRST_STEP if context.step == 0 and not start <= 0 < end else None
+
+
+def dense_tokens(settings: Settings, context: Context, keys: int) -> TokenRanges:
+    """The model's own count from the end, where a call's queries and keys line up."""
+    own = ((start - keys, stop - keys if stop < keys else None) for start, stop in context.dense_keys if start < keys)
+    return (*own, *settings.exact_tokens)
 
 
 def is_early(context: Context) -> bool:

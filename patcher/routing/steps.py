@@ -13,7 +13,7 @@ class _Thread(threading.local):
 class Steps:
     def __init__(self) -> None:
         self._thread, self._latest = _Thread(), Run()
-        self.find: Callable[[Context, bool], Run] | None = None  # a host's way to find the step where nobody tells it
+        self.find: Callable[[Context, bool], Context] | None = None  # a host's way to find what nobody tells it
 
     @property
     def run(self) -> Run:
@@ -34,11 +34,13 @@ class Steps:
 
     def place(self, context: Context) -> Context:
         """The context with its step and its branch: which of this layer's calls in the step it is."""
-        run = context.run if self.find is None else self.find(context, context.run is self._thread.run)
+        if self.find is not None:
+            context = self.find(context, context.run is self._thread.run)
+        run = context.run
         if run.step is None:  # nothing tells one generation from the next, so nothing may be carried over
             return context._replace(run=Run(), step=None, steps=None)
         branch, layer = context.branch, (context.component, context.layer)
         if branch is None or not context.layer:
             count = run.in_step[layer] = run.in_step.get(layer, -1) + 1
             branch = count if branch is None else (branch, count)
-        return context._replace(run=run, step=run.step, steps=run.steps, branch=branch)
+        return context._replace(step=run.step, steps=run.steps, branch=branch)

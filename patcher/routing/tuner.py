@@ -29,7 +29,7 @@ from ..reasons import Reason
 from ..route import STOCK, Route, is_sparse
 from . import policy
 
-NO_MEMORY = Reason("no_memory_to_time")
+NO_MEMORY = "memory ran out while timing"
 _log = logging.getLogger("attnswitch")
 _ROUNDS = 5
 _SECONDS = 0.2  # for one kind of call; two rounds always run
@@ -121,7 +121,7 @@ class _Timing:
 
 def tune(
     call: Call, layout: Layout, routes: Sequence[Route], device: Device, checker: Checker, context: Context
-) -> tuple[Choice, Reason | None]:
+) -> tuple[Choice, str | None]:
     """The choice among the routes, of which stock may be one, and why it must not be cached, if it must not."""
     sparse = any(is_sparse(route.name) for route in routes)
 
@@ -139,7 +139,13 @@ def tune(
         choice, result = timed(all_queries, earlier=result)
     # A loss that is cached by mistake would cost later runs their gain too.
     doubtful_loss = result.busy and not is_sparse(choice.route) if sparse else result.unsteady and surprising(choice)
-    doubt = NO_MEMORY if result.short_of_memory else Reason("too_busy") if doubtful_loss else None
+    doubt = (
+        NO_MEMORY
+        if result.short_of_memory
+        else "the machine was too busy for a clear timing"
+        if doubtful_loss
+        else None
+    )
     lifetime = _SHORT_LIFETIME if result.busy or result.rejected else _LIFETIME
     return replace(choice, expires=round(time.time() + lifetime)), doubt
 

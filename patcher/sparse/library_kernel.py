@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.base import SPARSE_KERNEL_BLOCK, SparseKernel
-from ..backends.stages import Heads, Order, RowStats, Stages
+from ..backends.stages import Heads, Order, Regrouping, RowStats, Stages
 from ..call import head_chunks
 from . import sampling, steering
 from .regrouping import of_heads, regroup
@@ -23,17 +23,19 @@ def _density(threshold: float) -> float:
     return max(LEAST_DENSITY, 0.17 * math.exp(2 - threshold / 2) - 0.05)
 
 
-def _launch(kernel: SparseKernel, job: Job, order: Order, wanted: dict[int, tuple[float, int]]) -> None:
-    """`wanted` has the density and the number of inliers of each head to run."""
+def _launch(kernel: SparseKernel, job: Job, orders: Regrouping, wanted: dict[int, tuple[float, int, int]]) -> None:
+    """`wanted` has, for each head to run, its density and how many of its queries and keys are inliers."""
     heads = job.heads
-    at_once = max(1, job.workspace // (6 * heads.q[0].nbytes))  # four copies, and the kernel's own workspace
+    at_once = max(1, job.workspace // (6 * heads.k[0].nbytes))  # four copies, and the kernel's own workspace
     for density, alike in groupby(sorted(wanted, key=wanted.__getitem__), lambda head: wanted[head][0]):
         numbers = list(alike)
         for first in range(0, len(numbers), at_once):
-            chosen = to_device(torch.tensor(numbers[first : first + at_once], device="cpu"), heads.q.device)
-            rows = chosen[:, None], order.tokens[chosen].long()
-            q, k, v = (x[rows][None] for x in heads[:3])
-            heads.out[rows] = kernel(q, k, v, heads.scale, density, wanted[numbers[first]][1])[0]
+            some = numbers[first : first + at_once]
+            chosen = to_device(torch.tensor(some, device="cpu"), heads.q.device)
+            rows, columns = ((chosen[:, None], order.tokens[chosen].long()) for order in (orders.of_q, orders.of_k))
+            q, k, v = heads.q[rows][None], heads.k[columns][None], heads.v[columns][None]
+            inliers = min(wanted[head][1] for head in some), min(wanted[head][2] for head in some)
+            heads.out[rows] = kernel(q, k, v, heads.scale, density, inliers)[0]
 
 
 def _row_stats(stages: Stages, heads: Heads, order: Order, ran: Tensor) -> RowStats:
@@ -51,8 +53,10 @@ def run(kernel: SparseKernel, job: Job) -> list[HeadOutcome]:
     """The kernel can only be measured after it has run, so heads that miss run again. The host waits three times."""
     stages, goal, (count, tokens, _), device = job.stages, job.goal, job.heads.q.shape, job.heads.q.device
     # The kernel always attends to the blocks beside a query's own, so one order errs less than two.
-    regrouping = regroup(stages, job.heads, job.exact, SPARSE_KERNEL_BLOCK, job.workspace, one_order=True)
-    limits = torch.cat([steering.highest_densities(job, regrouping), regrouping.of_q.inliers], 1).tolist()
+    keys = job.heads.k.shape[1]
+    regrouping = regroup(stages, job.heads, job.exact, SPARSE_KERNEL_BLOCK, job.workspace, one_order=keys == tokens)
+    counts = regrouping.of_q.inliers, regrouping.of_k.inliers
+    limits = torch.cat([steering.highest_densities(job, regrouping), *counts], 1).tolist()
     thresholds, densities = job.history.thresholds(count, goal), torch.zeros(count, 1, device="cpu").float()
     chunks = head_chunks(count, job.workspace // (64 * tokens))
 
@@ -60,14 +64,12 @@ def run(kernel: SparseKernel, job: Job) -> list[HeadOutcome]:
         thresholds.div_(_THRESHOLD_STEP).floor_().mul_(_THRESHOLD_STEP).clamp_(max=6.0)
         wanted = {}
         for head in due:
-            density, (highest, inliers) = (
-                goal.fixed or min(_density(float(thresholds[head])), goal.cap or 1),
-                limits[head],
-            )
+            density = goal.fixed or min(_density(float(thresholds[head])), goal.cap or 1)
+            highest, query_inliers, key_inliers = limits[head]
             if goal.fixed or goal.cap or density <= highest:
-                wanted[head] = density, int(inliers)
-                densities[head] = 1 - (1 - density) * (inliers / tokens) ** 2
-        _launch(kernel, job, regrouping.of_q, wanted)
+                wanted[head] = density, int(query_inliers), int(key_inliers)
+                densities[head] = 1 - (1 - density) * (query_inliers / tokens) * (key_inliers / keys)
+        _launch(kernel, job, regrouping, wanted)
 
     def measured(some: slice) -> tuple[Heads, RowStats]:
         heads, ran = of_heads(job.heads, some), to_device(densities[some] > 0, device)

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 from attnswitch import InputError
-from attnswitch.bench.measure import Cancelled
 from attnswitch.cli.main import main
+from attnswitch.measure.loading import Parts
+from attnswitch.measure.meters import Cancelled
 from attnswitch.web.confinement import confined, models_in
-from attnswitch.web.jobs import Job, Runner
 from attnswitch.web.model_loader import SMALL, ModelLoader, _as_pasted, download
+from attnswitch.web.tasks import Task, Worker
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from safetensors.torch import save_file
 
@@ -38,20 +39,20 @@ def test_models_in_the_folder_are_listed_and_loaded_once(root):
     (root / "broken.safetensors").write_bytes(b"half a download")
     assert models_in(root) == ["family/tiny", "checkpoint.safetensors"]
     loader = ModelLoader(CPU, root)
-    pipe = loader.load("family/tiny", "", Job())
-    assert isinstance(pipe, DDPMPipeline) and loader.load(' "family/../family/tiny" ', "", Job()) is pipe
+    pipe, _ = loader.load("family/tiny", Parts(), Task())
+    assert isinstance(pipe, DDPMPipeline) and loader.load(' "family/../family/tiny" ', Parts(), Task())[0] is pipe
 
 
 @pytest.mark.parametrize("name", ["../models-private/tiny", "{}-private/tiny", SMALL, "~", "a\0b", "x" * 5000])
 def test_neither_a_model_nor_its_settings_may_be_elsewhere(root, name):
     for source, config in ((name.format(root), ""), ("checkpoint.safetensors", name.format(root))):
         with pytest.raises(InputError, match="in the models folder"):
-            ModelLoader(CPU, root).load(source, config, Job())
+            ModelLoader(CPU, root).load(source, Parts(config), Task())
 
 
 def test_a_confined_checkpoint_fetches_no_settings(root):
     with pytest.raises(InputError, match="cannot be fetched here"):
-        ModelLoader(CPU, root).load("checkpoint.safetensors", "", Job())
+        ModelLoader(CPU, root).load("checkpoint.safetensors", Parts(), Task())
 
 
 @links
@@ -98,13 +99,13 @@ def test_no_pickle_is_read_and_no_code_of_a_model_is_run(root):
     loader = ModelLoader(CPU, root)
     tiny().save_pretrained(root / "pickled", safe_serialization=False)
     with pytest.raises(InputError, match="Cannot load pickled") as refusal:
-        loader.load("pickled", "", Job())
+        loader.load("pickled", Parts(), Task())
     assert str(root) not in str(refusal.value)
     with pytest.raises(InputError, match="is a pickle"):
-        loader.load("checkpoint.safetensors", "pickled", Job())
+        loader.load("checkpoint.safetensors", Parts("pickled"), Task())
     (root / "family/tiny/unet/diffusers.py").write_text("raise SystemExit")
     with pytest.raises(InputError, match="needs code"):
-        loader.load("family/tiny", "", Job())
+        loader.load("family/tiny", Parts(), Task())
 
 
 @pytest.mark.parametrize("password, folder", [("", False), ("", True), ("secret", False)])
@@ -123,7 +124,7 @@ def test_a_port_in_use_is_one_line(monkeypatch, capsys):
 
 
 def test_the_next_job_runs_after_one_that_ran_out_of_memory_or_broke():
-    runner = Runner()
+    runner = Worker()
     works = (lambda job: torch.empty(2**58), lambda job: 1 / 0, lambda job: None)
     jobs = [runner.submit(work, "tab", "part") for work in works]
     jobs[-1][1].result()
@@ -133,7 +134,7 @@ def test_the_next_job_runs_after_one_that_ran_out_of_memory_or_broke():
 
 
 def test_a_download_can_be_cancelled_once_it_has_begun(tmp_path):
-    class Impatient(Job):
+    class Impatient(Task):
         def say(self, text, share=None):
             if any(tmp_path.glob("models--*/blobs/*")):
                 self.stop.set()

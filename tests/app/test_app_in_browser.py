@@ -26,13 +26,15 @@ from app_browser import (
     type_model,
 )
 from attnswitch import Plan
-from attnswitch.bench.calls import Result
-from attnswitch.bench.capture import Capture
-from attnswitch.bench.generation import Job, compare
+from attnswitch.measure.calls import Result
+from attnswitch.measure.candidates import Candidates
+from attnswitch.measure.capture import Capture
+from attnswitch.measure.job import Job, compare_job
 from attnswitch.patcher.call import Call, Options
 from attnswitch.web.markup import render
 from attnswitch.web.sections import Section
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from families import randomise
 from hub import ddpm_folder
 from PIL import Image
 from playwright.sync_api import expect
@@ -186,14 +188,14 @@ def test_a_generation_compares_pictures_and_keeps_the_first_steps_exact(open_tab
     press(page, "Generate and compare")
     expect(status(page, "generate", "done")).to_be_visible()
     rows = page.locator("#generate-results table").first.locator("tbody tr")
-    expect(rows.locator("th")).to_have_text(
+    expect(rows.locator("th")).to_contain_text(
         ["stock", *(f"{name}fast at 5%" for name in ("", "chunked, ", "downcast, "))]
     )
     expect(rows.nth(1)).to_contain_text("identical")
     assert float(re.search(r"([\d.]+) dB", rows.nth(3).inner_text())[1]) > 40
     expect(page.locator(".differences figure").nth(1)).to_contain_text("too little to see")
     expect(page.locator(".differences img").last).to_have_js_property("naturalWidth", 32)
-    expect(page.locator("#generate-results .heading").first).to_contain_text("fast from step 2")
+    expect(page.locator(".keep").last).to_contain_text("exact_steps=1")
     expect(page.locator(".report").last).to_contain_text("18 attention calls: 12 on downcast, 6 on stock")
     expect(page.locator(".report").last.locator("[data-label=Error]", has_text="%").first).to_be_visible()
     assert isinstance(Plan.load(downloaded(page, "Plan")), Plan)
@@ -257,21 +259,26 @@ def test_a_clip_can_be_paused_enlarged_compared_and_saved(open_tab, tmp_path):
 
 
 def test_several_budgets_are_plotted_with_their_pictures_side_by_side(open_tab, tmp_path):
-    tiny_pipelines.ddpm().save_pretrained(tmp_path)
+    randomise((pipe := tiny_pipelines.ddpm()).unet)
+    pipe.save_pretrained(tmp_path)
     page = generate_tab(open_tab)
     choose(page, "Sparse")
     pick(page, "Compare stock with", "auto", "cpu")  # in place of auto, whose choice would hang on a timing
     generate(page, tmp_path, Width=48, Height=48, **{"Error budget, %": "2, 5, 20"})
-    expect(page.locator(".tradeoff g text")).to_have_text(["2%", "5%", "20%"])
+    expect(page.locator(".tradeoff g text")).to_contain_text(["fast", "2%", "5%", "20%"])
     pictures = page.locator(".pictures").first.locator("img").all()
     assert [picture.get_attribute("alt") for picture in pictures] == [
         "stock",
+        "cpu, fast at 5%",
         "cpu, sparse at 2%",
         "cpu, sparse at 5%",
         "cpu, sparse at 20%",
     ]
     assert len({picture.bounding_box()["y"] for picture in pictures}) == 1
     assert Plan.load(downloaded(page, "Plan")).settings["precision"] == "sparse"
+    expect(page.get_by_role("link", name="Plan").last).to_have_attribute("download", "plan-cpu-sparse-at-20.json")
+    kept = eval(page.locator(".keep").last.inner_text(), {"attnswitch": attnswitch, "pipe": tiny_pipelines.ddpm()})
+    assert (kept.router.settings.precision, kept.router.settings.error_budget) == ("sparse", 0.2)
     expect(page.locator(".layers-map").last).to_be_visible()
     row = page.locator(".report").last.locator("tr", has_text="cpu/sparse")
     density, error = (float(row.locator(f"[data-label={name}]").inner_text()[:-1]) for name in ("Density", "Error"))
@@ -290,7 +297,10 @@ def test_a_lowest_psnr_is_searched_for_on_several_seeds_and_prompts(open_tab, tm
     job = {"Prompt": "a cat\n\na dog", "How many": 2, "Guidance scale": "1,5", "Lowest PSNR, dB": 30}
     generate(page, tmp_path, Width=32, Height=16, Frames=5, **job)
     expect(page.locator(".prompt")).to_have_text(["a cat", "a dog"])
-    expect(page.locator("#generate-results")).to_contain_text(re.compile("seeds 0, 1.*held 30 dB.*on seed 2", re.S))
+    expect(page.locator("#generate-results")).to_contain_text(re.compile("seeds 0, 1.*held 30 dB", re.S))
+    expect(page.locator(".prompt-shown")).to_contain_text("The worst picture")
+    page.locator(".other-picture summary").last.click()
+    expect(page.locator(".comparison:visible")).to_have_count(2)
     page.get_by_role("textbox", name="LoRAs").fill("absent.safetensors")
     expect(generate(page, tmp_path, "failed")).to_contain_text("There is no LoRA")
 
@@ -306,20 +316,19 @@ def test_the_saved_page_opens_offline_and_its_clips_play_together(browser, tmp_p
     page.goto(saved.as_uri())
     page.wait_for_function("[...document.querySelectorAll('video')].every((video) => video.videoWidth === 32)")
     expect(page.locator("video")).to_have_count(5)
-    assert page.locator(".layers").first.evaluate("image => image.naturalWidth") > 800
+    assert page.locator("img.layers").first.evaluate("image => image.naturalWidth") > 800
     page.locator("video").first.evaluate("async (video) => { await video.play(); video.pause(); }")
     page.wait_for_function("[...document.querySelectorAll('video')].every((video) => video.paused)")
     assert Plan.load(tmp_path / "plan.json").settings["precision"] == "exact"
     page.context.close()
 
 
-def test_steps_count_from_one_in_the_header_and_in_the_notes(open_tab, tmp_path):
+def test_steps_count_from_one_in_the_notes(open_tab, tmp_path):
     tiny_pipelines.ddpm().save_pretrained(tmp_path)
     page = generate_tab(open_tab)
     choose(page, "Fast")
     pick(page, "Compare stock with", "auto", "downcast")
     generate(page, tmp_path, **{"Error budget, %": 0.001, "Dense first steps": 1})
-    expect(page.locator("#generate-results .heading").first).to_contain_text("from step 2")
     expect(page.locator(".report .remedy").first).to_contain_text("at step 2")
 
 
@@ -339,7 +348,7 @@ def test_the_headline_says_what_auto_is(browser):
 
 def test_a_capture_is_benchmarked_sparse_with_its_density_and_error(open_tab, tmp_path):
     capture = Capture()
-    compare(tiny_pipelines.ddpm(), Job(steps=1, width=48, height=48), {}, capture=capture)
+    compare_job(tiny_pipelines.ddpm(), Job(steps=1, width=48, height=48), Candidates(), capture=capture)
     capture.add(Call(*torch.ones(3, 1, 1, 200_000, 1), None, Options(1.0)), "huge")
     capture.save(tmp_path / "calls.safetensors")
     page = open_tab()

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from app_browser import chromium, pick, server, status, tabs
+from attnswitch.installer import suggestions
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.web.machine_tab import _other_card
 from playwright.sync_api import expect
@@ -15,6 +16,13 @@ CARD = "What would run on another card?"
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_every_example_card_has_a_plan_that_starts_with_torch(name):
     assert "<li>torch 2." in _other_card(name)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_command_for_another_card_installs_all_that_is_promised(name):
+    setup = suggestions.new_setup(EXAMPLES[name])
+    assert ("--fast" in setup.command) == any(step.name in ("sage", "kitchen") for step in setup.steps)
+    assert "sol" not in _other_card(name).partition("made for it")[2] or "--fast" in setup.command
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the stand-in nvidia-smi is a shell script")
@@ -40,7 +48,9 @@ def test_advice_names_the_running_python_and_other_cards_get_the_installers_plan
         expect(other.locator(".sparse")).to_contain_text("Sparse attention works, with a kernel made for it")
         pick(page, CARD, "RTX 4090 (Ada), Windows")
         expect(other.locator(".plan")).to_contain_text("flash-attn 2.8.3, built by mjun0812")
-        expect(other.locator(".remedy code")).to_have_text("python install.py --trust mjun0812 --trust woct0rdho")
+        expect(other.locator(".remedy code")).to_have_text(
+            "python install.py --fast --trust mjun0812 --trust woct0rdho"
+        )
 
         expect(status(page, "machine", "done")).to_be_visible()
         expect(page.locator(".summary")).to_contain_text("Sparse attention works")

@@ -1,5 +1,6 @@
 import base64
 import csv
+import dataclasses
 import io
 import itertools
 from pathlib import Path
@@ -7,21 +8,22 @@ from pathlib import Path
 import pytest
 import torch
 from attnswitch import InputError
-from attnswitch.bench import generation, workloads
-from attnswitch.bench.calls import Result
-from attnswitch.comparison.patched import labelled
-from attnswitch.comparison.quality import Quality
-from attnswitch.comparison.runner import compare_settings
-from attnswitch.comparison.tradeoff import Point, tradeoff_chart
-from attnswitch.comparison.trials import Sample, Trial
+from attnswitch.measure.benchmarks import workloads
+from attnswitch.measure.calls import Result, measure_case, notes_on
+from attnswitch.measure.candidates import settings_to_try
+from attnswitch.measure.quality import Quality
+from attnswitch.measure.results import Comparison
+from attnswitch.measure.runner import Runner
+from attnswitch.measure.tradeoff import Point, tradeoff_chart
+from attnswitch.measure.trials import Generation, Trial
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.lowering import lower
-from attnswitch.patcher.report import Report
+from attnswitch.patcher.report import Report, Row
 from attnswitch.patcher.settings import parse
 from attnswitch.web import fields, pictures
 from attnswitch.web.charts import sweep_chart
 from attnswitch.web.exports import exports
-from attnswitch.web.generate_tab import card
+from attnswitch.web.generate_tab import View, _tile
 from attnswitch.web.markup import prose, render
 from attnswitch.web.sections import Section
 from hypothesis import given, settings
@@ -51,17 +53,19 @@ def test_the_mask_picture_shows_causal_and_windowed_bands():
 
 def compared(stock, other, **about):
     """As the Generate tab shows them."""
-    result = compare_settings(
-        lambda chosen, *_: Sample(other if chosen else stock, 1.0, Report([])), labelled(["auto"], None)
-    )
-    vars(result).update(about)
-    return result, [card(trial, 16) for trial in (result.stock, *result.rows)]
+
+    def generate(chosen, *_):
+        return Generation(other if chosen else stock, 1.0, Report([row]))
+
+    row = Row("cpu", "none", 1, "cpu/dense", [1] * 5, "float32", "cpu", "")
+    return Runner(generate, Comparison([0], **about)).run(settings_to_try())
 
 
 def test_the_difference_of_two_clips_is_a_clip_that_is_bright_where_they_differ():
     stock, other = torch.zeros(2, 2, 32, 32, 3)
     other[1, :16] = 1e-4
-    clip = compared(stock, other)[1][1].difference
+    result = compared(stock, other)
+    clip = _tile(result, result.rows[0], (0, 0)).difference
     first, second, whole = (
         Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in (*clip.frames, clip.file)
     )
@@ -70,21 +74,56 @@ def test_the_difference_of_two_clips_is_a_clip_that_is_bright_where_they_differ(
 
 
 def test_a_model_name_and_a_prompt_stay_text():
-    result, cards = compared(*torch.zeros(2, 1, 8, 8, 3), captions=["<script>p"])
-    about = {"model": "<b>m", "asked": generation.Job(), "routing": {"precision": "exact"}}
-    html = render("generate", result=result, cards=cards[:1], tradeoff=None, **about)
+    html = View("<b>m", 1).html(compared(*torch.zeros(2, 1, 8, 8, 3), captions=["<script>p"]))
     assert "&lt;b&gt;m" in html and "&lt;script&gt;p" in html and "<script>" not in html
 
 
 @pytest.mark.parametrize(
     "typed,percents",
-    [("7,5", [7.5]), ("7,5; 2,5%", [7.5, 2.5]), ("5,10,20", [5, 10, 20]), ("2,5,8", [2, 5, 8]), ("7, 5", [7, 5])],
+    [
+        ("0,5", [0.5]),
+        ("5,10", [5, 10]),
+        ("7,5; 2,5%", [7.5, 2.5]),
+        ("5,10,20", [5, 10, 20]),
+        ("2,5,8", [2, 5, 8]),
+        ("7, 5", [7, 5]),
+    ],
 )
 def test_a_decimal_comma_is_one_budget(typed, percents):
     assert fields.budgets({"precision": "sparse", "budget": typed}) == [percent / 100 for percent in percents]
 
 
-def section(*rows, **more):
+def test_a_comma_that_could_mean_either_is_asked_about():
+    with pytest.raises(InputError, match="Write 10.5 for one, or 10, 5 with a space for two"):
+        fields.budgets({"precision": "sparse", "budget": "10,5"})
+
+
+@pytest.mark.parametrize(
+    "tokens, mask, words",
+    [(256, "none", "under 2,048"), (2048, "bias", "has a bias"), (2048, "none", "Measure a capture")],
+)
+def test_a_call_that_cannot_be_sparse_says_why(tokens, mask, words):
+    case = dataclasses.replace(workloads.custom((1, 1, tokens, tokens, 8), mask, 1).case("", CPU), precision="sparse")
+    (note,) = notes_on(case, is_random=True)
+    assert words in note
+
+
+def test_a_call_of_nan_has_no_error_and_each_speed_up_has_its_stock_time():
+    case = workloads.Case("nan", Call(*torch.full((3, 1, 1, 64, 8), torch.nan), None, Options(1.0)))
+    _, cpu = measure_case(case, ["cpu"], seconds=0, with_peers=False)
+    assert cpu.error is None and cpu.stock_ms > 0 and "holds NaN" in notes_on(case, False)[0]
+
+
+def test_no_backend_is_advised_above_one_that_beats_it():
+    for route, expected in (("cpu/dense", None), ("cpu/split", "auto")):
+        rows = ("auto", route, 1.05, 0), ("cpu", route, 3, 0), ("chunked", "chunked/dense", 1.4, 0)
+        best = section(*rows, stock_route="cpu/dense").best
+        assert (best and best.backend) == expected
+
+
+def section(*rows, budget=None, precision="fast", dense_steps=None, **more):
+    if budget:
+        more["settings"] = parse(precision=precision, error_budget=budget, exact_steps=dense_steps)
     results = [
         Result("w", name, detail=route, ms=1 / gain, spread_ms=0, speedup=gain, error=error)
         for name, route, gain, error in rows
@@ -97,7 +136,7 @@ def test_the_verdict_names_no_peer_no_noise_and_nothing_over_budget():
     rows = ("auto", "cpu/split", 2, 0), ("cpu", "cpu/split", 2.1, 0), ("sage", "sage/split", 4, 0.03)
     assert section(*rows, budget=0.01).best.backend == "auto"
     assert section(*rows, budget=0.05).best.backend == "sage"
-    assert section(*rows[1:], budget=0.05, exact_share=0.25, dense_steps=5).speedup_over_a_run == pytest.approx(
+    assert section(*rows[1:], budget=0.05, dense_share=0.25, dense_steps=5).speedup_over_a_run == pytest.approx(
         20 / (5 / 2.1 + 15 / 4)
     )
 
@@ -105,9 +144,9 @@ def test_the_verdict_names_no_peer_no_noise_and_nothing_over_budget():
 def test_the_verdict_prefers_auto_to_another_timing_of_its_own_route_and_says_how_to_use_the_winner():
     same = section(("auto", "cpu/split", 2, 0), ("cpu", "cpu/split", 3, 0))
     assert (same.best.backend, same.usage) == ("auto", "attnswitch.patch(pipe)")
-    assert section(("auto", "cpu/dense", 1.02, 0), ("cpu", "cpu/dense", 1.3, 0)).best is None
+    assert section(("auto", "cpu/dense", 1.02, 0), ("cpu", "cpu/dense", 1.3, 0), stock_route="cpu/dense").best is None
     other = section(("auto", "cpu/split", 2, 0), ("sage", "sage/split", 3, 0), budget=0.05, precision="fast")
-    assert other.usage == 'attnswitch.patch(pipe, backend="sage", precision="fast", error_budget=0.05)'
+    assert other.usage == "attnswitch.patch(pipe, backend='sage', precision='fast', error_budget=0.05)"
     assert other.comfyui_usage == "the AttnSwitch Model node with backend sage, precision fast, error_budget 0.05"
     won = section(("auto", "cpu/split", 2, 0), finished=True)
     html = render("benchmark", sections=[won], sweep=None, exports={}, done=1, total=1)
@@ -115,12 +154,12 @@ def test_the_verdict_prefers_auto_to_another_timing_of_its_own_route_and_says_ho
 
 
 def test_a_gain_is_credited_to_the_route_that_ran_and_the_usage_repeats_it():
-    asked = {"budget": 0.07, "precision": "sparse", "dense_steps": 2, "exact_share": 0.25}
+    asked = {"budget": 0.07, "precision": "sparse", "dense_steps": 2, "dense_share": 0.25}
     half, sparse = (section(("auto", route, 3.17, 0.01), **asked) for route in ("cpu/dense/bfloat16", "cpu/sparse"))
     assert half.source == "The gain is from half precision, not from sparse attention."
-    assert half.usage == 'attnswitch.patch(pipe, precision="fast", error_budget=0.07, fast_steps=(2, None))'
+    assert half.usage == "attnswitch.patch(pipe, precision='fast', error_budget=0.07, exact_steps=2)"
     assert "Sparse" not in half.comfyui_usage and sparse.source == "The gain is from sparse attention."
-    assert sparse.comfyui_usage == "the AttnSwitch Sparse node with error_budget 0.07, start_percent 0.25"
+    assert sparse.comfyui_usage == "the AttnSwitch Sparse node with error_budget 0.07, exact_steps 2"
 
 
 def test_no_gain_is_claimed_for_stocks_own_kernel_or_against_the_table():

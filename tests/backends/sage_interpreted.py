@@ -6,7 +6,7 @@ from unittest import mock
 
 import sageattention
 import torch
-from attnswitch.bench import capture
+from attnswitch.measure import capture
 from attnswitch.patcher.backends import sage
 from attnswitch.patcher.call import Options
 from attnswitch.patcher.device import Device

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from attnswitch.bench.measure import with_peak_memory
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher import device as devices
 from attnswitch.patcher.backends import flash_family
 from attnswitch.patcher.backends.base import CallSpec

@@ -7,9 +7,10 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
+from attnswitch.installer import self_test_process
 from attnswitch.patcher import device as devices
 from attnswitch.patcher.backends import BACKENDS
-from attnswitch.patcher.checks import child, proof
+from attnswitch.patcher.checks import proof
 from attnswitch.patcher.execution import gather
 from fakes import REAL, Attend, backend_as
 from standins import card
@@ -34,7 +35,7 @@ def children(monkeypatch):
         return [{"backend": name, "speedup": None, **launcher.verdict} for name in names]
 
     launcher = mock.Mock(side_effect=run_proofs, verdict={"status": "working", "detail": ""})
-    monkeypatch.setattr(child, "run_proofs", launcher)
+    monkeypatch.setattr(self_test_process, "run_proofs", launcher)
     monkeypatch.setattr(devices, "describe", describe)
     monkeypatch.setattr(devices, "installed_libraries", lambda: described.libraries)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: launcher.opened is True)
@@ -127,8 +128,11 @@ def test_an_error_in_the_child_is_told_from_a_shortage(error, status):
 
 
 def test_the_installers_real_child_spares_a_later_job_its_proofs(monkeypatch):
-    assert [verdict["status"] for verdict in child.run_proofs(["flash2", "cpu"], "cpu")] == ["broken", "working"]
-    monkeypatch.setattr(child, "run_proofs", None)
+    assert [verdict["status"] for verdict in self_test_process.run_proofs(["flash2", "cpu"], "cpu")] == [
+        "broken",
+        "working",
+    ]
+    monkeypatch.setattr(self_test_process, "run_proofs", None)
     assert [proof.prove(name, CPU).status for name in ("flash2", "cpu")] == ["broken", "working"]
 
 

@@ -86,6 +86,9 @@ def test_every_chain_ends_in_chunked_and_is_exact_by_default(machine):
             assert found[-1] == "chunked" and not {"sage", "kitchen", "triton_int8", "downcast"} & set(found)
 
 
+WINDOWS_SAGE = "2.2.0+cu130torch2.9.1.post6"
+
+
 def sage(version):
     return {"versions": {"sageattention": version}}
 
@@ -148,8 +151,13 @@ def sage(version):
         ("sage", "RTX 4090", {}, head(160), "limit of 128"),
         ("sage", "RTX 4090", sage("2.0.1"), {"keys": 1000}, "multiple of 64"),
         ("sage", "RTX 4090", sage("2.2.0"), {"keys": 1000}, None),
-        ("sage", "B200", sage("2.2.0"), {}, "no kernel for sm_100"),
-        ("sage", "RTX 5090", {"sm": 121, **sage("2.2.0")}, {}, "no kernel for sm_121"),
+        ("sage", "B200", sage("2.2.0"), {}, None),
+        ("sage", "B200", sage("2.1.1"), {}, "no kernel for sm_100"),
+        ("sage", "RTX 5090", {"sm": 121, **sage("2.2.0")}, {}, None),
+        ("sage", "Turing", sage("2.2.0"), {}, "no kernel for sm_75"),
+        ("sage", "Turing", sage(WINDOWS_SAGE), {}, None),
+        ("sage", "RTX 4090", sage(WINDOWS_SAGE), head(256), None),
+        ("sage", "H100", sage(WINDOWS_SAGE), head(256), "limit of 128"),
         ("sage", WINDOWS, {"versions": {"triton-windows": None}}, {}, "needs triton"),
         ("kitchen", "Turing", {"versions": {"comfy-kitchen": "0.2.28"}}, {}, "too old"),
         ("kitchen", "Turing", {"versions": {"comfy-kitchen": "0.2.29"}}, {}, None),

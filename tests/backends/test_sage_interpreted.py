@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from attnswitch.bench.capture import Capture
+from attnswitch.measure.capture import Capture
 from attnswitch.patcher import settings
 from attnswitch.patcher.patching import Handle
 from attnswitch.patcher.routing.router import Router

@@ -50,13 +50,13 @@ def test_it_keeps_the_budget_and_the_exact_tokens_on_scattered_tokens(launches):
     out, expected, (row,) = model(*inputs), exact(*inputs), handle.report().calls
     assert row.route == "sol/sparse" and error(out, expected) < 1.1 * row.error < 0.11
     assert error(out[:, :, text], expected[:, :, text]) < 2e-3
-    as_they_lie = BACKEND.sparse(*inputs, 128**-0.5, launches[-1]["topk_ratio"], 2304)
+    as_they_lie = BACKEND.sparse(*inputs, 128**-0.5, launches[-1]["topk_ratio"], (2304, 2304))
     assert error(as_they_lie, expected) > 3 * error(out, expected)
 
 
 @pytest.mark.parametrize("density", [0.0, 1.0])
 def test_any_density_is_a_share_of_blocks_and_never_the_threshold(launches, density):
-    BACKEND.sparse(*tensors(1, 1, 500, 500, 128, torch.float16), 0.125, density, 448)
+    BACKEND.sparse(*tensors(1, 1, 500, 500, 128, torch.float16), 0.125, density, (448, 448))
     assert 0 < launches[0]["topk_ratio"] < 1
 
 
@@ -68,7 +68,16 @@ def test_any_strides_give_dense_attention_where_every_block_is_a_neighbour(launc
         "misaligned": lambda x: torch.nn.functional.pad(x, (3, 0))[..., 3:],
     }[strides]
     q, k, v = map(arrange, tensors(2, 4, 100, 100, 128, torch.float16))
-    assert error(BACKEND.sparse(q, k, v, 0.17, 0.5, 64), exact(q, k, v, scale=0.17)) < 1e-3
+    assert error(BACKEND.sparse(q, k, v, 0.17, 0.5, (64, 64)), exact(q, k, v, scale=0.17)) < 1e-3
+
+
+def test_more_keys_than_queries_run_within_the_budget(launches):
+    q, k, v = scene(1, 2, 4096, 128, torch.float16)
+    with attnswitch.patch(model := Attend(), "sol", "sparse", strict=True) as handle:
+        out = model(q[:, :, -2304:], k, v)
+    assert [row.route for row in handle.report().calls] == ["sol/sparse"]
+    assert 1e-3 < error(out, exact(q[:, :, -2304:], k, v)) < 0.125
+    assert (launches[0]["sink_q"][1], launches[0]["sink_blocks"][1]) == (36, 64)
 
 
 def test_it_works_on_the_oldest_version_that_comfyui_pins():
@@ -79,7 +88,7 @@ def test_it_works_on_the_oldest_version_that_comfyui_pins():
 
 def test_a_build_without_the_kernel_says_so_before_the_library_falls_back(launches):
     with pytest.raises(RuntimeError, match="no Sol-Attn kernel for this GPU at head size 96"):
-        BACKEND.sparse(*tensors(1, 1, 256, 256, 96, torch.float16), 0.1, 0.5, 256)
+        BACKEND.sparse(*tensors(1, 1, 256, 256, 96, torch.float16), 0.1, 0.5, (256, 256))
     assert not launches
 
 
@@ -92,7 +101,7 @@ def test_a_build_without_the_kernel_says_so_before_the_library_falls_back(launch
         (card("H100", versions={"comfy-kitchen": "0.2.41"}), {}, "needs head size 128"),
         (H100, {"dtype": torch.float32}, "not float32"),
         (H100, {"head_dim": 40, "value_dim": 40}, "head sizes 64, 96, 128, 256, not 40"),
-        (H100, {"keys": 512}, "as many queries as keys"),
+        (H100, {"keys": 512}, "no more queries than keys"),
         (H100, {"bias": True}, "no mask"),
         (H100, {"causal": True}, "no causal mode"),
         (H100, {"grad": True}, "no backward pass"),

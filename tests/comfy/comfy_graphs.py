@@ -17,6 +17,7 @@ FAMILIES = {
     "hunyuan_dit": (64, "EmptyLatentImage"),
     "qwen_image": (64, "EmptySD3LatentImage"),
     "z_image": (64, "EmptySD3LatentImage"),
+    "h3": (64, "EmptyMiniMaxH3LatentAV"),
     "ltx2": (128, "EmptyLTXVLatentVideo"),
 }
 _FROM_FILE = ("sd15", "wan", "hunyuan_video", "ltxv")
@@ -57,7 +58,10 @@ def workflow(name, *patches, condition=None, size=None, tokens=16, live=0, seed=
         add(key, "TinyText", width=width, seed=index, tokens=tokens, live=live, nonce=next(_nonces))
         for index, key in enumerate(["positive", "negative"])
     )
-    latent = add("latent", empty, width=size, height=size, batch_size=1, **({"length": 9} if "Video" in empty else {}))
+    more = {"length": 5} if name == "h3" else {"batch_size": 1, **({"length": 9} if "Video" in empty else {})}
+    latent = add("latent", empty, width=size, height=size, **more)
+    if condition == "references":
+        positive = add("references", "TinyReferences", conditioning=positive, name=name, size=size)
     if name == "ltx2":
         latent = add("sound", "TinySound", latent=latent)
     if condition in ("style", "guide"):
@@ -95,12 +99,12 @@ def workflow(name, *patches, condition=None, size=None, tokens=16, live=0, seed=
     return graph
 
 
-def benchmark(name, *patches, steps=2, precision="exact", backends="", **options):
+def benchmark(name, *patches, steps=2, precision="exact", backends="", widgets=None, **options):
     graph = workflow(name, *patches, **options)
     given = graph.pop("sample")["inputs"]
     inputs = {key: given[key] for key in ("model", "positive", "negative", "cfg")}
     inputs.update(latent=given["latent_image"], steps=steps, precision=precision, backends=backends)
-    graph["report"] = node("AttnSwitchBenchmark", **inputs)
+    graph["report"] = node("AttnSwitchBenchmark", **inputs, **widgets or {})
     graph["result"] = node("PreviewImage", images=["report", 1])
     return graph
 

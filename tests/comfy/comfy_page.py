@@ -13,6 +13,8 @@ from playwright.sync_api import sync_playwright
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 REPORT, BENCHMARK = "Faster attention with a report", "Compare attention backends"
 SPARSE, WAN_22 = "Sparse attention for Wan video", "Wan 2.2 in four steps"
+H3, LTX = "MiniMax H3 from a picture, with sound", "LTX-2.3 with sound"
+VIDEO = SPARSE, WAN_22, H3, LTX
 
 
 @contextlib.contextmanager
@@ -90,7 +92,7 @@ if __name__ == "__main__":
             page.mouse.move(900, 20)
             page.wait_for_timeout(5000)  # for the image to load and the notice to fade
             page.screenshot(path=comfy_server.PROJECT / "docs" / "images" / f"{stem}.png")
-        for name in (SPARSE, WAN_22):
+        for name in VIDEO:
             load_example(page, name)
             page.wait_for_timeout(2000)
             page.evaluate("document.querySelectorAll('.p-dialog-mask, .p-toast').forEach((box) => box.remove())")

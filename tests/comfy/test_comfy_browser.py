@@ -1,8 +1,12 @@
+import contextlib
 import itertools
 import os
 
 import comfy_page
 import pytest
+from attnswitch.measure.heat_map import heat_map
+from attnswitch.patcher.report import LayerRow
+from test_comfy_model import calls
 
 SMALL = {"steps": 2, "width": 128, "height": 128}
 
@@ -14,6 +18,16 @@ def page(request):
     assert comfy_page.CHROMIUM, "CI needs Chromium on PATH"
     with comfy_page.opened(request.getfixturevalue("comfy")) as page:
         yield page
+
+
+@contextlib.contextmanager
+def node_style(page, is_new):
+    style = "(on) => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)"
+    page.evaluate(style, is_new)
+    try:
+        yield
+    finally:
+        page.evaluate(style, False)
 
 
 def test_the_example_runs_and_its_report_shows_on_the_node(comfy, page):
@@ -61,11 +75,51 @@ def test_the_wan_example_runs_with_tiny_models_and_with_our_nodes_bypassed(comfy
     assert list(outputs("AttnSwitchReport")) == ["SaveAnimatedWEBP"]
 
 
+@pytest.mark.parametrize(
+    ("name", "family", "counts"), [(comfy_page.H3, "h3", [20]), (comfy_page.LTX, "ltx2", [48, 18])], ids=["h3", "ltx"]
+)
+def test_the_examples_with_sound_sample_their_own_steps_with_tiny_models(comfy, page, name, family, counts):
+    comfy_page.load_example(page, name, width=64, height=64, length=9 if family == "ltx2" else 5, frames_number=9)
+    graph = page.evaluate("async () => (await app.graphToPrompt()).output")
+    for key, node in list(graph.items()):
+        kind, inputs = node["class_type"], node["inputs"]
+        if "Loader" in kind and kind != "LoraLoaderModelOnly":
+            node.update(class_type="TinyModel" if kind[0] in "UC" and "CLIP" not in kind else "TinySoundParts")
+            node["inputs"] = {"name": family}
+        elif kind in ("LoraLoaderModelOnly", "LTXVLatentUpsampler"):
+            node.update(class_type="TinyPassOn", inputs={"value": inputs.get("model") or inputs["samples"]})
+        elif kind == "LoadImage":
+            node.update(class_type="EmptyImage", inputs={"width": 64, "height": 64, "batch_size": 1, "color": 0})
+        elif "Decode" in kind or kind.endswith(("CreateVideo", "SaveVideo")):
+            del graph[key]
+    texts = [output["text"][0] for _, output in sorted(comfy.run(graph)["outputs"].items(), key=lambda x: int(x[0]))]
+    assert [calls(text) for text in texts] == counts and "Not reached" not in "".join(texts)
+
+
+@pytest.mark.parametrize("new_style", [False, True])
+def test_the_map_of_a_40_block_model_is_readable_beside_the_table(comfy, page, new_style):
+    rows = [
+        LayerRow(f"blocks.{n // 2}.attn{n % 2}", step, "stock", None, None, 1) for n in range(80) for step in range(4)
+    ]
+    heat_map(rows).save(comfy.base / "input" / "map.png")
+    output = {"text": ["line\n" * 12], "heat_map": [{"filename": "map.png", "type": "input"}]}
+    show = "(output) => app.graph.findNodesByType('AttnSwitchReport').forEach((node) => node.onExecuted(output))"
+    sizes = "(box) => [box.offsetWidth, box.offsetHeight, box.naturalHeight, box.previousSibling.offsetHeight]"
+    with node_style(page, new_style):
+        for name in (comfy_page.REPORT, *comfy_page.VIDEO):
+            comfy_page.load_example(page, name)
+            page.wait_for_function("document.querySelector('.attnswitch-heat-map')")
+            page.evaluate(show, output)
+            page.wait_for_function("document.querySelector('.attnswitch-heat-map').offsetHeight > 100")
+            width, height, natural_height, text_height = page.locator(".attnswitch-heat-map").first.evaluate(sizes)
+            assert width > 800 and height > 0.9 * natural_height and text_height >= 220, name
+
+
 def test_the_report_is_still_there_after_a_visit_to_another_tab(comfy, page):
     comfy_page.load_example(page, comfy_page.REPORT, **SMALL)
     text = comfy_page.run(page, comfy)
     comfy_page.load_example(page, comfy_page.BENCHMARK, **SMALL, backends="chunked")
-    assert "s/step" in comfy_page.run(page, comfy)
+    assert "speed-up" in comfy_page.run(page, comfy)
     page.locator(".workflow-tab", has_text=comfy_page.REPORT).last.click()
     comfy_page.wait_for_text(page, text)
     assert page.locator(".attnswitch-report:visible").input_value() == text
@@ -123,10 +177,8 @@ def test_a_typed_budget_keeps_its_digits(page):
 
 
 def test_no_nodes_of_an_example_overlap_in_the_new_node_style(page):
-    style = "(on) => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', on)"
-    page.evaluate(style, True)
-    try:
-        for name in (comfy_page.REPORT, comfy_page.BENCHMARK, comfy_page.SPARSE, comfy_page.WAN_22):
+    with node_style(page, True):
+        for name in (comfy_page.REPORT, comfy_page.BENCHMARK, *comfy_page.VIDEO):
             comfy_page.load_example(page, name)
             page.wait_for_function("document.querySelectorAll('.lg-node').length === app.graph.nodes.length")
             boxes = page.locator(".lg-node").evaluate_all(
@@ -135,8 +187,6 @@ def test_no_nodes_of_an_example_overlap_in_the_new_node_style(page):
             for a, b in itertools.combinations(boxes, 2):
                 apart = any(x["right"] <= y["left"] or x["bottom"] <= y["top"] for x, y in ((a, b), (b, a)))
                 assert apart, (name, a, b)
-    finally:
-        page.evaluate(style, False)
 
 
 @pytest.mark.parametrize("word", ["faster", "sage"])

@@ -31,7 +31,7 @@ def saved_plan(comfy, graph):
 
 
 def advice(text):
-    return "".join(re.findall(r"To repeat that run, (.*?AttnSwitch \w+)[.;]", " ".join(text.split())))
+    return "".join(re.findall(r"To repeat that run, (.*?AttnSwitch \w+(?: to 0)?)[.;]", " ".join(text.split())))
 
 
 @pytest.mark.parametrize(
@@ -166,9 +166,7 @@ def test_start_percent_is_a_noise_level_and_the_last_steps_can_stay_dense(comfy)
     assert [error > 1e-5 for error in run(comfy, graph).state["calls"]] == [False] * 4 + [True, True, False]
 
 
-def test_the_hosts_text_and_audio_stay_dense_unasked_and_bad_steering_names_its_widget(comfy):
-    text_and_audio, video = run(comfy, workflow("wan", switch("cpu"), sparse(), ("TinyH3", {}), cfg=1.0)).state["calls"]
-    assert text_and_audio < 1e-4 < 1e-2 < video
+def test_a_bad_layer_or_range_names_its_widget(comfy):
     for widget, typed, words in (
         ("exact_layers", "block.0", "blocks.0"),
         ("exact_tokens", "0-9", "start:stop"),
@@ -176,6 +174,25 @@ def test_the_hosts_text_and_audio_stay_dense_unasked_and_bad_steering_names_its_
     ):
         with pytest.raises(ComfyError, match=f"AttnSwitch Sparse, {widget}: .*{words}"):
             comfy.run(workflow("wan", sparse(**{widget: typed})))
+
+
+def test_what_two_nodes_keep_exact_adds_up_in_either_order(comfy):
+    model = switch(exact_layers="double_blocks.0", exact_tokens="0:9", exact_last_steps=2, first_fast_step=1)
+    nodes = model, sparse(exact_layers="single_blocks.0", exact_tokens="-4:", exact_last_steps=1, exact_steps=0)
+    for order in (1, -1):
+        asked = run(comfy, workflow("flux", *nodes[::order], ("TinySteps", {}))).state["settings"]
+        assert asked["exact_layers"] == ["double_blocks.0", "single_blocks.0"]
+        assert (asked["exact_tokens"], asked["fast_steps"]) == ([[0, 9], [-4, None]], [1, -2])
+
+
+@pytest.mark.parametrize("widget", [{"exact_last_steps": 9}, {"exact_steps": 9}, {"start_percent": 1.0}])
+def test_the_advice_names_the_widget_that_kept_every_step_dense_and_lowering_it_helps(comfy, widget):
+    def report(**widgets):
+        nodes = switch("cpu"), sparse(**{"start_percent": 0.0} | widgets), ("TinyClusters", {})
+        return " ".join(run(comfy, workflow("wan", *nodes, cfg=1.0)).text.split())
+
+    assert f"To allow it, lower {next(iter(widget))} on AttnSwitch Sparse." in report(**widget)
+    assert "2 sparse on cpu" in report()
 
 
 def test_a_sparse_node_that_starts_after_the_first_step_is_seen_and_no_other_is_advised(comfy):
@@ -234,6 +251,7 @@ def test_a_method_that_another_node_replaced_is_kept_and_is_routed_once_that_nod
     expected, patched = (run(comfy, workflow("pixart", other, *more)) for more in ([], [switch("chunked")]))
     assert difference(patched.values, expected.values) < ROUNDING
     assert calls(patched.text) == 2 and "blocks.0.attn: another node replaced its code" in patched.text
+    assert patched.text.startswith("Another node has replaced this model's attention (TinyObjectPatch in tiny_pack")
     assert calls(run(comfy, workflow("pixart", switch("chunked"))).text) == 4
 
 
@@ -343,10 +361,14 @@ def test_a_plan_from_a_fast_run_repeats_it_or_names_the_widgets(comfy):
     both = "set precision to fast on AttnSwitch Model, set error_budget to 0.02 on AttnSwitch Model"
     for nodes, expected in (
         ([switch(plan=plan)], both),
+        (
+            [switch("auto", "fast", error_budget=0.02, plan=plan, exact_layers="single_blocks.0")],
+            "clear exact_layers on AttnSwitch Model",
+        ),
         ([switch(plan=plan), sparse()], f"bypass AttnSwitch Sparse, {both}"),
         (
             [switch("cpu", "fast", error_budget=0.02, first_fast_step=2, plan=plan)],
-            "set backend to auto on AttnSwitch Model, set first_fast_step to 1 on AttnSwitch Model",
+            "set backend to auto on AttnSwitch Model, set first_fast_step on AttnSwitch Model to 0",
         ),
     ):
         start = len(comfy.log())

@@ -23,7 +23,7 @@ def test_each_node_loads_with_tooltips_defaults_and_a_help_page(comfy, name):
         assert "default" in options or kind.endswith(("MODEL", "VAE", "LATENT", "CONDITIONING"))
         assert key != "backend" or kind == ["auto", *NAMES]
     for key, (_, options) in info["input"].get("optional", {}).items():
-        assert options["tooltip"] and options["advanced"] and f"`{key}`" in page
+        assert options["tooltip"] and (key == "vae" or options["advanced"]) and f"`{key}`" in page
 
 
 def test_the_help_explains_every_backend(comfy):
@@ -33,7 +33,7 @@ def test_the_help_explains_every_backend(comfy):
 
 def test_the_examples_are_in_the_template_browser_and_use_only_stock_nodes_and_ours(comfy):
     names, known = comfy.get("/workflow_templates")[PACK], comfy.get("/object_info")
-    assert len(names) == 4
+    assert len(names) == 6
     used = set()
     for name in names:
         stem = urllib.parse.quote(f"/api/workflow_templates/{PACK}/{name}")

@@ -46,6 +46,19 @@ def test_sparse_attention_reaches_a_compiled_model(comfy):
     assert re.search(r"Sparse attention ran in 2 of 6 calls.*largest error", " ".join(compiled.text.split()))
 
 
+def test_the_calls_of_kjnodes_mem_eff_sage_are_routed_and_guarded(comfy):
+    def patched(fault, *nodes, **options):
+        return run(comfy, workflow("wan", ("TinyMemEffSage", {"fault": fault}), *nodes, **options))
+
+    healthy, kept = patched(""), patched("", switch("stock"))
+    assert (
+        kept.values.tobytes() == healthy.values.tobytes() and calls(kept.text) == 4 and "Not reached" not in kept.text
+    )
+    assert numpy.isnan(patched("nan").values).any()
+    assert difference(patched("nan", switch()).values, healthy.values) < 0.01
+    assert "2 sparse on cpu" in patched("", switch("cpu"), sparse(1.0, 0.0), size=448, cfg=1.0).text
+
+
 def test_exact_layers_leave_sage_too(comfy):
     text = wan(comfy, "none", switch(exact_layers="blocks.0.self_attn")).text
     assert (calls(text, "stock"), calls(text)) == (2, 4)

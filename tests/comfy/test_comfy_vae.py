@@ -1,5 +1,5 @@
 import pytest
-from comfy_graphs import difference, node, switch, values, workflow
+from comfy_graphs import difference, node, run, switch, values, workflow
 
 DECODERS = {
     "VAEDecode": {},
@@ -57,7 +57,7 @@ def test_a_saved_plan_holds_the_vaes_calls_and_one_that_lacks_them_says_so(comfy
     name = decode(208)[0].split()[-1]
     assert "ComfyUI VAE" in (comfy.base / "output" / name).read_text()
     assert "The plan lacks" not in decode(208, name)[1]
-    assert "The plan lacks 1 of the calls" in decode(384, name)[1]
+    assert "The plan lacks some calls" in decode(384, name)[1]
 
 
 def test_nothing_is_raced_in_a_vae_on_amd(comfy):
@@ -68,3 +68,19 @@ def test_nothing_is_raced_in_a_vae_on_amd(comfy):
     graph["result"] = node("TinyResult", value=["decode", 0])
     (reason,) = comfy.run(graph)["outputs"]["result"]["state"][0]["calls"]
     assert "can crash in a VAE on AMD" in reason
+
+
+def test_a_plan_with_dense_last_steps_keeps_its_vae_on_the_pinned_route(comfy):
+    def decoded(**plan):
+        graph = workflow("sd15", switch("auto", "fast", exact_last_steps=1, **plan), size=64)
+        graph["load_vae"] = node("VAELoader", vae_name="tiny_vae.safetensors")
+        graph["vae"] = node("AttnSwitchVAE", vae=["load_vae", 0], **switch("downcast", "fast", **plan)[1])
+        graph["decode"] = node("VAEDecode", vae=["vae", 0], samples=["report", 0])
+        graph["result"]["inputs"]["value"], graph["report"]["inputs"]["save_plan"] = ["decode", 0], True
+        start = len(comfy.log())
+        done = run(comfy, graph)
+        assert "VAE decode: 1 attention call: 1 on downcast" in comfy.log()[start:]
+        return done
+
+    first = decoded()
+    assert decoded(plan=first.text.split()[-1]).values.tobytes() == first.values.tobytes()

@@ -10,9 +10,10 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench import capture, models, overhead, trained, wan, workloads
-from attnswitch.bench.calls import measure_case
 from attnswitch.cli.main import main
+from attnswitch.measure import capture
+from attnswitch.measure.benchmarks import models, overhead, trained, wan, workloads
+from attnswitch.measure.calls import measure_case
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.checks import proof
 from attnswitch.patcher.masks.lowering import lower
@@ -57,9 +58,8 @@ def test_a_plan_alone_repeats_a_fast_run(capsys):
 def test_the_main_job(capsys):
     with ddpm_pinned():
         text = command(capsys, "run", DDPM, "--steps", "2")
-    assert "Speed-up: " in text
-    assert "Difference: none" in text
-    assert "12 attention calls" in text
+    assert "speed-up" in text and text.count("identical") == 1
+    assert "12 attention calls" in Path("attnswitch-output/index.html").read_text()
     stock, patched = (Image.open(f"attnswitch-output/{name}.png") for name in ("stock", "patched"))
     assert stock.size == (32, 32)
     assert stock.tobytes() == patched.tobytes()
@@ -176,7 +176,7 @@ def test_bad_input_gives_one_line(capsys, folder, arguments, words):
     printed = capsys.readouterr()
     if words is None:  # a refusal is no error unless strict
         assert status == 0
-        assert "flash: it needs an NVIDIA GPU" in printed.out
+        assert "flash was not used: it needs an NVIDIA GPU" in printed.out
     else:
         assert status == 2
         assert printed.err.splitlines()[-1].startswith("error: ")
@@ -274,12 +274,6 @@ def test_whole_models_are_compared_with_diffusers_own_backends():
     assert results["diffusers _native_flash"].status == "refused"  # it takes no mask
 
 
-def test_a_module_path_of_the_first_release_can_still_be_imported():
-    import attnswitch.patcher.plan
-
-    assert attnswitch.patcher.plan.Plan is attnswitch.Plan
-
-
 def fake_install(folder, text):
     (folder / "flash_attn-2.8.3.dist-info").mkdir()
     (folder / "flash_attn-2.8.3.dist-info" / "METADATA").write_text("Name: flash-attn\nVersion: 2.8.3\n")
@@ -318,7 +312,7 @@ def test_a_crash_in_a_proof_is_a_result_that_is_remembered(tmp_path, monkeypatch
         None,
     )
     monkeypatch.setattr(proof, "_proofs", {})
-    monkeypatch.setattr(proof.child, "run_proofs", None)
+    monkeypatch.setattr(proof.self_test_process, "run_proofs", None)
     assert "no kernel image" in proof.prove("flash2", CPU).detail
 
 

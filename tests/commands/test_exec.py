@@ -195,7 +195,7 @@ assert ops.swiglu
 for mask in masks.LowerTriangularMask(), masks.BlockDiagonalMask.from_seqlens([3, 5]).make_causal():
     out = ops.memory_efficient_attention(by_token, by_token, by_token, mask)
     assert_exact(out.transpose(1, 2), exact(x, x, x, mask.materialize((8, 8))))
-from attnswitch.stand_ins.xformers import BlockDiagonalPaddedKeysMask as Ours
+from attnswitch.patcher.shims.xformers import BlockDiagonalPaddedKeysMask as Ours
 real, ours = (kind.from_seqlens([5, 3], 4, [3, 1]) for kind in (masks.BlockDiagonalPaddedKeysMask, Ours))
 for mask in real, ours:
     out = ops.memory_efficient_attention(by_token, by_token, by_token, mask)

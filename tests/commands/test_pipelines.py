@@ -11,11 +11,11 @@ import pytest
 import tiny_pipelines
 import torch
 from attnswitch import InputError
-from attnswitch.bench.generation import Job, compare
-from attnswitch.comparison.patched import labelled
+from attnswitch.measure import loading, placement
+from attnswitch.measure.candidates import Candidates, settings_to_try
+from attnswitch.measure.job import Job, compare_job
+from attnswitch.measure.loading import load_pipeline
 from attnswitch.patcher.device import EXAMPLES, Device
-from attnswitch.pipelines import loading, placement
-from attnswitch.pipelines.loading import load_pipeline
 from families import sd_pipeline
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,8 +30,8 @@ SD15 = (1.6, 0.6, 0.2, 0.2)
 
 def stock(pipe, **job):
     """Its pixels, as [frames, height, width, colour], and what was said of them."""
-    result = compare(pipe, Job(**{"steps": 1, **job}), {})
-    return SimpleNamespace(frames=result.stock.clips[0, 0].pixels, notes=result.notes)
+    result = compare_job(pipe, Job(**{"steps": 1, **job}), Candidates())
+    return SimpleNamespace(frames=result.stock.previews[0, 0].pixels, notes=result.notes)
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,10 @@ def test_a_pipeline_offloaded_by_layer_is_patched_and_gives_the_same_picture(mak
     pipe = make()
     expected = stock(pipe, steps=2)
     placement.place(pipe, CPU, free=0)
-    offloaded = compare(pipe, Job(steps=2), labelled(["chunked"], None))
+    offloaded = compare_job(pipe, Job(steps=2), settings_to_try(["chunked"], None))
     (patched,) = offloaded.rows
     assert all(weight.is_meta for weight in pipe.unet.parameters())
-    assert torch.equal(offloaded.stock.clips[0, 0].pixels, expected.frames) and patched.psnr > 80
+    assert torch.equal(offloaded.stock.previews[0, 0].pixels, expected.frames) and patched.psnr > 80
     assert {row.backend for row in patched.report.calls} == {"chunked"}
     assert "too large for this GPU" in offloaded.notes[0] and not expected.notes
 
@@ -97,7 +97,7 @@ def test_each_card_gets_a_number_format_that_it_has(device, architecture, expect
 def test_an_unconditional_model_runs_in_the_format_that_a_recent_card_gets(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "describe", lambda device: EXAMPLES["RTX 4090 (Ada)"])
     tiny_pipelines.ddpm().save_pretrained(tmp_path)
-    pipe = load_pipeline(str(tmp_path), CPU)
+    pipe = load_pipeline(str(tmp_path), CPU)[0]
     assert stock(pipe).frames.shape == (1, 8, 8, 3) and pipe.dtype == torch.float16
 
 
@@ -105,7 +105,7 @@ def test_an_unconditional_model_runs_in_the_format_that_a_recent_card_gets(tmp_p
 def test_a_folder_with_only_a_variants_weights_loads(tmp_path, variant):
     pipe = sd_pipeline()
     pipe.save_pretrained(tmp_path, variant=variant)
-    assert torch.equal(stock(load_pipeline(str(tmp_path), CPU)).frames, stock(pipe).frames)
+    assert torch.equal(stock(load_pipeline(str(tmp_path), CPU)[0]).frames, stock(pipe).frames)
 
 
 def test_pickles_missing_weights_and_loras_are_told_apart(tmp_path):
@@ -119,7 +119,7 @@ def test_pickles_missing_weights_and_loras_are_told_apart(tmp_path):
         ("pickled", "only as pickles .* Use the model's .safetensors version"),
         ("incomplete", "weights are missing .* Download it again"),
         ("pickled/model_index.json", "only as pickles"),  # which stands for its folder
-        ("model.gguf", "model.gguf is not in a format that can be loaded here. Give a hub id"),
+        ("model.gguf", "model.gguf is damaged, or not in a format that can be loaded here. Give a hub id"),
         ("lora", "it is a LoRA"),
         ("lora/weights.safetensors", "it is a LoRA"),
     ]:

@@ -1,7 +1,6 @@
 import copy
 import json
 import re
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,14 +10,15 @@ import pytest
 import tiny_pipelines
 import torch
 from attnswitch import AttnSwitchError
-from attnswitch.bench import capture, generation
-from attnswitch.bench.generation import Job, compare
 from attnswitch.cli.main import main
-from attnswitch.comparison.patched import labelled
+from attnswitch.measure import capture
+from attnswitch.measure import job as job_module
+from attnswitch.measure.candidates import Candidates, settings_to_try
+from attnswitch.measure.job import Job, compare_job
 from attnswitch.patcher import verdict
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.routing.planner import Planner
-from attnswitch.patcher.routing.router import Router
+from attnswitch.patcher.routing import tuner
+from fakes import racing
 from families import randomise
 from imageio_ffmpeg import read_frames
 from PIL import Image
@@ -44,11 +44,8 @@ def test_one_budget_gives_speed_psnr_and_contrast(capsys):
     assert {"model", "device", "stock", "patched", "speedup", "psnr", "largest_difference", "report"} < set(result)
     assert Image.open("attnswitch-output/patched.png").size == (16, 12)
     text = run(capsys, arguments)
-    assert (
-        f"PSNR {result['psnr']:.1f} dB" in text
-        and f"{result['contrast']:.3f}" in text
-        and "attnswitch saved" not in text
-    )
+    assert text.count(f"{result['psnr']:.1f} dB") == 1 and f"{result['contrast']:.3f}" in text
+    assert "attnswitch saved" not in text and text.rstrip().endswith(str(Path("attnswitch-output/run-2/index.html")))
 
 
 def test_a_sparse_run_has_no_dense_step_unless_told_otherwise(capsys):
@@ -75,24 +72,26 @@ def test_several_budgets_are_each_measured_against_one_stock_picture(capsys):
     )
 
 
-@pytest.mark.parametrize(
-    "options, late_step", [({"precision": "sparse"}, 9), ({"precision": "fast", "fast_steps": (6, 8)}, 7)]
-)
-def test_the_warm_up_poses_as_both_kinds_of_step_and_leaves_the_run_nothing_to_tune(options, late_step, monkeypatch):
-    steps, tuned, attend, chain = defaultdict(set), set(), Router._attend, Planner.chain
-    stage = []
+@pytest.mark.parametrize("options", [{}, {"exact_last_steps": 1}, {"fast_steps": (6, 8)}])
+def test_the_warm_up_leaves_the_run_nothing_to_tune(options, monkeypatch):
+    tuned_in, stage, tune = [], [], tuner.tune
+    monkeypatch.setattr(tuner, "tune", lambda *arguments: tuned_in.append(stage[-1].seed) or tune(*arguments))
+    job, candidates = Job(steps=10, width=48, height=48), settings_to_try(precision="sparse", **options)
+    with racing(lambda name, probe: probe.flops * (0.1 if "sparse" in name else 1)):
+        (trial,) = compare_job(tiny_pipelines.ddpm(), job, candidates, progress=stage.append).rows
+    assert set(tuned_in) == {None} and trial.sparse_share
 
-    def attend_noting_step(router, signature, call, host, context):
-        stage[:] = [(router.settings.fast, "warm-up" if router.observer else "run")]
-        steps[stage[0]].add((context.step, context.steps))
-        return attend(router, signature, call, host, context)
 
-    monkeypatch.setattr(Router, "_attend", attend_noting_step)
-    monkeypatch.setattr(Planner, "chain", lambda *arguments: tuned.update(stage) or chain(*arguments))
-    compare(tiny_pipelines.ddpm(), Job(steps=10), labelled(["downcast"], None, **options))
-    assert steps[True, "warm-up"] == {(0, 10), (late_step, 10)}
-    assert steps[True, "run"] == {(step, 10) for step in range(10)}
-    assert tuned == {(True, "warm-up")}
+def test_nothing_of_the_users_is_replaced(capsys):
+    Path("index.html").write_text("mine")
+    Path("out-stock.png").write_text("mine too")
+    first = json.loads(run(capsys, "--output . --json --min-psnr 30"))
+    kept = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and "cache" not in path.parts}
+    second = json.loads(run(capsys, "--output . --json --seed 1"))
+    assert json.loads(run(capsys, "--output out.png --json"))["patched"]["image"] == "out-2.png"
+    assert [Path(each["page"]).parent.name for each in (first, second)] == ["run-2", "run-3"]
+    assert all(path.read_bytes() == content for path, content in kept.items()) and len(kept) > 8
+    assert all(Path("run-3", name).is_file() for name in ("stock.png", "patched.png", "plan.json"))
 
 
 def test_attentions_share_leaves_out_compiling(monkeypatch):
@@ -104,11 +103,11 @@ def test_attentions_share_leaves_out_compiling(monkeypatch):
         clock[0] += compiled[-1]
         return compiled[-1]
 
-    monkeypatch.setattr(generation.timing, "seconds", seconds)
-    monkeypatch.setattr(generation, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(job_module.timing, "seconds", seconds)
+    monkeypatch.setattr(job_module, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
     pipe = tiny_pipelines.ddpm()
     pipe.unet.register_forward_hook(lambda *_: clock.insert(0, clock[0] + 18))
-    assert compare(pipe, Job(steps=2), {}).attention_share == 2 / (2 + 18)
+    assert compare_job(pipe, Job(steps=2), Candidates()).attention_share == 2 / (2 + 18)
 
 
 def test_advice_is_in_the_commands_own_words(capsys, monkeypatch):
@@ -203,7 +202,7 @@ def test_an_image_to_video_model_asks_for_its_picture_and_uses_it(capsys, wan):
     transformer = randomise(type(wan.transformer).from_config(wan.transformer.config, in_channels=36))
     parts = {name: wan.components[name] for name in ("tokenizer", "text_encoder", "vae", "scheduler")}
     diffusers.WanImageToVideoPipeline(**parts, transformer=transformer).save_pretrained("i2v")
-    assert main(["run", "i2v"]) == 2 and "Give it one with --image" in capsys.readouterr().err
+    assert main(["run", "i2v"]) == 2 and "Give it one with `--image`" in capsys.readouterr().err
     for colour in ("red", "blue"):
         Image.new("RGB", (40, 30), colour).save(f"{colour}.jpg")
     red, blue = (pixels(video(capsys, "--image", f"{colour}.jpg", model="i2v")) for colour in ("red", "blue"))
@@ -214,7 +213,7 @@ def test_a_lowest_psnr_gives_a_plan_that_repeats_the_winner(capsys):
     job = "--width 48 --height 48 --json"
     found = json.loads(run(capsys, f"{job} --backend cpu --min-psnr 30 --save-plan best.json"))
     (winner,) = (row for row in found["rows"] if row["label"] == found["winner"])
-    assert winner["psnr"] >= 30 and winner["check"]["seed"] == 1
+    assert winner["psnr"] >= 30 and (winner["precision"] == "exact" or winner["check"]["seed"] == 1)
     saved = Path("attnswitch-output/plan.json").read_text()
     again = json.loads(run(capsys, f"{job} --plan attnswitch-output/plan.json"))
     assert (again["psnr"] or 200) == winner["psnr"]

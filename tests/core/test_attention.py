@@ -4,8 +4,8 @@ import attnswitch
 import pytest
 import torch
 import torch.nn.functional as F
-from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.workloads import regions
+from attnswitch.measure.benchmarks.workloads import regions
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher.backends import chunked
 from attnswitch.patcher.execution import strategies
 from exact import assert_exact, exact, tensors

@@ -7,7 +7,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench.measure import with_peak_memory
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.execution import block_sparse, kinds

@@ -1,22 +1,26 @@
 """The one comparison. Its logic runs on jobs whose times are given, and `compare` on real sparse attention."""
 
+import html
 import json
 import math
 import random
+import re
+import types
 from unittest import mock
 
 import attnswitch
 import numpy
 import pytest
 import torch
-from attnswitch.comparison import quality, search
-from attnswitch.comparison.heat_map import heat_map, route_colour
-from attnswitch.comparison.outputs import clips_of
-from attnswitch.comparison.patched import labelled
-from attnswitch.comparison.runner import compare_settings
-from attnswitch.comparison.trials import Sample
+from attnswitch.measure import quality, search
+from attnswitch.measure.candidates import Candidates, settings_to_try
+from attnswitch.measure.heat_map import heat_map, route_colour
+from attnswitch.measure.outputs import Output, clips_of, read_outputs
+from attnswitch.measure.results import Comparison
+from attnswitch.measure.runner import Runner
+from attnswitch.measure.trials import Generation
 from attnswitch.patcher.hosts.layer import layer_of
-from attnswitch.patcher.reasons import Reason, code_of
+from attnswitch.patcher.reasons import Reason
 from attnswitch.patcher.report import LayerRow, Report, Row
 from attnswitch.patcher.settings import parse
 from exact import scene
@@ -37,24 +41,29 @@ class Job:
     def __init__(self, route="cpu/sparse", seconds=lambda budget: 1 / budget**0.5, worse=(), **about):
         self.route, self.seconds, self.worse, self.about, self.runs = route, seconds, dict(worse), about, []
 
-    def __call__(self, settings, seed, on_step):
+    def __call__(self, settings, seed, on_step, steps):
         self.runs.append((settings and settings.error_budget, seed))
         clip = torch.rand(3, 8, 8, 3, generator=torch.Generator().manual_seed(seed)) / 2
         if settings is None:
-            return Sample(clip, 10.0)
+            return Generation(clip, 10.0)
         plan = attnswitch.Plan(settings=settings.arguments)
         if not settings.fast:
-            return Sample(clip, 10.0, report("stock"), plan)
+            return Generation(clip, 10.0, report("stock"), plan)
         error = settings.error_budget / 10 * self.worse.get(seed, 1) * (self.route != "stock")
-        return Sample(clip + error, self.seconds(settings.error_budget), report(self.route, **self.about), plan)
+        return Generation(clip + error, self.seconds(settings.error_budget), report(self.route, **self.about), plan)
 
 
 def at(*budgets):
-    return labelled(["auto"], budgets, precision="sparse")
+    return Candidates({f"sparse at {budget:.0%}": parse(precision="sparse", error_budget=budget) for budget in budgets})
 
 
-def codes(result):
-    return [code_of(line) for line in result.headline]
+def compare_settings(job, candidates=None, seeds=(0,), min_psnr=None, search=None):
+    asked = Candidates(searched=[search]) if search else candidates
+    return Runner(job, Comparison(seeds, min_psnr)).run(asked)
+
+
+def said(result):
+    return " ".join(result.headline)
 
 
 def test_each_figure_is_that_of_the_worst_seed():
@@ -68,10 +77,10 @@ def test_the_metrics_find_one_bad_frame():
     stock = torch.linspace(0.2, 0.5, 4)[:, None, None, None].expand(4, 8, 8, 3)
     clip = stock.clone()
     clip[3] += 0.1
-    found = quality.measure(clip, stock)
+    found = quality.measure(Output(clip), Output(stock))
     assert (found.psnr, found.worst_frame_psnr) == pytest.approx((20 + 10 * math.log10(4), 20), abs=1e-3)
     assert found.flicker == pytest.approx(0.4 / 0.3) and 0.9 < found.ssim < 1
-    assert quality.measure(stock, stock)[:4] == (quality.IDENTICAL, quality.IDENTICAL, 1, 1)
+    assert quality.measure(Output(stock), Output(stock))[:4] == (quality.IDENTICAL, quality.IDENTICAL, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -104,10 +113,10 @@ def test_the_search_ends_near_the_target_in_a_few_tries():
 def test_the_winner_is_checked_on_an_unused_seed_and_gives_way_if_it_fails_there():
     job = Job()
     result = compare_settings(job, {}, min_psnr=35, search=SPARSE)
-    assert 35 <= result.winner.psnr < 37 and result.winner.check[0] == 1 and len(job.runs) == 5
+    assert 35 <= result.winner.psnr < 37 and result.winner.check[0] == 1 and len(job.runs) == 6
     assert result.plan.settings["error_budget"] == result.winner.error_budget
     result = compare_settings(Job(worse={1: 2}), at(0.05, 0.15), min_psnr=35)
-    assert (result.winner.error_budget, result.winner.check[0]) == (0.05, 2) and "failed_check" in codes(result)
+    assert (result.winner.error_budget, result.winner.check[0]) == (0.05, 2) and "so it was not chosen" in said(result)
 
 
 def test_the_plan_is_exact_if_nothing_held_and_the_advice_helps():
@@ -116,15 +125,104 @@ def test_the_plan_is_exact_if_nothing_held_and_the_advice_helps():
     assert compare_settings(Job(), at(0.1), min_psnr=39).plan.settings["precision"] == "sparse"
 
 
+def test_the_winner_is_the_most_exact_of_those_within_noise_of_the_fastest():
+    rng = random.Random(0)
+    for _ in range(100):
+        times = {budget: rng.uniform(4, 13) for budget in (0.05, 0.1, 0.2, 0.4)}
+        result = compare_settings(Job(seconds=times.get), at(*times), min_psnr=rng.choice([None, 5]))
+        speeds = {None: 1.0} | {budget: 10 / time for budget, time in times.items() if 10 / time > 1.1}
+        expected = next(budget for budget, speed in speeds.items() if 1.1 * speed >= max(speeds.values()))
+        assert (result.winner and result.winner.error_budget) == expected
+        assert result.plan.settings.get("error_budget") == (result.min_psnr and expected)
+
+
+def test_a_setting_in_which_nothing_approximate_ran_is_not_pinned():
+    fast = Candidates({"fast at 5%": parse(precision="fast")})
+    for route, seconds in (("stock", 14.0), ("cpu/split", 5.0)):
+        result = compare_settings(Job(route, seconds=lambda _, own=seconds: own, worse={0: 0}), fast, min_psnr=35)
+        assert result.plan.settings["precision"] == "exact" and "200" not in str(result)
+
+
+def test_a_job_that_does_not_repeat_is_stopped_after_two_runs():
+    generator, runs = torch.Generator().manual_seed(0), []
+
+    def generate(seed):
+        runs.append(seed)
+        return torch.rand(8, 8, 3, generator=generator)
+
+    for options in ({}, {"min_psnr": 35}):
+        with pytest.raises(attnswitch.InputError, match="Two runs of one seed .* a new torch.Generator"):
+            attnswitch.compare(Attend(), generate, progress=False, **options)
+    assert runs == [0] * 4
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda clip, audio: types.SimpleNamespace(frames=clip[None], audio=audio[None]),
+        lambda clip, audio: {"videos": [clip.numpy()], "audio": audio[None].numpy(), "sampling_rate": 32000},
+        lambda clip, audio: (clip[None], audio[None]),
+        lambda clip, audio: {"images": clip[:1], "audio": {"waveform": audio[None], "sample_rate": 32000}},
+        lambda clip, audio: {"audios": audio[None].numpy()},
+    ],
+)
+def test_audio_is_held_to_the_limit_too(pack, tmp_path):
+    tone, inner = torch.arange(4000.0).sin().repeat(2, 1) / 2, Job()
+
+    def job(settings, *more):
+        made = inner(settings, *more)
+        hiss = {0.05: 0.005, 0.1: 0.09}.get(settings and settings.fast and settings.error_budget, 0)
+        return made._replace(output=pack(made.output, tone + hiss))
+
+    result = compare_settings(job, at(0.05, 0.1), min_psnr=35)
+    assert [row["audio_psnr"] for row in result.to_dict()["rows"]] == pytest.approx([40, 14.9], abs=0.1)
+    assert result.winner.error_budget == 0.05 and "14.9 dB" in result.table()
+    assert result.save(tmp_path).read_text().count("<audio") == 3
+
+
+def test_latents_are_said_to_be_no_pictures():
+    model, inputs = Attend(), scene(1, 4, 16, 16)
+    notes = [
+        attnswitch.compare(model, lambda _, f=finish: f(model(*inputs)), precision="exact", progress=False).notes
+        for finish in (torch.clone, torch.sigmoid)
+    ]
+    assert "These are latents" in notes[0][0] and not notes[1]
+
+
+def test_each_row_can_be_kept_from_any_folder_and_the_worst_picture_comes_first(tmp_path, monkeypatch):
+    result = compare_settings(Job(worse={1: 3}), at(0.1, 0.2), seeds=[0, 1, 2])
+    monkeypatch.chdir(tmp_path)
+    text = html.unescape(result.save("it's here").read_text())
+    monkeypatch.chdir("/")
+    lines = dict.fromkeys(re.findall(r'<code class="keep">(.*?)</code>', text))
+    kept = [eval(line, {"attnswitch": attnswitch, "pipe": Attend()}).router.settings for line in lines]
+    assert [(each.precision, each.error_budget) for each in kept] == [("exact", 0.05), ("sparse", 0.1), ("sparse", 0.2)]
+    assert "plan-sparse-at-20.json" in [*lines][-1] and "plan.json is exact" in text and "is exact" in str(result)
+    assert re.findall(r"<h2>Seed (\d)", text)[0] == "1" and "20%, winner</text>" in text
+    assert result.save(tmp_path / "it's here").parent.name == "run-2"
+    with pytest.raises(attnswitch.InputError, match="Choose from 'sparse at 10%'"):
+        result.plan_of("sparse")
+
+
+def test_typed_budgets_get_a_fast_row_every_backend_is_searched_and_a_dense_first_step_can_be_tried():
+    typed = settings_to_try(["auto"], [0.1], dense_first_step=True, precision="sparse", exact_last_steps=1)
+    assert list(typed.fixed) == ["fast at 5%", "sparse at 10%", "sparse at 10%, first step dense"]
+    assert [each.fast_steps for each in typed.every()] == [(0, -1), (0, -1), (1, -1)]
+    result = compare_settings(Job(), settings_to_try(["cpu", "chunked"], search=True, precision="sparse"), min_psnr=35)
+    assert [row.label for row in result.rows if row.sparse] == [
+        f"{name}, sparse at {budget}%" for name in ("cpu", "chunked") for budget in (10, 16)
+    ]
+
+
 def test_a_gain_is_credited_to_what_ran():
     result = compare_settings(Job("cpu/dense/bfloat16", tokens=1024), at(0.1))
     assert "from half precision, not from sparse attention" in result.headline[0]
-    assert codes(result) == ["gained", "none_long"]
+    assert "that takes 2,048 tokens" in result.headline[1]
 
 
 def test_runs_on_stock_gain_nothing_make_no_chart_and_end_a_search():
     result = compare_settings(Job("stock", tokens=1024), at(0.05, 0.1, 1))
-    assert codes(result) == ["no_clear_gain", "none_long"] and not result.is_a_trade
+    assert re.match("No setting was clearly faster.* 2,048 tokens", said(result)) and not result.is_a_trade
     assert "budget" not in " ".join(result.headline)
     job = Job("stock", reason=Reason("dense_step"))
     assert [row.label for row in compare_settings(job, {}, min_psnr=35, search=SPARSE).rows] == [
@@ -134,7 +232,7 @@ def test_runs_on_stock_gain_nothing_make_no_chart_and_end_a_search():
 
 
 def test_no_gain_is_claimed_within_the_noise_or_from_tuning_and_compiling():
-    assert codes(compare_settings(Job(seconds=lambda _: 9.5), at(0.1)))[0] == "no_clear_gain"
+    assert compare_settings(Job(seconds=lambda _: 9.5), at(0.1)).winner is None
     result = compare_settings(Job(seconds=lambda _: 9.0, tuning_seconds=4.0), at(0.1))
     assert result.rows[0].speedup == 2 and str(result).count("saved") == 1 and "saved 5.0 s" in str(result)
     compare_settings(compiling := Job(compile_seconds=30.0), at(0.1))
@@ -143,7 +241,7 @@ def test_no_gain_is_claimed_within_the_noise_or_from_tuning_and_compiling():
 
 def test_a_setting_that_gives_nan_is_left_out():
     result = compare_settings(Job(worse={0: math.nan}), at(0.1))
-    assert not result.rows and "sparse at 10% was left out: it gave NaN" in str(result)
+    assert not result.rows and "Left out: sparse at 10%: it gave NaN" in str(result)
 
 
 def test_the_heat_map_tells_the_routes_apart():
@@ -166,13 +264,13 @@ def test_the_plan_repeats_the_winner_and_an_earlier_patch_goes_on_working():
     earlier = attnswitch.patch(model, "chunked")
     with racing(lambda name, probe: 0.1 if "sparse" in name else 1.0):
         result = attnswitch.compare(model, model.sample, [0.2], min_psnr=10, backend="cpu", progress=False)
-    assert [row.sparse_share for row in result.rows] == [0, 1] and not earlier.report().calls
+    assert [row.sparse_share for row in result.rows[:2]] == [0, 1] and not earlier.report().calls
     model.sample(0)
     assert earlier.report().summary() == "1 attention call: 1 on chunked"
     attnswitch.unpatch(model)
-    stock = clips_of(model.sample(0))[0]
-    attnswitch.patch(model, plan=result.rows[1].plan)
-    assert quality.measure(clips_of(model.sample(0))[0], stock).psnr == result.rows[1].psnr < quality.IDENTICAL
+    stock = read_outputs(model.sample(0))[0]
+    attnswitch.patch(model, plan=result.plan_of("cpu, sparse at 20%"))
+    assert quality.measure(read_outputs(model.sample(0))[0], stock).psnr == result.rows[1].psnr < quality.IDENTICAL
 
 
 def test_on_a_gpu_each_setting_has_its_peak_memory_beside_stocks():
@@ -221,4 +319,4 @@ def test_a_sparse_setting_that_never_ran_sparse_is_not_chosen_and_budgets_may_be
     result = attnswitch.compare(
         model, lambda _: model(*inputs), numpy.linspace(0.1, 0.3, 5), min_psnr=35, progress=False
     )
-    assert len(result.rows) == 6 and result.plan.settings["precision"] == "fast"
+    assert len(result.rows) == 7 and result.plan.settings["precision"] == "exact"

@@ -6,8 +6,8 @@ import os
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench.capture import Capture
-from attnswitch.comparison import media
+from attnswitch.measure import media
+from attnswitch.measure.capture import Capture
 from attnswitch.patcher import files
 
 resource = pytest.importorskip("resource")

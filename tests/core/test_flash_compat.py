@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from attnswitch import flash_compat as flash
-from attnswitch.flash_compat.rotary import apply_rotary_emb
 from attnswitch.patcher.execution import log_sum_exp
+from attnswitch.patcher.shims import flash_attn as flash
+from attnswitch.patcher.shims.flash_attn.rotary import apply_rotary_emb
 from backends.libraries import folder_of
 from exact import assert_exact, exact, exact_varlen, tensors
 

@@ -2,8 +2,8 @@ import attnswitch
 import pytest
 import torch
 import torch.nn.functional as F
-from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.workloads import frame_causal, regions, samples
+from attnswitch.measure.benchmarks.workloads import frame_causal, regions, samples
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.masks.lowering import lower
 from exact import assert_exact, exact, tensors

@@ -4,8 +4,8 @@ import gc
 
 import pytest
 import torch
-from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.workloads import regions
+from attnswitch.measure.benchmarks.workloads import regions
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.masks import recent, rows
 from attnswitch.patcher.masks.layout import positions

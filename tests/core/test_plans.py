@@ -17,7 +17,7 @@ from attnswitch.patcher.plan import Choice
 from attnswitch.patcher.routing import policy, tuner
 from attnswitch.patcher.routing.router import Router
 from exact import assert_exact, exact, scene, tensors
-from fakes import Attend, keep, racing, rows
+from fakes import REAL, Attend, backend_as, keep, racing, rows
 from families import sd_pipeline
 
 INPUTS = (*tensors(2, 4, 512, 1024, 32), keep(1024, 9, 4))
@@ -60,9 +60,30 @@ def test_a_version_2_plan_as_first_written_opens_whole_and_pins_sparse_attention
     assert handle.report().notes == []
 
 
-def test_calls_that_a_pinned_plan_lacks_stay_on_stock():
-    _, handle = run(plan=attnswitch.Plan())
-    assert [(row.backend, row.reason) for row in handle.report().calls] == [("stock", "not in the pinned plan")]
+def test_with_strict_a_call_that_the_plan_lacks_is_refused():
+    with pytest.raises(attnswitch.BackendUnavailable, match="The plan lacks this call .* turn strict off"):
+        run(plan=attnswitch.Plan(), strict=True)
+
+
+def test_a_quantised_kernel_that_was_installed_since_changes_no_call_that_the_plan_has():
+    model, inputs = Attend(), tensors(1, 4, 1024, 1024, 32, torch.bfloat16)
+    with racing({"stock": 1.0, "sage": 0.01}, others=2.0):
+        handle = attnswitch.patch(model, precision="fast")
+        model(*inputs)
+        with backend_as("sage", REAL, exact=False):
+            pinned = attnswitch.patch(model, plan=handle.plan)
+            model(*inputs)
+    assert [row.route for row in pinned.report().calls] == ["stock"]
+
+
+def test_counts_of_dense_steps_each_replace_their_own_end_of_a_plans_steps():
+    plan = attnswitch.Plan(settings=settings.parse(precision="sparse", exact_steps=1, exact_last_steps=2).arguments)
+    asked = {}, {"exact_last_steps": 1}, {"exact_steps": 0}, {"exact_last_steps": 0}
+    found = [attnswitch.patch(Attend(), plan=plan, **own).router.settings.fast_steps for own in asked]
+    assert found == [(1, -2), (1, -1), (0, -2), (1, None)]
+    for wrong in ({"exact_steps": -1}, {"exact_last_steps": 0.5}, {"exact_steps": 1, "fast_steps": (1, None)}):
+        with pytest.raises(attnswitch.InputError, match="steps"):
+            attnswitch.patch(Attend(), **wrong)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +244,7 @@ def test_objects_that_were_pickled_without_the_newer_fields_still_work():
 
 def test_an_unused_entry_is_reported():
     _, handle = run(plan=attnswitch.Plan.from_dict(json.loads(VERSION_1.replace("x32 ", "x64 "))))
-    assert handle.report().notes[0].startswith("1 of the plan's 1 choices went unused")
+    assert handle.report().notes[1].startswith("1 of the plan's 1 choices went unused")
 
 
 @pytest.mark.parametrize("route,why", [("flash/split", "NVIDIA"), ("cpu/varlen", "no such"), ("new/split", "no such")])

@@ -22,7 +22,7 @@ def route(name):
 
 
 def case(chain, races=(), *, asked=(), offered=EXACT, winners=(), facts=(), **settings):
-    """`races` holds each race's entrants, and `winners` its result: a name, a Choice, or None if a plan lacks it."""
+    """`races` holds each race's entrants, and `winners` its result: a name or a Choice."""
     return Settings(asked, **settings), Facts(**dict(facts)), offered, list(winners), chain, list(races)
 
 
@@ -36,7 +36,6 @@ CASES = {
         [STOCK, *EXACT], asked=("stock",), strict=True, facts={"stock_is_exact": False}
     ),
     "stock wins": case([STOCK, *EXACT], [ALL], winners=[STOCK]),
-    "a plan lacks the call": case([STOCK, *EXACT], [ALL], winners=[None]),
     "the winner is not on offer": case([STOCK, *EXACT], [ALL], winners=["flash3/dense"]),
     "a rejected route is no fallback": case(
         [STOCK, CUDNN, CHUNKED], [ALL], winners=[Choice(STOCK, rejected={FLASH: "NaN"})]
@@ -88,7 +87,7 @@ def test_the_fallback_chain(settings, facts, offered, winners, chain, races):
     def routes(names):
         return [found for found in map(route, offered) if names is None or found.backend.name in names]
 
-    def race(ending, entrants, with_stock):
+    def race(ending, entrants, with_stock, others):
         held.append([entrant.name for entrant in entrants] + [STOCK] * with_stock)
         return Choice(winner) if isinstance(winner := next(results), str) else winner
 

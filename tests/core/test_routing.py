@@ -10,7 +10,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench.measure import with_peak_memory
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher import torch_private
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.execution import slices, strategies

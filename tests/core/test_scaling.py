@@ -6,11 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
-from attnswitch.bench import scaling
-from attnswitch.bench.calls import Result
-from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.workloads import custom, frame_causal
 from attnswitch.cli.main import main
+from attnswitch.measure.benchmarks import scaling
+from attnswitch.measure.benchmarks.workloads import custom, frame_causal
+from attnswitch.measure.calls import Result
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.execution import strategies

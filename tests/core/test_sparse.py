@@ -4,8 +4,8 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.sparse import head_errors
+from attnswitch.measure.benchmarks.sparse import head_errors
+from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher import settings
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.backends.base import CallSpec

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from attnswitch.bench import cost
-from attnswitch.bench.tracing import posing_as_a_card, tracing
+from attnswitch.measure.benchmarks import cost
+from attnswitch.measure.benchmarks.tracing import posing_as_a_card, tracing
 from attnswitch.patcher import device, settings
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options

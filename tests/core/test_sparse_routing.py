@@ -117,9 +117,23 @@ def test_auto_follows_the_timing_and_a_plan_repeats_it(times, winner, tmp_path):
     with mock.patch.object(tuner, "tune", side_effect=AssertionError):
         pinned = attnswitch.patch(model, plan=tmp_path / "plan.json")
         assert torch.equal(model(*inputs), out)
-        pinned.reset()
-        model(*scene(1, 1, 4096, 16))
-    assert pinned.report().calls[0].refused["sparse"].code == "not_in_plan"
+    assert "lacks" not in " ".join(pinned.report().notes)
+
+
+@pytest.mark.parametrize("larger", [(1, 1, 4608, 16), (2, 1, 2048, 16)], ids=["longer", "two prompts"])
+def test_a_plans_settings_carry_over_to_calls_that_it_lacks_and_its_own_keep_their_bits(larger):
+    model, inputs = Attend(), scene(1, 1, 2048, 16)
+    with WINS():
+        handle = attnswitch.patch(model, precision="sparse", error_budget=0.07)
+        out = model(*inputs)
+        pinned = attnswitch.patch(model, plan=handle.plan)
+        model(*scene(*larger))
+    assert torch.equal(model(*inputs), out)
+    assert [(row.route, row.reason) for row in pinned.report().calls] == [
+        ("cpu/sparse", "fastest"),
+        ("cpu/sparse", "pinned"),
+    ]
+    assert "tuned for precision sparse with an error budget of 7%" in pinned.report().notes[0]
 
 
 @pytest.mark.parametrize("busy,timings", [(False, 1), (True, 2)])

@@ -5,10 +5,10 @@ import attnswitch
 import pytest
 import torch
 import torch.nn.functional as F
-from attnswitch.flash_compat import flash_attn_func, flash_attn_varlen_func
-from attnswitch.stand_ins import xformers
-from attnswitch.stand_ins.sageattention import sageattn, sageattn_varlen
-from attnswitch.stand_ins.xformers import memory_efficient_attention
+from attnswitch.patcher.shims import xformers
+from attnswitch.patcher.shims.flash_attn import flash_attn_func, flash_attn_varlen_func
+from attnswitch.patcher.shims.sageattention import sageattn, sageattn_varlen
+from attnswitch.patcher.shims.xformers import memory_efficient_attention
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import Attend, keep, rows
 

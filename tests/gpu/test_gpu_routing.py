@@ -3,8 +3,8 @@
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench.measure import with_peak_memory
-from attnswitch.bench.workloads import regions, samples, zero_one_bias
+from attnswitch.measure.benchmarks.workloads import regions, samples, zero_one_bias
+from attnswitch.measure.meters import with_peak_memory
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import Attend, keep
 

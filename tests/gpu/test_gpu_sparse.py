@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from attnswitch.bench import wan
-from attnswitch.bench.sampler import Sampler
-from attnswitch.bench.sparse import head_errors
+from attnswitch.measure.benchmarks import wan
+from attnswitch.measure.benchmarks.sampler import Sampler
+from attnswitch.measure.benchmarks.sparse import head_errors
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.device import describe

@@ -116,14 +116,13 @@ def test_the_installer_imports_only_the_standard_library():
     for file in [
         ROOT / "install.py",
         ROOT / "start.py",
-        ROOT / "patcher/checks/child.py",
         *ROOT.glob("installer/*.py"),
     ]:
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 assert {alias.name.partition(".")[0] for alias in node.names} <= sys.stdlib_module_names
             elif isinstance(node, ast.ImportFrom):
-                ours = node.level == 1 or node.module == "patcher.checks.child"
+                ours = node.level == 1
                 assert ours or node.module.partition(".")[0] in sys.stdlib_module_names
 
 

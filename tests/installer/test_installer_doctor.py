@@ -5,7 +5,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from attnswitch.doctor.diagnosis import Finding, summary
+from attnswitch.measure.doctor import Finding, summary
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.device import EXAMPLES, Device, aotriton_advice

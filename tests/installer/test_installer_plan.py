@@ -217,6 +217,14 @@ def test_sage_by_name_brings_triton_and_replaces_the_faulty_release():
     assert "2.2.0+cu128" in sage
 
 
+@pytest.mark.parametrize("index", ["cu128", "cu130"])
+def test_torch_2_9_1_on_windows_gets_the_sage_that_was_built_for_it(index):
+    request = Request(("sage",), trust=("woct0rdho",))
+    *_, sage = installs(described("RTX 4090", f"2.9.1+{index}", "Windows"), request)
+    assert sage == f"{SAGE}sageattention-2.2.0+{index}torch2.9.1.post6-cp310-abi3-win_amd64.whl"
+    assert "2.9.1 or newer" in steps(described("RTX 4090", f"2.9.0+{index}", "Windows"), request)[-1].reason
+
+
 def test_the_faulty_sage_is_never_offered_and_is_pointed_out():
     machine = described("RTX 4090", "2.13.0+cu130", packages={"sageattention": "1.0.6"})
     step = steps(machine, Request(("sage",)))[-1]

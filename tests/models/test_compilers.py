@@ -6,8 +6,8 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.flash_compat import flash_attn_func
 from attnswitch.patcher.device import version_pair
+from attnswitch.patcher.shims.flash_attn import flash_attn_func
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import Attend, keep, rows
 from families import build, distance, output, text_mask

@@ -5,14 +5,13 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.bench.measure import psnr
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.checks import sampled
 from attnswitch.patcher.execution.stock import run_sdpa
 from diffusers import DiffusionPipeline
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep, racing, rows
-from families import distance, sd_pipeline
+from families import distance, psnr, sd_pipeline
 from hub import ddpm_folder
 
 INPUTS = tensors(2, 2, 32, 32, 8)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from accelerate import cpu_offload
 from accelerate.hooks import remove_hook_from_module
-from attnswitch.bench.measure import with_peak_memory
+from attnswitch.measure.meters import with_peak_memory
 from diffusers.hooks import apply_group_offloading
 from diffusers.models import attention_processor as processors
 from exact import assert_exact, exact, tensors

@@ -4,9 +4,9 @@ import { app } from "../../scripts/app.js";
 
 const PLACEHOLDERS = {
   AttnSwitchReport: "Run the workflow to see what attention cost, and what was saved.",
-  AttnSwitchBenchmark: "Run the workflow to compare the backends.",
+  AttnSwitchBenchmark: "Run the workflow to compare the settings.",
 };
-const SIZE = [900, 420];
+const [WIDTH, HEIGHT, TEXT_HEIGHT] = [900, 560, 220];
 const ENDINGS = {
   execution_error: "the latest run failed",
   execution_interrupted: "the latest run was cancelled",
@@ -76,17 +76,18 @@ app.registerExtension({
     Object.assign(text, { readOnly: true, wrap: "off", placeholder, spellcheck: false });
     text.className = "comfy-multiline-input attnswitch-report";
     text.setAttribute("aria-label", node.title);
-    text.style.cssText = "flex: 1; min-height: 0; font: 12px/1.4 ui-monospace, Consolas, monospace; padding: 8px; overflow: auto";
+    text.style.cssText = `flex: 1; min-height: ${TEXT_HEIGHT}px; font: 12px/1.4 ui-monospace, Consolas, monospace; padding: 8px; overflow: auto`;
     Object.assign(map, { className: "attnswitch-heat-map", alt: "What ran in each layer and step" });
-    map.style.cssText = "display: none; width: 100%; max-height: 50%; object-fit: contain; background: #1e1f24";
+    map.style.cssText = "display: none; flex: none; width: 100%; max-height: 55%; object-fit: contain; background: #1e1f24";
     box.style.cssText = "display: flex; flex-direction: column; gap: 4px; height: 100%";
     box.append(text, map);
     views.set(node, { text, map });
 
     // Never saved or sent: a report from another machine would be stale, and would defeat ComfyUI's cache.
-    const widget = node.addDOMWidget("text", "attnswitch_report", box, { serialize: false, getMinHeight: () => 120 });
+    const options = { serialize: false, hideOnZoom: false, getMinHeight: () => TEXT_HEIGHT };
+    const widget = node.addDOMWidget("text", "attnswitch_report", box, options);
     widget.serialize = false;
-    node.setSize([SIZE[0], node.computeSize()[1] + SIZE[1] - 120]);
+    node.setSize([WIDTH, node.computeSize()[1] + HEIGHT - TEXT_HEIGHT]);
 
     const onExecuted = node.onExecuted;
     node.onExecuted = function (output) {

@@ -21,6 +21,7 @@
 
   setInterval(() => {
     for (const comparison of document.querySelectorAll(".comparison.playing")) {
+      if (comparison.closest("details:not([open])")) continue;
       const slider = comparison.querySelector(".frame");
       const tick = Math.floor((performance.now() * comparison.dataset.fps) / 1000);
       if (tick !== comparison.tick) showFrame(comparison, (slider.valueAsNumber + 1) % (Number(slider.max) + 1));

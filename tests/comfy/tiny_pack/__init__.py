@@ -96,6 +96,25 @@ def TinyWanParts():
     return SimpleNamespace(tokenize=len, encode_from_tokens_scheduled=encode), VAE(sd=models.randomise(weights))
 
 
+@_node("*", name=("STRING",))
+def TinySoundParts(name):
+    """One stand-in for H3's or LTX-2's text encoder and VAEs."""
+
+    def text(words):
+        return [[_noise(1, 16, 64 if name == "h3" else 128), {"attention_mask": torch.ones(1, 16, dtype=torch.long)}]]
+
+    audio = SimpleNamespace(latent_frequency_bins=16, num_of_latents_from_frames=lambda *_: 6)
+    parts = SimpleNamespace(first_stage_model=audio, latent_channels=8, sample_rate=16000)
+    parts.tokenize, parts.encode_from_tokens_scheduled = lambda words, **_: words, text
+    parts.encode = lambda pixels: _noise(1, 24, 1, pixels.shape[1] // 16, pixels.shape[2] // 16)
+    return (parts,)
+
+
+@_node("*", value=("*",))
+def TinyPassOn(value):
+    return (value,)
+
+
 @_node("CONDITIONING", conditioning=("CONDITIONING",), size=_INT)
 def TinyRegions(conditioning, size):
     """Three prompts on three columns of a Flux image, as one mask over the joint tokens."""
@@ -272,24 +291,48 @@ def TinySage(model, fault):
     return _wrapped(model, WrappersMP.OUTER_SAMPLE, sample)
 
 
+@_node("CONDITIONING", conditioning=("CONDITIONING",), name=("STRING",), size=_INT)
+def TinyReferences(conditioning, name, size):
+    """Reference pictures that make up most of the tokens, for H3 or for Qwen-Image's editing."""
+    ((text, extra),), side = conditioning, size // 16
+    pictures = [{"kind": "image", "latent_h": side, "latent_w": side, "latent": _noise(1, 24, 1, side, side)}] * 14
+    more = {"minimax_refs": pictures} if name == "h3" else {"reference_latents": [_noise(1, 16, 1, 2 * side, 2 * side)]}
+    return ([[text, extra | more]],)
+
+
 @_node("MODEL", model=_MODEL)
-def TinyH3(model):
-    """In place of the model's own pass, MiniMax H3's call, whose options say where its text and audio lie."""
-    q, k, v = (_noise(32, 64)[torch.arange(4096) % 32] * 1.2 + _noise(3, 1, 1, 4096, 64, seed=1) * 0.3).unbind()
-    exact = torch.nn.functional.scaled_dot_product_attention(q, k, v)
-    layout = SimpleNamespace(seq_len=4096, segments=[(0, 96, "text"), (96, 200, "audio"), (200, 4096, "video")])
+def TinyStructure(model):
+    """Gives each long call of the real model tokens that form clusters, as a trained model's do.
 
-    def forward(executor, x, *args, **kwargs):
-        options = {
-            "skip_reshape": True,
-            "skip_output_reshape": True,
-            "transformer_options": {"minimax_h3_layout": layout},
-        }
-        gaps = (attention.optimized_attention(q, k, v, 1, **options) - exact).abs()
-        _state["calls"] = [float(gaps[:, :, :200].max()), float(gaps[:, :, 200:].max())]
-        return x
+    It records, for each, its tokens, how many of the first came out exact, and which share of all did.
+    """
+    _state["calls"] = []
 
-    return _wrapped(model, WrappersMP.DIFFUSION_MODEL, forward)
+    def override(func, q, k, v, heads, *args, skip_reshape=False, **kwargs):
+        tokens = q.shape[-2]
+        if tokens < 2048 or k.shape[-2] != tokens:
+            return func(q, k, v, heads, *args, skip_reshape=skip_reshape, **kwargs)
+        size = q.shape[-1] if skip_reshape else q.shape[-1] // heads
+        centres = _noise(32, size)[torch.arange(tokens) % 32] * 9.6 / size**0.5
+        q, k, v = (centres + _noise(3, 1, heads, tokens, size, seed=1) * 2.4 / size**0.5).unbind()
+        out = func(q, k, v, heads, *args, skip_reshape=True, **kwargs)
+        is_exact = (out - packs.own_kernel(q, k, v, heads, skip_reshape=True)).abs().amax((0, 2)) < 1e-5
+        _state["calls"].append([tokens, int(is_exact.int().cumprod(0).sum()), float(is_exact.float().mean())])
+        return out
+
+    model = model.clone()
+    model.model_options["transformer_options"][HOOK] = override
+    return (model,)
+
+
+@_node("MODEL", model=_MODEL, fault=("STRING",))
+def TinyMemEffSage(model, fault):
+    """As KJNodes' patches do: each self-attention gets code that calls a kernel of the pack's own."""
+    model, packs.fault = model.clone(), fault
+    for index, block in enumerate(model.model.diffusion_model.blocks):
+        forward = packs.sageattn_forward.__get__(block.self_attn)
+        model.add_object_patch(f"diffusion_model.blocks.{index}.self_attn.forward", forward)
+    return (model,)
 
 
 @_node("MODEL", model=_MODEL)

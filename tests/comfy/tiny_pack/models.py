@@ -75,6 +75,23 @@ FAMILIES = {
         {"cap_embedder.1.weight": (3840, 64), "noise_refiner.0.attention.k_norm.weight": (128,), "layers.0.x": (1,)},
         {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_refiner_layers": 1},
     ),
+    "h3": (
+        {
+            "video_patch_proj.weight": (128, 96),
+            "audio_patch_proj.weight": (128, 32),
+            "final_layer.video_out.weight": (96, 128),
+            "final_layer.audio_out.weight": (32, 128),
+            "blocks.0.attn.q_norm.weight": (128,),
+            "blocks.0.attn.qkv_proj.weight": (384, 128),
+            "blocks.0.mlp.fc1.weight": (128, 128),
+            "token_refiner.blocks.0.x": (1,),
+            "condition_proj.weight": (128, 64),
+            "time_embedder.proj_in.weight": (64, 256),
+            "time_embedder.proj_out.weight": (64, 64),
+            "rope.inv_freq": (16,),
+        },
+        {},
+    ),
     "ltx2": (
         {
             "adaln_single.emb.timestep_embedder.linear_1.bias": (128,),
@@ -135,6 +152,12 @@ def _write(source, folder):
     for name in SAVED:
         metadata = {"config": json.dumps({"transformer": FAMILIES[name][1]})} if name == "ltxv" else None
         save(build(name).diffusion_model.state_dict(), f"diffusion_models/tiny_{name}", metadata)
+
+    wan = build("wan").diffusion_model.state_dict()
+    save(wan | {"blocks.0.self_attn.to_gate_compress.weight": torch.ones(2, 2)}, "diffusion_models/tiny_gated")
+    pair = {"lora_up": torch.zeros(256, 2), "lora_down": torch.zeros(2, 256)}
+    for stem in ("turbo_SLA_4step", "slapstick"):
+        save({f"diffusion_model.blocks.0.self_attn.q.{side}.weight": x for side, x in pair.items()}, f"loras/{stem}")
 
     # An SD VAE with no encoder weights, good for decoding alone. Newer versions take its width from these.
     shapes = {

@@ -34,6 +34,23 @@ def nan_later(func, q, *args, **kwargs):
     return own_kernel(q if kwargs["transformer_options"]["sigmas"][0] > 0.99 else q * torch.inf, *args, **kwargs)
 
 
+fault = ""
+
+
+def _sageattn_int8_fp8_nhd(qkv, dtype):
+    """It has the name and the manners of KJNodes' function: it empties its list, and centres k in place."""
+    q, k, v = (qkv.pop(0).transpose(1, 2) for _ in range(3))
+    k.sub_(k.mean(2, keepdim=True))
+    with torch._C.DisableTorchFunction():  # a compiled kernel makes no torch call
+        out = F.scaled_dot_product_attention(q.half().to(dtype), k.half().to(dtype), v)
+    return out.transpose(1, 2).contiguous() * (torch.nan if fault else 1)
+
+
+def sageattn_forward(self, x, freqs, transformer_options=None):
+    qkv = [layer(x).unflatten(2, (self.num_heads, -1)) for layer in (self.q, self.k, self.v)]
+    return self.o(_sageattn_int8_fp8_nhd(qkv, x.dtype).view(x.shape))
+
+
 def _heads(x, options):
     return x.unflatten(2, (options["n_heads"], -1)).transpose(1, 2)
 

@@ -1,1 +1,0 @@
-"""Finds out which backends work on this machine."""

@@ -1,0 +1,1 @@
+"""What the command line, the app and the nodes share: comparing jobs, loading models and timing calls."""

@@ -1,0 +1,1 @@
+"""The named workloads of `attnswitch bench`, and their targets."""

@@ -1,0 +1,108 @@
+"""Routes flash_attn, xformers and sageattention for `attnswitch exec`, from the moment that a script imports one.
+
+Nothing is imported before then, since a script may first choose its GPU or add to its path, and these packages start
+CUDA. A package that is absent or broken gets its shim. A working one stays, with its attention functions rerouted.
+"""
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable, Collection
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..errors import InputError
+from ..reasons import code_of
+from ..routing.router import Router
+from . import distribution, flash_attn, provider, sageattention, xformers
+
+_LIBRARY = __name__.removesuffix("shims.import_hook")
+# xformers comes first, since it must not find a shim for flash_attn.
+_PROVIDERS = {
+    "xformers": provider.provide_xformers,
+    "flash_attn": provider.provide_flash_attn,
+    "sageattention": provider.provide_sageattention,
+}
+_FUNCTIONS: dict[str, dict[str, Any]] = {
+    "xformers": {"memory_efficient_attention": xformers.memory_efficient_attention},
+    "flash_attn": {name: getattr(flash_attn, name) for name in flash_attn.__all__ if name.endswith("_func")},
+    "sageattention": sageattention.FUNCTIONS,
+}
+_HOMES = {
+    "xformers": ("xformers.ops", "xformers.ops.fmha"),
+    "flash_attn": ("flash_attn", "flash_attn.flash_attn_interface"),
+    "sageattention": ("sageattention", "sageattention.core"),
+}
+
+
+class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def __init__(self, router: Router, without: Collection[str]) -> None:
+        self.stood_in: list[str] = []  # the shims that the script has imported
+        self._held: dict[str, dict[str, ModuleType]] = {}  # the modules of the others
+        self._router = router
+        self._waiting = [name for name in _PROVIDERS if name not in without]
+        self._searching = threading.local()
+
+    def install(self) -> None:
+        sys.meta_path.insert(0, self)
+        if "flash_attn" in self._waiting:  # from now on it can be found
+            distribution.register()
+        if any(name in sys.modules for name in self._waiting):
+            self._provide()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in (*self._waiting, *self._held) or getattr(self._searching, "active", False):
+            return None
+        self._searching.active = True
+        try:
+            real = importlib.util.find_spec(name)
+        finally:
+            self._searching.active = False
+        spec = ModuleSpec(name, self, origin=real.origin if real else None, is_package=True)
+        spec.submodule_search_locations = (real and real.submodule_search_locations) or []
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        del sys.modules[module.__name__]  # the import gives whatever is there afterwards
+        self._provide()
+        if modules := self._held.pop(module.__name__, None):
+            sys.modules.update(modules)
+            self.stood_in.append(module.__name__)
+
+    def _provide(self) -> None:
+        """Settles all the packages at once, since they import one another."""
+        names, self._waiting = self._waiting, []
+        shimmed = []
+        for name in names:
+            if _PROVIDERS[name]():
+                shimmed.append(name)
+                continue
+            for home in filter(None, map(sys.modules.get, _HOMES[name])):
+                for function, ours in _FUNCTIONS[name].items():
+                    if callable(real := getattr(home, function, None)):
+                        routed = sageattention.with_baseline(real, ours) if name == "sageattention" else ours
+                        setattr(home, function, self._rerouted(f"{name}'s {function}", real, routed))
+        self._held |= {name: provider.withdraw(name) for name in shimmed}
+
+    def _rerouted(self, label: str, real: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(real)
+        def reroute(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return ours(*args, **kwargs)
+            # The router's backends have to get the real kernel, and so does `sageattn` when it picks one for them.
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            if not caller.startswith(_LIBRARY) and caller != real.__module__:
+                try:
+                    return ours(*args, **kwargs)
+                except (InputError, TypeError) as error:
+                    if code_of(error.args[0] if error.args else "").endswith("steps_asked_for"):
+                        raise
+                    self._router.note(f"Some calls of {label} were left to that package, uncounted: {error}")
+            return real(*args, **kwargs)
+
+        return reroute

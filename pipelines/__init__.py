@@ -1,1 +1,0 @@
-"""Loads diffusers pipelines for the commands and the app."""
