@@ -35,9 +35,13 @@ def set_up(extra: str) -> None:
     LOG.write_bytes(b"")
     say(f"Setting up {HOME}, once. The details go to {LOG.name} there.")
     install = create_environment()
-    pins = [] if install_for_card() else [*PLAIN_TORCH, *[ITS_TRITON] * (extra == "test")]
-    say(f"Installing {'torch, ' * bool(pins)}attnswitch and the packages that it uses.")
-    logged(*install, *pins, *[LEAST_PIP] * (extra == "test"), "-e", f".[{extra}]")  # the tests call pip
+    pins = [LEAST_PIP] if extra == "test" else []  # the tests call pip
+    if install_for_card():
+        say("Installing attnswitch and the packages that it uses.")
+    else:
+        pins += [*PLAIN_TORCH, ITS_TRITON] if extra == "test" else PLAIN_TORCH
+        say("Installing torch, attnswitch and the packages that it uses.")
+    logged(*install, *pins, "-e", f".[{extra}]")
     stamp.write_text(wanted)
     say("Ready.")
 
@@ -109,7 +113,8 @@ def logged(*command: str | Path, check: bool = True) -> str:
             while sys.stderr.isatty() and process.poll() is None:
                 say("  {}:{:02}".format(*divmod(int(time.monotonic() - started), 60)), end="\r")
                 time.sleep(0.2)
-    say(" " * 8 * sys.stderr.isatty(), end="\r" * sys.stderr.isatty())
+    if sys.stderr.isatty():
+        say(" " * 8, end="\r")
     if check and process.returncode:
         raise OSError(f"its last command ended with code {process.returncode}")
     return LOG.read_bytes()[start:].decode("utf-8", "replace")

@@ -68,9 +68,9 @@ class _Script:
         except Exception as error:
             self.failed = self.exited_badly = True
             # Wan's code asserts that it is on CUDA. A part that a shim lacks is named in the error.
-            names_one = any(name in str(error) for name in self.hook.stood_in)
-            if names_one or (self.hook.stood_in and isinstance(error, AssertionError)):
-                self.router.note(_advice(self.hook.stood_in))
+            names_one = any(name in str(error) for name in self.hook.shimmed)
+            if names_one or (self.hook.shimmed and isinstance(error, AssertionError)):
+                self.router.note(_advice(self.hook.shimmed))
             if _asserted_cuda(error):
                 self.router.note(_advice_on_assertions())
             raise
@@ -132,13 +132,15 @@ def _run_as_main(arguments: list[str], as_module: bool) -> None:
     has_folder = not getattr(sys.flags, "safe_path", sys.flags.isolated)  # whether sys.path starts with attnswitch's
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what the interpreter itself calls
     if as_module:
-        sys.path[:has_folder] = [os.getcwd()] * has_folder
+        if has_folder:
+            sys.path[0] = os.getcwd()
         run_module(name)
     elif pkgutil.get_importer(path):
-        sys.path[:has_folder] = [path]
+        sys.path[:] = [path, *(sys.path[1:] if has_folder else sys.path)]
         run_module("__main__", alter_argv=False)
     else:
-        sys.path[:has_folder] = [str(Path(name).resolve().parent)] * has_folder
+        if has_folder:
+            sys.path[0] = str(Path(name).resolve().parent)
         loader = (SourcelessFileLoader if path.endswith(".pyc") else _ScriptLoader)("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
         loader.exec_module(main)

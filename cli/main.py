@@ -54,13 +54,19 @@ def _add_exact_parts(parser: argparse.ArgumentParser) -> None:
     add("--exact-steps", type=int, metavar="N", help="keep the first N steps dense, on an exact kernel or your Sage")
     add("--exact-last-steps", type=int, metavar="N", help="the same for the last N steps; 1 suits turbo LoRAs")
     add(
-        "--exact-layers", type=layer_patterns, action="extend", metavar="NAMES",
+        "--exact-layers",
+        type=layer_patterns,
+        action="extend",
+        metavar="NAMES",
         help="keep these layers exact: names or patterns, such as 'blocks.0.*,blocks.1.*'",
-    )  # fmt: skip
+    )
     add(
-        "--exact-tokens", type=_token_ranges, action="extend", metavar="RANGES",
+        "--exact-tokens",
+        type=_token_ranges,
+        action="extend",
+        metavar="RANGES",
         help="for sparse: keep these tokens dense, such as 0:1560,-256: for a first frame and the last 256",
-    )  # fmt: skip
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,9 +88,11 @@ def _parser() -> argparse.ArgumentParser:
         "--low-noise-lora", action="append", metavar="FILE[:STRENGTH]", help="the same for Wan 2.2's second transformer"
     )
     run.add_argument(
-        "--transformer", action="append", metavar="FILE",
+        "--transformer",
+        action="append",
+        metavar="FILE",
         help="a .safetensors or .gguf file in place of the model's own; give it again for Wan 2.2's second",
-    )  # fmt: skip
+    )
     run.add_argument("--steps", type=int, default=20, help="default: 20")
     run.add_argument(
         "--scheduler", metavar="NAME", help="euler, unipc, lcm, or a diffusers class (default: the model's)"
@@ -151,9 +159,12 @@ def _parser() -> argparse.ArgumentParser:
     script.add_argument("--save-plan", metavar="FILE", help="save the choices made")
     script.add_argument("--report", metavar="FILE", help="write the report as JSON too")
     script.add_argument(
-        "--without", action="append", default=[], choices=("flash_attn", "xformers", "sageattention"),
+        "--without",
+        action="append",
+        default=[],
+        choices=("flash_attn", "xformers", "sageattention"),
         help="neither shim this package nor route its calls",
-    )  # fmt: skip
+    )
     script.add_argument("-m", dest="as_module", action="store_true", help="the script is a module, as in python -m")
     script.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its own arguments")
 

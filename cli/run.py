@@ -135,7 +135,8 @@ def _as_json(result: Comparison, options: argparse.Namespace, paths: dict[Trial,
 def _candidates(options: argparse.Namespace) -> Candidates:
     budgets, given = options.error_budget, exact_parts(options)
     if budgets and len(budgets) == 1 and not options.min_psnr:
-        budgets, given["error_budget"] = None, budgets[0]
+        given["error_budget"] = budgets[0]
+        budgets = None
     candidates = settings_to_try(
         [options.backend],
         budgets,

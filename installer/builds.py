@@ -110,7 +110,8 @@ def triton_mismatch(machine: Machine) -> str | None:
 
 def missing_python_folders(machine: Machine) -> str | None:
     """Says so, as a clause, if this Python on Windows lacks a folder that Triton compiles against."""
-    missing = ["include"] * (not machine.python_headers) + ["libs"] * (not machine.python_libs)
+    folders = {"include": machine.python_headers, "libs": machine.python_libs}
+    missing = [name for name, is_there in folders.items() if not is_there]
     if machine.system != "Windows" or not missing:
         return None
     return (
@@ -241,7 +242,7 @@ def _flash3(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     hopper = not cards or any(gpu.sm == 90 for gpu in cards)
     pointless = None if hopper else "its gain over flash-attn 2 comes from Hopper's instructions"
     version = table.FLASH3_VERSION
-    return Build("flash-attn-3", version, "flash_attn", None, index, pointless=pointless)
+    return Build("flash-attn-3", version, "flash_attn", None, index=index, pointless=pointless)
 
 
 def _flash4(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
@@ -277,7 +278,7 @@ def _xformers(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
     fills_gap = row.bundled_flash and machine.system == "Windows" and any(80 <= sm <= 90 for sm in sms)
     gains = fills_gap or (row.bundled_flash == 3 and 90 in sms)
     pointless = None if gains else "it would gain nothing here, as it only calls kernels that torch has"
-    return Build("xformers", row.version, "xformers", None, index, pointless=pointless)
+    return Build("xformers", row.version, "xformers", None, index=index, pointless=pointless)
 
 
 def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import getpass
 import json
 import platform
 import re
@@ -108,7 +107,7 @@ def this_python() -> Machine:
     return Machine(
         system=platform.system(),
         architecture={"amd64": "x86_64", "arm64": "aarch64"}.get(architecture, architecture),
-        python="{}.{}".format(*sys.version_info) + "t" * bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+        python="{}.{}".format(*sys.version_info) + ("t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""),
         glibc=libc_version if libc == "glibc" else None,
         environment=_environment(),
         has_pip=commands.has_pip(),
@@ -139,12 +138,15 @@ def load(path: Path) -> Machine:
 
 
 def anonymous(text: str) -> str:
-    """Text that is fit for a bug report."""
-    with suppress(RuntimeError, KeyError, OSError):  # a container's user may have neither home nor name
-        for folder, stand_in in ((sys.prefix, "<python>"), (str(Path.home()), "~")):
+    """Text that is fit for a bug report: it names neither the user's folders nor the user."""
+    with suppress(RuntimeError):  # a container's user may have no home
+        home = Path.home()
+        for folder, shown in ((sys.prefix, "<python>"), (str(home), "~")):
             if len(folder) > 3:
-                text = text.replace(folder, stand_in).replace(folder.replace("\\", "\\\\"), stand_in)
-        text = re.sub(rf"(?<=[/\\]){re.escape(getpass.getuser())}(?=[/\\])", "<user>", text, flags=re.I)
+                any_slashes = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", folder)))
+                text = re.sub(rf"{any_slashes}\b", shown, text, flags=re.I)
+        if home.name:
+            text = re.sub(rf"(?<![a-z0-9]){re.escape(home.name)}(?![a-z0-9])", "USER", text, flags=re.I)
     return text
 
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from . import apply, builds, commands, ledger, plan, table, torch_build, transaction
-from .apply import Outcome
+from .apply import StepResult
 from .machine import Machine, detect, load
 from .package_manager import InstallError, Sources
 
@@ -83,7 +83,9 @@ def _request(options: argparse.Namespace) -> plan.Request:
     wheels = dict(map(builds.from_wheel, options.wheel))
     if len(wheels) < len(options.wheel):
         raise ValueError("Two wheels are for the same backend. Give one.")
-    request = plan.Request(tuple(options.backends), wheels, options.fast, tuple(options.trust), options.replace_torch)
+    request = plan.Request(
+        tuple(options.backends), wheels, options.fast, tuple(options.trust), replace_torch=options.replace_torch
+    )
     if options.uninstall and (request != plan.Request() or options.machine):
         raise ValueError("--uninstall removes all that was added here. Give it alone, or with --dry-run.")
     return request
@@ -173,7 +175,7 @@ def _summary(machine: Machine) -> str:
     return f"{machine.system} {machine.architecture}{glibc}; {python}; {cards}{driver}"
 
 
-def _printed(outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
+def _printed(outcomes: Iterator[StepResult]) -> Iterator[StepResult]:
     for outcome in outcomes:
         _print_row(*outcome)
         yield outcome

@@ -75,7 +75,15 @@ def torch_step(machine: Machine, request: Request, commands: Commands | None = N
     if fault is None or isinstance(build, str) or (machine.torch and not request.replace_torch):
         return Step("torch", "advise", advice.rstrip("."))
     reason = f"{' '.join(build.requirements)} from the {build.index or 'default'} index, as {fault}"
-    return Step("torch", "install", reason, None, build.requirements, build.index, torch_version=build.version)
+    return Step(
+        "torch",
+        "install",
+        reason,
+        None,
+        requirements=build.requirements,
+        index=build.index,
+        torch_version=build.version,
+    )
 
 
 def package_step(backend: str, machine: Machine, request: Request, commands: Commands | None = None) -> Step:
@@ -98,10 +106,10 @@ def package_step(backend: str, machine: Machine, request: Request, commands: Com
         return Step(backend, "keep", present)
     requirements = (build.requirement,)
     if present and not flaw and backend not in request.wheels:
-        return Step(backend, "check", present, build, requirements, build.index, advice)
+        return Step(backend, "check", present, build, requirements=requirements, index=build.index, advice=advice)
     reason = str(build) + (f", built by {build.publisher}" if build.publisher else "")
     reason += f", in place of {present}" if present else ""
-    return Step(backend, "install", reason, build, requirements, build.index)
+    return Step(backend, "install", reason, build, requirements=requirements, index=build.index)
 
 
 def _permitted_build(backend: str, machine: Machine, request: Request, present: bool) -> Build:
@@ -112,11 +120,13 @@ def _permitted_build(backend: str, machine: Machine, request: Request, present: 
         raise NoBuild(f"there is no GPU here; name {backend} to install {build} all the same")
     if build.pointless and not named and not present:
         raise NoBuild(f"{build.pointless}; name {backend} to install {build} all the same")
-    flags = ["--fast"] * (not request.wants(backend))
-    flags += [f"--trust {build.publisher}"] * (build.publisher not in (None, *request.trust))
+    flags = [] if request.wants(backend) else ["--fast"]
+    if build.publisher not in (None, *request.trust):
+        flags.append(f"--trust {build.publisher}")
     if flags:
-        traits = ["is quantised"] * (backend in table.FAST)
-        traits += [f"is built by {build.publisher}, not by its authors"] * bool(build.publisher)
+        traits = ["is quantised"] if backend in table.FAST else []
+        if build.publisher:
+            traits.append(f"is built by {build.publisher}, not by its authors")
         raise NoBuild(f"{build} matches, but {' and '.join(traits)}; add {' '.join(flags)} to install it")
     if backend == "sage" and not builds.installed("triton", machine):
         raise NoBuild("it needs Triton, which is not installed")
@@ -131,7 +141,7 @@ def _with_torch(machine: Machine, step: Step) -> Machine:
         version, rocm = f"{version}+rocm{table.AMD_ROCM}", table.AMD_ROCM
     served = tuple(f"sm_{sm}" for sm in table.CUDA_INDEXES.get(index, ()))
     new_abi = numbers(version) >= (2, 7) or (version, index) == ("2.6.0", "cu126")
-    torch = Torch(version, cuda, rocm, new_abi, served, sees_gpu=bool(cuda or rocm))
+    torch = Torch(version, cuda, rocm, new_abi, architectures=served, sees_gpu=bool(cuda or rocm))
     triton = table.TORCH[torch.series].triton if torch.series in table.TORCH else table.KNOWN_TRITON
     bundled = {"triton": triton} if (cuda or rocm) and machine.system == "Linux" else {}
     return dataclasses.replace(machine, torch=torch, packages={**machine.packages, **bundled})

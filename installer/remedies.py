@@ -130,6 +130,7 @@ def torch_advice(machine: Machine, commands: Commands | None = None) -> str | No
 
 
 def _torch_command(build: torch_build.TorchBuild, machine: Machine, commands: Commands | None, *flags: str) -> str:
-    commands, present = commands or here(), machine.torch is not None
-    arguments = [*["--force-reinstall"] * present, *build.requirements, *table.index_options(build.index)]
-    return commands.install(*flags, *["--replace-torch"] * present) or commands.pip_install(*arguments)
+    commands, arguments = commands or here(), [*build.requirements, *table.index_options(build.index)]
+    if machine.torch is None:
+        return commands.install(*flags) or commands.pip_install(*arguments)
+    return commands.install(*flags, "--replace-torch") or commands.pip_install("--force-reinstall", *arguments)

@@ -1,8 +1,8 @@
-"""Runs proofs in a child process, which a bad kernel is free to crash.
+"""Runs self-tests in a child process, which a bad kernel is free to crash.
 
 Standard library only: the installer uses it where torch is absent or broken.
 
-The child is `proof.main()`. Its arguments are backend names, separated by commas, and perhaps a device. It prints
+The child is `self_test.main()`. Its arguments are backend names, separated by commas, and perhaps a device. It prints
 the line `started` once torch is loaded and the device works, then one line of JSON for each backend.
 """
 
@@ -24,12 +24,12 @@ import importlib.util, sys
 spec = importlib.util.spec_from_file_location("attnswitch", sys.argv.pop(1))
 sys.modules["attnswitch"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["attnswitch"])
-from attnswitch.patcher.checks.proof import main
+from attnswitch.patcher.checks.self_test import main
 main()
 """
 
 
-def run_proofs(
+def run_self_tests(
     names: Sequence[str], device: str | None = None, python: str = sys.executable, *, seconds_each: float = 300
 ) -> list[dict[str, Any]]:
     """Prove the backends one after another in one process, and return a verdict for each, in order.
@@ -53,7 +53,8 @@ def describe_exit(code: int, stderr: str) -> str:
 def _run_once(names: Sequence[str], device: str | None, python: str, seconds_each: float) -> list[dict[str, Any]]:
     """Return verdicts for as many of the first names as one process can be trusted for, and at least one."""
     # ComfyUI's portable Python is started with -s, and its child must see the same packages.
-    command = [python, *["-s"] * sys.flags.no_user_site, "-u", "-c", _BOOT, str(_ROOT / "__init__.py")]
+    flags = ["-s"] if sys.flags.no_user_site else []
+    command = [python, *flags, "-u", "-c", _BOOT, str(_ROOT / "__init__.py")]
     try:
         done = subprocess.run(
             [*command, ",".join(names), *filter(None, [device])],

@@ -9,7 +9,7 @@ from .machine import Gpu, Machine, Torch, numbers, this_python
 NEW_PYTHON, NEW_DRIVER, NEW_GLIBC = "3.12", "580", "2.35"  # assumed of a machine that is being set up
 
 
-class Card(Protocol):
+class DescribedDevice(Protocol):
     """The part of the library's `Device` that matters here."""
 
     @property
@@ -38,7 +38,9 @@ class Setup(NamedTuple):
     command: str | None  # without the quantised kernels, which --fast adds
 
 
-def suggest_kernel(card: Card, torch_version: str, cuda: str | None, fast: bool = False) -> Suggestion | None:
+def suggest_kernel(
+    card: DescribedDevice, torch_version: str, cuda: str | None, fast: bool = False
+) -> Suggestion | None:
     """The one package most worth adding to this Python for the card, or None.
 
     `torch_version` and `cuda` are `torch.__version__` and `torch.version.cuda`. With `fast`, a quantised kernel
@@ -57,10 +59,13 @@ def suggest_kernel(card: Card, torch_version: str, cuda: str | None, fast: bool 
     )
     # Each gain, and the backends that bring it, best first. On Linux, torch has flash attention 2 of its own.
     gains: list[tuple[tuple[str, ...], str]] = []
-    gains += [(("kitchen", "sage"), 'a quantised kernel for precision="fast"')] * fast
-    gains += [(("flash3", "xformers"), "a kernel written for Hopper")] * (card.sm == 90)
-    gains += [(("flash2", "xformers"), "flash attention, which torch lacks on Windows")] * (card.system == "Windows")
-    gains += [(("triton",), "attnswitch's own kernel for masks")]
+    if fast:
+        gains.append((("kitchen", "sage"), 'a quantised kernel for precision="fast"'))
+    if card.sm == 90:
+        gains.append((("flash3", "xformers"), "a kernel written for Hopper"))
+    if card.system == "Windows":
+        gains.append((("flash2", "xformers"), "flash attention, which torch lacks on Windows"))
+    gains.append((("triton",), "attnswitch's own kernel for masks"))
     for backends, gain in gains:
         # xformers brings a gain only in some versions, so having it settles nothing.
         if any(builds.installed(backend, machine) for backend in backends if backend != "xformers"):
@@ -79,7 +84,7 @@ def suggest_kernel(card: Card, torch_version: str, cuda: str | None, fast: bool 
     return None
 
 
-def new_setup(card: Card) -> Setup:
+def new_setup(card: DescribedDevice) -> Setup:
     """The installer's plan for a machine that has this card, a current driver and no torch yet."""
     machine = Machine(
         card.system,
@@ -119,7 +124,7 @@ def _flags(steps: list[plan.Step]) -> list[str]:
     return fast + [word for publisher in publishers for word in ("--trust", publisher)]
 
 
-def _gpus(card: Card) -> tuple[Gpu, ...]:
+def _gpus(card: DescribedDevice) -> tuple[Gpu, ...]:
     if card.kind == "rocm":
         return (Gpu(card.name, "amd", arch=card.arch),)
     return (Gpu(card.name, sm=card.sm),) if card.kind == "nvidia" else ()

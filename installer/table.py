@@ -229,5 +229,5 @@ KITCHEN_COMFYUI_INDEX = "cu130"  # below it, ComfyUI turns the library's CUDA ba
 def index_options(index: str | None, pytorch: str | None = PYTORCH) -> list[str]:
     """pip's options for one of PyTorch's indexes, or AMD's. With `pytorch` None, pip uses its own."""
     if index == AMD_INDEX:  # its `rocm` comes only as source, which compiles nothing
-        return ["--no-binary", "rocm", *["--index-url", AMD] * bool(pytorch)]
+        return ["--no-binary", "rocm", *(["--index-url", AMD] if pytorch else [])]
     return ["--index-url", f"{pytorch.rstrip('/')}/{index}"] if index and pytorch else []

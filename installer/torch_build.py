@@ -147,7 +147,7 @@ def _from_amd(machine: Machine, cards: list[Gpu]) -> TorchBuild | str:
     targets = sorted({gpu.arch for gpu in served}) if all(gpu.arch for gpu in served) else ["all"]
     extras = f"[{','.join(f'device-{target}' for target in targets)}]"
     requirements = tuple(
-        f"{name}{extras * (name != 'torchaudio')}=={version}+rocm{table.AMD_ROCM}"
+        f"{name}{'' if name == 'torchaudio' else extras}=={version}+rocm{table.AMD_ROCM}"
         for name, version in table.AMD_TORCH.items()
         if name == "torch" or name in machine.packages
     )
@@ -163,7 +163,7 @@ def _series_on(machine: Machine, index: str | None) -> list[str]:
     """The torch series that have a wheel on this index for the machine's Python, oldest first."""
     on_index = [name for name, series in table.TORCH.items() if index in (*series.indexes, "cpu", None)]
     fitting = [name for name in on_index if numbers(machine.python) <= numbers(table.TORCH[name].newest_python)]
-    return fitting or on_index[-1:] * (index in _ONGOING)  # a later torch will serve a later Python
+    return fitting or (on_index[-1:] if index in _ONGOING else [])  # a later torch will serve a later Python
 
 
 def _no_build_for_python(machine: Machine) -> str:

@@ -13,8 +13,8 @@ from ..patcher.call import Call
 from ..patcher.checks import reference, sampled
 from ..patcher.device import describe
 from ..patcher.errors import BackendUnavailable, first_line, is_out_of_memory, must_propagate
-from ..patcher.execution import kinds
-from ..patcher.execution.offers import has_long_block, offers, sparse_obstacle
+from ..patcher.execution import call_keys
+from ..patcher.execution.available_routes import has_long_block, routes_for, why_never_sparse
 from ..patcher.execution.stock import run_sdpa
 from ..patcher.hosts.functions import attention, report, varlen_attention
 from ..patcher.masks.lowering import lower
@@ -27,7 +27,7 @@ from .meters import Prepared, Tick, no_tick, paired, with_peak_memory
 
 
 @dataclass
-class Result:
+class Measurement:
     workload: str
     backend: str  # a backend, "auto", or a peer such as "stock", "naive" or "floor"
     status: str = "ok"  # or "refused", or "failed"
@@ -48,14 +48,34 @@ def _routed(backend: str, case: Case, offsets: Tensor | None, longest: int, call
     if offsets is None:
         gqa = call.q.shape[1] != call.k.shape[1]
         return attention(
-            call.q, call.k, call.v, call.mask, 0.0, options.causal, options.scale, gqa,
-            backend=backend, precision=precision, strict=True, error_budget=case.error_budget,
-        )  # fmt: skip
+            call.q,
+            call.k,
+            call.v,
+            call.mask,
+            dropout_p=0.0,
+            is_causal=options.causal,
+            scale=options.scale,
+            enable_gqa=gqa,
+            backend=backend,
+            precision=precision,
+            strict=True,
+            error_budget=case.error_budget,
+        )
     q, k, v = (x[0].transpose(0, 1) for x in (call.q, call.k, call.v))
     out = varlen_attention(
-        q, k, v, offsets, offsets, window=options.window, max_seqlen_q=longest, max_seqlen_k=longest,
-        backend=backend, precision=precision, strict=True, error_budget=case.error_budget,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        offsets,
+        cu_seqlens_k=offsets,
+        window=options.window,
+        max_seqlen_q=longest,
+        max_seqlen_k=longest,
+        backend=backend,
+        precision=precision,
+        strict=True,
+        error_budget=case.error_budget,
+    )
     return out.transpose(0, 1)[None]
 
 
@@ -91,15 +111,15 @@ class _Bench:
     def refusal(self, name: str) -> str:
         if name not in BACKENDS:
             return ""
-        backend, device, spec = BACKENDS[name], describe(self.device), kinds.spec_of(self.call, self.layout)
+        backend, device, spec = BACKENDS[name], describe(self.device), call_keys.spec_of(self.call, self.layout)
         if self.case.precision == "sparse":
-            routes, why = sparse.offers(backend, device, spec, settings.DEFAULT_SPARSE_BUDGET)
+            routes, why = sparse.routes_for(backend, device, spec, settings.DEFAULT_SPARSE_BUDGET)
             if routes or backend.sparse:
                 return why
-        return offers(backend, device, spec, self.layout.whole, self.case.precision != "exact")[1]
+        return routes_for(backend, device, spec, self.layout.whole, fast=self.case.precision != "exact")[1]
 
-    def measure(self, name: str, work: Prepared, whole: bool = True) -> Result:
-        result = Result(self.case.name, name)
+    def measure(self, name: str, work: Prepared, whole: bool = True) -> Measurement:
+        result = Measurement(self.case.name, name)
         try:
             self.tick()
             work()()  # tunes, compiles and warms up
@@ -112,16 +132,18 @@ class _Bench:
                 result.error = min(reference.judge(self.call, out).error, 1e30) if self.is_finite else None
             del out
             # The floor joins only where a target hangs on it, as each rival makes the round longer.
-            rivals = self.baselines if name == "auto" else dict(list(self.baselines.items())[:1])
-            times = paired({**rivals, name: work}, self.device, self.seconds * (3 if name == "auto" else 1), self.tick)
+            baselines = self.baselines if name == "auto" else dict(list(self.baselines.items())[:1])
+            times = paired(
+                {**baselines, name: work}, self.device, self.seconds * (3 if name == "auto" else 1), self.tick
+            )
         except Exception as error:
             if must_propagate(error):
                 raise
             if isinstance(error, BackendUnavailable):  # its remedy is for callers who chose `strict`
-                return Result(
+                return Measurement(
                     self.case.name, name, "refused", getattr(error.args[0], "facts", {}).get("reasons", str(error))
                 )
-            return Result(
+            return Measurement(
                 self.case.name,
                 name,
                 "failed",
@@ -140,26 +162,26 @@ class _Bench:
         band = min(1, (sum(window) + 1) / self.longest) if window else 0.5 if self.call.options.causal else 1
         return self.call.flops * self.layout.live * band
 
-    def baseline(self, name: str, work: Prepared, whole: bool = True) -> Result:
+    def baseline(self, name: str, work: Prepared, whole: bool = True) -> Measurement:
         result = self.measure(name, work, whole)
         if result.status == "ok":
             self.baselines[name] = work
         return result
 
-    def results(self, backends: Sequence[str], with_peers: bool) -> Iterator[Result]:
+    def results(self, backends: Sequence[str], with_peers: bool) -> Iterator[Measurement]:
         call, name, kind = self.call, self.case.name, self.device.type
         affordable = call.offsets is None or peers.scores(call) <= peers.MOST_MASKED_SCORES.get(kind, 2**35)
         if affordable:
             masked = peers.with_mask(call)
             yield self.baseline(STOCK, self.prepared(run_sdpa, masked))
         else:
-            yield Result(name, STOCK, "refused", "as a masked call it would take too long")
+            yield Measurement(name, STOCK, "refused", "as a masked call it would take too long")
         pieces = [] if call.options.window else peers.floor_calls(call, self.layout)
         if pieces and (call.mask is not None or call.offsets):
             yield self.baseline("floor", lambda: lambda: self.finish(peers.bare_floor(pieces), pieces), whole=False)
         for backend in backends:
             if refusal := self.refusal(backend):
-                yield Result(name, backend, "refused", refusal)
+                yield Measurement(name, backend, "refused", refusal)
             elif backend != STOCK:
                 yield self.measure(backend, self.prepared(self.routed(backend), call))
         if not with_peers:
@@ -167,7 +189,7 @@ class _Bench:
         if affordable and peers.scores(call) <= peers.MOST_NAIVE_SCORES.get(kind, 2**31):
             yield self.measure("naive", self.prepared(peers.naive, masked))
         else:
-            yield Result(
+            yield Measurement(
                 name,
                 "naive",
                 "refused",
@@ -190,8 +212,8 @@ def notes_on(case: Case, is_random: bool) -> list[str]:
         ]
     if case.precision != "sparse":
         return []
-    if obstacle := sparse_obstacle(kinds.spec_of(case.call, layout)):
-        return [f"Sparse attention cannot run this call: {obstacle}."]
+    if why_not := why_never_sparse(call_keys.spec_of(case.call, layout)):
+        return [f"Sparse attention cannot run this call: {why_not}."]
     if not has_long_block(layout):
         return [f"Sparse attention cannot run this call: {Reason('no_long_block')}."]
     return (
@@ -210,7 +232,7 @@ def default_backends(device: torch.device, precision: str = "exact") -> list[str
         and (precision == "sparse" or not backend.sparse)
         and (backend.automatic or kind != "cpu")
     ]
-    return ["auto", *names, *[DOWNCAST] * fast]
+    return ["auto", *names, DOWNCAST] if fast else ["auto", *names]
 
 
 def measure_case(
@@ -220,7 +242,7 @@ def measure_case(
     seconds: float = 0.5,
     with_peers: bool = True,
     tick: Tick = no_tick,
-) -> Iterator[Result]:
+) -> Iterator[Measurement]:
     """One Result at a time: stock, the floor, `backends`, then the other peers. Each takes about `seconds`."""
     for name in backends:
         settings.backend_names(name)

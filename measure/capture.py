@@ -11,7 +11,7 @@ from ..installer import commands
 from ..patcher import files
 from ..patcher.call import Call, Options, from_sdpa, stored
 from ..patcher.errors import InputError
-from ..patcher.execution.launch import token_major
+from ..patcher.execution.indexing import token_major
 from .benchmarks.workloads import Case
 
 FORMAT = "attnswitch-capture"
@@ -91,7 +91,9 @@ def load(path: str | os.PathLike[str], device: torch.device, dtype: torch.dtype 
                 if entry["by_token"]:  # strides change a kernel's speed
                     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v))
                 mask = file.get_tensor(f"{index}.m").to(device) if f"{index}.m" in set(file.keys()) else None
-                call, _ = from_sdpa(q, k, v, mask, Options(float(entry["scale"]), bool(entry["causal"])), True)
+                call, _ = from_sdpa(
+                    q, k, v, mask, options=Options(float(entry["scale"]), bool(entry["causal"])), gqa=True
+                )
                 if not call.flops:
                     raise ValueError("a call is empty")
                 cases.append(Case(f"{index + 1}: {entry['layer']}", _cast(call, dtype) if dtype else call))

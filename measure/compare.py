@@ -56,7 +56,8 @@ class Patched:
             self._applied(chosen, observer) if chosen else contextlib.nullcontext() as handle,
         ):
             output, seconds, peak = measured(work, device_of(self.target), watch_cpu)
-            return Generation(output, seconds, handle and handle.report(), handle and handle.plan, peak)
+            report, plan = (handle.report(), handle.plan) if handle else (None, None)
+            return Generation(output, seconds, report, plan, peak_mb=peak)
 
 
 def device_of(target: Any) -> torch.device:

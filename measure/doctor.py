@@ -11,9 +11,9 @@ from ..installer import remedies, suggestions
 from ..installer.machine import Machine, detect
 from ..patcher.backends import BACKENDS
 from ..patcher.backends.base import CallSpec
-from ..patcher.checks import proof
+from ..patcher.checks import self_test
 from ..patcher.device import Device, aotriton_advice, describe
-from ..patcher.execution.offers import chain
+from ..patcher.execution.available_routes import chain
 from ..patcher.sparse import route as sparse
 
 _ANY_BUDGET = 0.1  # it changes what a sparse route does, and not whether there is one
@@ -36,18 +36,18 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
         refusal = next(backend.device_refusals(described), "")
         installed = any(map(described.version_of, backend.distributions))
         if installed:  # even where it cannot run: a broken install also breaks diffusers and ComfyUI
-            result = proof.prove(name, device, fresh=True)
+            result = self_test.result_of(name, device, fresh=True)
             if backend.stages and result.status != "broken" and not refusal:
-                sparse_result = proof.prove(proof.of_stages(name), device, fresh=True)
+                sparse_result = self_test.result_of(self_test.of_stages(name), device, fresh=True)
                 result = result if result.status == sparse_result.status else sparse_result
         elif refusal:
-            result = proof.Proof(name, "refused", refusal)
+            result = self_test.SelfTestResult(name, "refused", refusal)
         elif not backend.automatic and described.kind == "cpu":
-            result = proof.Proof(
+            result = self_test.SelfTestResult(
                 name, "refused", "on a CPU it runs only by name; not tried here, as it compiles for a minute"
             )
         else:
-            result = proof.run_here(name, device)
+            result = self_test.run_here(name, device)
         remedy = ""
         if backend.distributions and result.status == "broken":
             remedy = remedies.remedy(name, machine, result.detail)
@@ -59,7 +59,7 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
             remedy = "Update ComfyUI, which pins comfy-kitchen's version."
         if name == "triton":
             remedy = remedies.triton_advice(machine) or remedy
-        yield Finding(name, backend.summary, result.status, result.detail, remedy, result.speedup)
+        yield Finding(name, backend.summary, result.status, result.detail, remedy=remedy, speedup=result.speedup)
 
 
 def chains(device: Device, without: frozenset[str] = frozenset()) -> dict[str, list[str]]:
@@ -78,9 +78,9 @@ def chains(device: Device, without: frozenset[str] = frozenset()) -> dict[str, l
 
 def sparse_backends(device: Device, without: frozenset[str] = frozenset()) -> list[str]:
     """The backends that can run a video model's self-attention sparsely on this device."""
-    spec = CallSpec(torch.float32 if device.kind == "cpu" else torch.float16, 128, 128, 32768, 32768)
+    spec = CallSpec(torch.float32 if device.kind == "cpu" else torch.float16, 128, 128, 32768, keys=32768)
     usable = [name for name, backend in BACKENDS.items() if backend.automatic and name not in without]
-    return [name for name in usable if sparse.offers(BACKENDS[name], device, spec, _ANY_BUDGET)[0]]
+    return [name for name in usable if sparse.routes_for(BACKENDS[name], device, spec, _ANY_BUDGET)[0]]
 
 
 def on_sparse(device: Device, without: frozenset[str] = frozenset()) -> str:
@@ -100,7 +100,7 @@ def summary(device: Device, machine: Machine, findings: Sequence[Finding]) -> li
     """What a user needs of the findings, as a few sentences."""
     broken = [finding.backend for finding in findings if finding.status == "broken"]
     failing = frozenset(finding.backend for finding in findings if finding.status != "working")
-    to_mend = f"Broken: {', '.join(broken)}. Each one's row says what to do." * bool(broken)
+    to_mend = f"Broken: {', '.join(broken)}. Each one's row says what to do." if broken else ""
     to_add = suggestions.what_to_install(machine)
     notes = [to_mend, aotriton_advice(device), on_sparse(device, failing), remedies.kitchen_advice(machine), to_add]
     return [note for note in notes if note]

@@ -115,7 +115,9 @@ def _denoisers(paths: Sequence[Path], place: str, index: dict[str, Any], dtype: 
     loaded = {}
     for part, path in zip(parts, paths, strict=False):
         try:
-            loaded[part] = denoisers.load_denoiser(getattr(diffusers, classes[part][1]), path, place, part, dtype)
+            loaded[part] = denoisers.load_denoiser(
+                getattr(diffusers, classes[part][1]), path, place, part, dtype_option=dtype
+            )
         except Exception as error:  # diffusers, gguf and safetensors each have their own kinds
             raise load_errors.not_loaded(path, part, error) from error
     return loaded
@@ -274,7 +276,7 @@ def load_pipeline(
         if path is None or path.is_dir():
             pipe = _from_folder_or_hub(place, device, paths)
         elif path.suffix.lower() == ".safetensors" and is_checkpoint(path):
-            pipe = _from_checkpoint(path, parts.config, device, paths, wording)
+            pipe = _from_checkpoint(path, parts.config, device, paths, wording=wording)
             if not hasattr(pipe, "from_single_file"):
                 notes.append(f"Only the transformer is from {path.name}. The text encoder and VAE are its family's.")
         elif parts.config:

@@ -101,7 +101,7 @@ def add_loras(pipe: Any, loras: Sequence[Lora]) -> list[str]:
             with torch.no_grad():
                 left_out = [key for key in weights if not _add_difference(model, key, weights[key], lora.strength)]
             has_differences = len(left_out) < len(weights)
-            left_out += _add_pairs(pipe, model, pairs, lora, adapter) if pairs else []
+            left_out += _add_pairs(pipe, model, pairs, lora, adapter=adapter) if pairs else []
             if any(adapter in own for own in pipe.get_list_adapters().values()):
                 strengths[adapter] = lora.strength
             elif not has_differences:

@@ -52,7 +52,7 @@ def paired(
         return prepare()
 
     ticking = {name: partial(after_tick, work) for name, work in works.items()}
-    *_, samples = timing.in_turns(ticking, device, 3, 200, seconds)
+    *_, samples = timing.in_turns(ticking, device, 3, 200, allowed_seconds=seconds)
     return {name: Times(times) for name, times in samples.items()}
 
 

@@ -139,7 +139,7 @@ def hand_written(call: Call, layout: Layout, precision: str) -> dict[str, Attend
         kernels["flash_attn varlen"] = _flash_varlen
     if call.offsets is not None:
         return {name: _by_hand(kernel, call, layout) for name, kernel in kernels.items()}
-    if layout.form == "padding" and not layout.dead and kernels:
+    if layout.form == "padding" and not layout.fully_masked and kernels:
         return {"hand varlen": _by_hand([*kernels.values()][-1], call, layout)}
     if precision == "fast" and call.mask is None and device.version_of("sageattention"):
         return {"bare sage": bare_sage}

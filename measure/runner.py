@@ -133,7 +133,9 @@ class Runner:
 
         def on_step(step: int, steps: int) -> None:
             done = len(self._durations)
-            self._progress(Progress(label, None, done, done + self._expected, step, steps, None))
+            self._progress(
+                Progress(label, None, done, done + self._expected, step=step, steps=steps, seconds_left=None)
+            )
 
         on_step(0, 0)
         self._warm_ups[key] = self._generate(short, 0, on_step, _WARM_UP_STEPS)._replace(output=None)
@@ -146,7 +148,9 @@ class Runner:
             spent, done = time.perf_counter() - start, len(self._durations)
             each = statistics.median(self._durations) if done else spent * steps / step if step and steps else None
             left = each and max(0.0, each - spent) + each * (self._expected - 1)
-            self._progress(Progress(label, seed, done, done + self._expected, step, steps, left))
+            self._progress(
+                Progress(label, seed, done, done + self._expected, step=step, steps=steps, seconds_left=left)
+            )
 
         on_step(0, 0)
         try:
@@ -259,7 +263,7 @@ class Runner:
             tried = [t for t in self._result.rows if t.settings == replace(base, error_budget=t.error_budget or 0)]
             if tried and not _budget_matters(tried[-1], target):
                 return
-            points = [search.Point(trial.error_budget or 0, trial.lowest_psnr) for trial in tried]
+            points = [search.TriedBudget(trial.error_budget or 0, trial.lowest_psnr) for trial in tried]
             if (budget := search.next_budget(points, target) if tried else base.error_budget) is None:
                 return
             generations = len(self._result.seeds) * max(1, min(tries, _TYPICAL_TRIES) - done)

@@ -11,12 +11,12 @@ _NEAR = 2.0  # dB above the target, where a larger budget would gain too little 
 _FINEST_STEP, _LARGEST_STEP = 1.2, 4.0  # between budgets
 
 
-class Point(NamedTuple):
+class TriedBudget(NamedTuple):
     budget: float
     psnr: float
 
 
-def next_budget(points: Sequence[Point], target: float) -> float | None:
+def next_budget(points: Sequence[TriedBudget], target: float) -> float | None:
     """None where the largest budget that holds the target is known well enough. `points` has at least one."""
     missed = min((point for point in points if point.psnr < target), default=None)
     below = (point for point in points if point.psnr >= target and (missed is None or point.budget < missed.budget))

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ..patcher import lasting, ownership, torch_private
 from ..patcher.call import Call, Options, from_sdpa, stored
-from ..patcher.context import Context, Host
+from ..patcher.context import Baseline, Context
 from ..patcher.errors import InputError
-from ..patcher.execution.pieces import new_output
+from ..patcher.execution.indexing import new_output
 from ..patcher.execution.stock import sdpa_kernel
 from ..patcher.hosts import function_modes, sdpa
 from ..patcher.reasons import Reason
@@ -25,30 +25,30 @@ Attention = Callable[..., Tensor]
 HOOK = "optimized_attention_override"
 
 _EXACT = tuple(f"attention_{name}" for name in ("pytorch", "basic", "split", "sub_quad", "xformers", "flash"))
-_LARGE_BYTES, _PIECES = 2**26, 8  # of q
+_LARGE_BYTES, _HEAD_CHUNKS = 2**26, 8  # of q
 
 
-class Kind(enum.Enum):
+class Exactness(enum.Enum):
     EXACT = enum.auto()
     QUANTISED = enum.auto()  # each result is checked
     SPARSE = enum.auto()  # the user's choice of picture, which `auto` keeps
 
 
-def kind_of(name: str) -> Kind | None:
+def exactness_of(name: str) -> Exactness | None:
     """What an attention function computes. Its name is all that ComfyUI knows of it; None if that does not tell."""
     words = set(re.split(r"[^a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
     if words & {"sol", "sparse", "sparge", "radial"}:
-        return Kind.SPARSE
+        return Exactness.SPARSE
     if any(word.startswith(("sage", "quanti", "int8", "fp8", "fp4")) for word in words):
-        return Kind.QUANTISED
-    return Kind.EXACT if name in _EXACT else None
+        return Exactness.QUANTISED
+    return Exactness.EXACT if name in _EXACT else None
 
 
-class Stock(NamedTuple):
+class OwnAttention(NamedTuple):
     """What ComfyUI would have run for a call."""
 
     name: str
-    kind: Kind
+    exactness: Exactness
     function: Attention  # on tensors
     consuming: Attention | None = None  # on containers of q, k and v, which it frees before its kernel runs
 
@@ -88,11 +88,11 @@ def unknown_kernel(call: Call) -> None:
     return None
 
 
-def _host(run: Callable[[Call], Tensor], name: str, q: Tensor) -> Host:
+def _baseline(run: Callable[[Call], Tensor], name: str, q: Tensor) -> Baseline:
     if name != "attention_pytorch":
-        return Host(run, unknown_kernel, f"ComfyUI {name}")
+        return Baseline(run, unknown_kernel, f"ComfyUI {name}")
     # On CUDA, ComfyUI tries torch's kernels in an order of its own.
-    return Host(run, _only_math, "ComfyUI attention_pytorch") if q.is_cuda else Host(run, sdpa_kernel)
+    return Baseline(run, _only_math, "ComfyUI attention_pytorch") if q.is_cuda else Baseline(run, sdpa_kernel)
 
 
 class Arguments:
@@ -101,9 +101,17 @@ class Arguments:
     owns_q = False  # the model has handed q over
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None = None, attn_precision: Any = None,
-        skip_reshape: bool = False, skip_output_reshape: bool = False, **extra: Any,
-    ) -> None:  # fmt: skip
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: Any = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        **extra: Any,
+    ) -> None:
         self.q, self.k, self.v, self.heads, self.mask = q, k, v, heads, mask
         self.precision, self.has_heads, self.keeps_heads = attn_precision, skip_reshape, skip_output_reshape
         self.extra, self.gqa, self.scale = extra, bool(extra.get("enable_gqa")), extra.get("scale")
@@ -124,7 +132,7 @@ class Arguments:
     def call(self) -> Call:
         q, k, v, mask = sdpa.autocast(*self.as_sdpa())
         options = Options(q.shape[-1] ** -0.5 if self.scale is None else float(self.scale))
-        call, _ = from_sdpa(q, k, v, mask, options, self.gqa)
+        call, _ = from_sdpa(q, k, v, mask, options=options, gqa=self.gqa)
         call.exact_only, call.may_overwrite_q = self.exact_only, self.owns_q
         return call
 
@@ -139,20 +147,24 @@ def _cast(call: Call, dtype: torch.dtype) -> Call:
     if call.q.dtype == dtype:
         return call
     mask = call.mask if call.mask is None or call.mask.dtype == torch.bool else stored(call.mask).to(dtype)
-    return Call(call.q.to(dtype), call.k.to(dtype), call.v.to(dtype), mask, call.options, exact_only=call.exact_only)
+    return Call(
+        call.q.to(dtype), call.k.to(dtype), call.v.to(dtype), mask, options=call.options, exact_only=call.exact_only
+    )
 
 
 def _by_heads(run: Callable[[Call], Tensor], call: Call) -> Tensor:
     """A quantised copy of a few heads takes less memory than ComfyUI saves by freeing q, k and v early."""
     out = new_output(call.q, call.v.shape[3], True)
-    for heads in call.head_chunks(call.q.shape[1] // _PIECES):
+    for heads in call.head_chunks(call.q.shape[1] // _HEAD_CHUNKS):
         out[:, heads] = run(call.part(slice(None), heads))
     return out
 
 
-def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+def attend(
+    router: Router, context: Context, stock: OwnAttention, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor:
     """What `stock` means for these arguments, by the router's choice of route."""
-    if stock.kind is Kind.SPARSE and not router.settings.backends:
+    if stock.exactness is Exactness.SPARSE and not router.settings.backends:
         # Tuning runs on slices, on which such a kernel would turn dense and seem slow.
         with contextlib.suppress(InputError):
             router.count_stock(Arguments(*peeked(args), **kwargs).call(), context, Reason("own_sparse"))
@@ -165,23 +177,36 @@ def attend(router: Router, context: Context, stock: Stock, args: tuple[Any, ...]
         owns_q = may_reuse and ownership.may_overwrite_q(*args[:3])
     given = Arguments(*args, **kwargs)
     given.owns_q = owns_q
-    return _route(router, context, stock, given, lambda: stock.function(*args, **kwargs))
+    return _route(router, context, stock, given, as_called=lambda: stock.function(*args, **kwargs))
 
 
-def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_called: Callable[[], Tensor]) -> Tensor:
+def _route(
+    router: Router, context: Context, stock: OwnAttention, given: Arguments, as_called: Callable[[], Tensor]
+) -> Tensor:
     q, mask = given.q, given.mask
-    is_intercepted = stock.kind is Kind.EXACT and function_modes.others_are_active()
+    is_intercepted = stock.exactness is Exactness.EXACT and function_modes.others_are_active()
     if reason := "another node intercepts torch's" if is_intercepted else sdpa.unreadable(q, given.k, given.v, mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
         return as_called()
     key = (
-        stock, context.component, given.heads, q.shape, given.k.shape, given.v.shape, q.dtype, q.device,
-        given.scale, given.gqa, given.exact_only, given.wants_float32,
+        stock,
+        context.component,
+        given.heads,
+        q.shape,
+        given.k.shape,
+        given.v.shape,
+        q.dtype,
+        q.device,
+        given.scale,
+        given.gqa,
+        given.exact_only,
+        given.wants_float32,
         None if mask is None else (mask.shape, mask.dtype),
-        torch.is_grad_enabled(), torch_private.is_any_autocast_enabled(),
-    )  # fmt: skip
-    if (settled := router.shortcut(key, context, as_called)) is not None:
-        return settled
+        torch.is_grad_enabled(),
+        torch_private.is_any_autocast_enabled(),
+    )
+    if (unrouted := router.run_unrouted(key, context, as_called)) is not None:
+        return unrouted
     try:
         call = given.call()
     except InputError as error:  # the model gets ComfyUI's own answer, or its own error
@@ -194,18 +219,25 @@ def _route(router: Router, context: Context, stock: Stock, given: Arguments, as_
     def run(part: Call) -> Tensor:
         part = _cast(part, dtype)
         return stock.function(
-            part.q, part.k, part.v, part.q.shape[1], mask=part.mask, attn_precision=given.precision,
-            skip_reshape=True, skip_output_reshape=True, **given.extra,
-        )  # fmt: skip
+            part.q,
+            part.k,
+            part.v,
+            part.q.shape[1],
+            mask=part.mask,
+            attn_precision=given.precision,
+            skip_reshape=True,
+            skip_output_reshape=True,
+            **given.extra,
+        )
 
     def original() -> Tensor:
-        if stock.consuming and stock.kind is Kind.QUANTISED and q.numel() * q.element_size() >= _LARGE_BYTES:
+        if stock.consuming and stock.exactness is Exactness.QUANTISED and q.numel() * q.element_size() >= _LARGE_BYTES:
             return _by_heads(run, call)
         return given.heads_first(as_called())
 
-    host = _host(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)
-    host = host._replace(original=original, exact=stock.kind is Kind.EXACT)
+    baseline = _baseline(run, f"{stock.name} from {dtype}" if upcast else stock.name, q)
+    baseline = baseline._replace(original=original, exact=stock.exactness is Exactness.EXACT)
     with sharing_the_recording():
-        out = router.attend(_cast(call, torch.float32) if upcast else call, host, context._replace(signatures=seen))
-    router.link(key, seen)
+        out = router.attend(_cast(call, torch.float32) if upcast else call, baseline, context._replace(signatures=seen))
+    router.remember_calls(key, seen)
     return given.laid_out(out.to(dtype) if upcast else out)

@@ -89,7 +89,7 @@ class Sampler:
         model = with_wrappers(self.model, patch.wrappers() if patch else {})
         model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, timed)
         samples, (seconds, peak) = self._sample(model, seed, steps or self.steps, on_step), figures
-        report = patch and patch.run.report()
+        report = patch.run.report() if patch else None
         if chosen and report and not (self.own and chosen.backends == self.own.router.settings.backends):
             # Stock must not be timed again under another name.
             if not report.calls:
@@ -97,11 +97,11 @@ class Sampler:
             if chosen.backends and (reason := report.why_unused(chosen.backends[0])):
                 raise LeftOut(". ".join([reason, *report.notes[-1:]]))
         output = None if steps else self._output(samples)
-        return Generation(output, seconds or 0.0, report, patch and patch.router.plan, peak)
+        return Generation(output, seconds or 0.0, report, patch.router.plan if patch else None, peak_mb=peak)
 
 
 @dataclass
-class Request:
+class BenchmarkOptions:
     """The widgets that say which settings to try."""
 
     precision: str
@@ -154,7 +154,7 @@ class Request:
         return found
 
 
-def compare(sampler: Sampler, request: Request) -> Comparison:
+def compare(sampler: Sampler, request: BenchmarkOptions) -> Comparison:
     device, bar = devices.describe(sampler.model.load_device), comfy.utils.ProgressBar(1000)
     result = Comparison([0], request.min_psnr or None, advice.wording({BENCHMARK: {}}))
     family, shape = type(sampler.model.model.model_config).__name__, "x".join(map(str, sampler.samples.shape))

@@ -26,7 +26,7 @@ def draw(result: Comparison) -> Tensor:
         pen.text((x, y), text, colour, ImageFont.load_default(size), anchor="lm")
 
     def bars(left: int, longest: int, heading: str, values: list[float], labels: list[str]) -> None:
-        write(left, _TOP - 36, heading, 18, _FAINT)
+        write(left, _TOP - 36, heading, 18, colour=_FAINT)
         for row, (value, label) in enumerate(zip(values, labels, strict=True)):
             y, right = _TOP + row * _ROW, left + longest * value / (max(values) or 1)
             colour = _BEST if trials[row] is result.winner else _OTHER if row else _STOCK
@@ -38,7 +38,7 @@ def draw(result: Comparison) -> Tensor:
     bars(*_TIME_BARS, "Seconds (speed against stock)", [trial.seconds for trial in trials], times)
     peaks = [row.get("peak MB", "unknown") for row in cells]
     bars(*_MEMORY_BARS, "Peak MB beyond the weights", [trial.peak_mb or 0 for trial in trials], peaks)
-    write(_DIFFERENCES, _TOP - 36, "PSNR against stock", 18, _FAINT)
+    write(_DIFFERENCES, _TOP - 36, "PSNR against stock", 18, colour=_FAINT)
     for row, trial in enumerate(trials):
         has_won = trial is result.winner
         write(_MARGIN, _TOP + row * _ROW, f"{trial.label}, winner" if has_won else trial.label, 16)

@@ -25,11 +25,11 @@ _ALIASES = [
 
 
 def _backend() -> tuple[Any, ...]:
-    from ..patcher.execution.offers import NAMES
+    from ..patcher.execution.available_routes import NAMES
 
     tooltip = (
-        "Leave this on auto: it times this machine's kernels on the first step, and keeps the fastest that proves "
-        "correct. stock is what ComfyUI would use without this node. The help page explains the other names. "
+        "Leave this on auto: it times this machine's kernels on the first step, and keeps the fastest that passes "
+        "its check. stock is what ComfyUI would use without this node. The help page explains the other names. "
         "A named one that is missing, or refuses a call, falls back to auto and says so."
     )
     return ["auto", *NAMES], {"default": "auto", "tooltip": tooltip}
@@ -363,8 +363,8 @@ class AttnSwitchBenchmark:
         _require_hook()
         from . import benchmark, chart
 
-        asked = {field.name for field in dataclasses.fields(benchmark.Request)} & inputs.keys()
-        request = benchmark.Request(**{name: inputs.pop(name) for name in asked})
+        asked = {field.name for field in dataclasses.fields(benchmark.BenchmarkOptions)} & inputs.keys()
+        request = benchmark.BenchmarkOptions(**{name: inputs.pop(name) for name in asked})
         result = benchmark.compare(benchmark.Sampler(**inputs), request)
         text = benchmark.text(result, save_plans)
         return {"ui": {"text": [text]}, "result": (text, chart.draw(result), chart.pictures(result))}

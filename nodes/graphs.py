@@ -27,9 +27,19 @@ def register(name: str, body: Body) -> str:
 
 
 def _run(
-    q: Tensor, k: Tensor, v: Tensor, heads: int, mask: Tensor | None, precision: torch.dtype | None, has_heads: bool,
-    scale: float | None, gqa: bool, low_precision: bool, body: str, path: str,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    heads: int,
+    mask: Tensor | None,
+    precision: torch.dtype | None,
+    has_heads: bool,
+    scale: float | None,
+    gqa: bool,
+    low_precision: bool,
+    body: str,
+    path: str,
+) -> Tensor:
     kwargs: dict[str, Any] = {"mask": mask, "attn_precision": precision, "skip_reshape": has_heads}
     kwargs |= {} if scale is None else {"scale": scale}
     kwargs |= {"enable_gqa": gqa, "low_precision_attention": low_precision}
@@ -50,7 +60,17 @@ def attend(body: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     given = Arguments(*peeked(args), **kwargs)
     q, k, v, mask = sdpa.autocast(given.q, given.k, given.v, given.mask)
     out = _OP(
-        q, k, v, given.heads, mask, given.precision, given.has_heads, given.scale, given.gqa,
-        given.extra.get("low_precision_attention", True), body, torch_private.traced_module_path(),
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        given.heads,
+        mask,
+        given.precision,
+        given.has_heads,
+        given.scale,
+        given.gqa,
+        given.extra.get("low_precision_attention", True),
+        body,
+        torch_private.traced_module_path(),
+    )
     return given.heads_first(out) if given.keeps_heads else out

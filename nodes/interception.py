@@ -22,9 +22,9 @@ from ..patcher.hosts import swapping
 from ..patcher.hosts.function_modes import OwnMode
 from ..patcher.hosts.swapping import Slot
 from . import graphs
-from .attention import Attention, Kind, Stock, kind_of
+from .attention import Attention, Exactness, OwnAttention, exactness_of
 
-Handler = Callable[[Stock, tuple[Any, ...], dict[str, Any], str], Tensor]
+Handler = Callable[[OwnAttention, tuple[Any, ...], dict[str, Any], str], Tensor]
 
 
 class _Thread(threading.local):
@@ -51,7 +51,7 @@ def unhandled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         _thread.handler = handler
 
 
-def routed(stock: Stock, original: Attention) -> Attention:
+def routed(stock: OwnAttention, original: Attention) -> Attention:
     """What takes the place of stock's function, or of its form for containers."""
     if original in _routed:
         return _routed[original]
@@ -61,7 +61,7 @@ def routed(stock: Stock, original: Attention) -> Attention:
             return stock.run(args, kwargs)
         return unhandled(handler, stock, args, kwargs, path)
 
-    body, fits_op = graphs.register(stock.name, eagerly), stock.kind is not Kind.SPARSE
+    body, fits_op = graphs.register(stock.name, eagerly), stock.exactness is not Exactness.SPARSE
 
     def function(*args: Any, **kwargs: Any) -> Tensor:
         if not torch.compiler.is_compiling():
@@ -81,9 +81,9 @@ def _slots_of(wrapper: Any, maker: str = "") -> Iterator[Slot]:
     takes_containers = hasattr(wrapper, "container_function")
     consuming = swapping.original(wrapper, "container_function") if takes_containers else None
     name = getattr(function, "__name__", "")
-    if (kind := kind_of(name)) is None:
+    if (exactness := exactness_of(name)) is None:
         return
-    stock = Stock(f"{name} from {maker}" if maker else name, kind, function, consuming)
+    stock = OwnAttention(f"{name} from {maker}" if maker else name, exactness, function, consuming)
     replacement = routed(stock, function)
     yield Slot(wrapper, "__wrapped__", replacement)
     for cell in wrapper.__closure__:
@@ -91,7 +91,7 @@ def _slots_of(wrapper: Any, maker: str = "") -> Iterator[Slot]:
             yield Slot(cell, "cell_contents", replacement)
     if consuming is not None:
         yield Slot(wrapper, "container_function", routed(stock, consuming))
-    elif takes_containers and kind is not Kind.SPARSE:  # to learn that q is handed over
+    elif takes_containers and exactness is not Exactness.SPARSE:  # to learn that q is handed over
         yield Slot(wrapper, "container_function", replacement)
 
 

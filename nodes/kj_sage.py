@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..patcher.hosts import swapping
 from ..patcher.hosts.swapping import Slot
 from . import interception
-from .attention import Kind, Stock
+from .attention import Exactness, OwnAttention
 
 _KERNEL = "_sageattn_int8_fp8_nhd"  # it takes [q, k, v] as [batch, tokens, heads, size], and empties that list
 Kernel = Callable[[list[Tensor], torch.dtype], Tensor]
@@ -24,7 +24,9 @@ def _routed(kernel: Kernel) -> Kernel:
         out = kernel([q.transpose(1, 2), k.transpose(1, 2).clone(), v.transpose(1, 2)], q.dtype)
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 
-    attend = interception.routed(Stock("sage from KJNodes", Kind.QUANTISED, as_comfyui, as_comfyui), as_comfyui)
+    attend = interception.routed(
+        OwnAttention("sage from KJNodes", Exactness.QUANTISED, as_comfyui, as_comfyui), as_comfyui
+    )
 
     def routed(qkv: list[Tensor], dtype: torch.dtype) -> Tensor:
         q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
@@ -37,6 +39,6 @@ def _routed(kernel: Kernel) -> Kernel:
 
 def slots(model: nn.Module) -> list[Slot]:
     """Of a model to which other nodes' patches have been applied."""
-    homes = {getattr(vars(module).get("forward"), "__module__", None) for module in model.modules()}
-    packs = (sys.modules[home] for home in homes if _KERNEL in getattr(sys.modules.get(home or ""), "__dict__", ()))
+    homes = {getattr(vars(module).get("forward"), "__module__", "") for module in model.modules()}
+    packs = (sys.modules[home] for home in homes if _KERNEL in getattr(sys.modules.get(home), "__dict__", ()))
     return [Slot(pack, _KERNEL, _routed(swapping.original(pack, _KERNEL))) for pack in packs]

@@ -19,7 +19,7 @@ from ..patcher.settings import Settings
 from . import families, interception, kj_sage, watching
 from .attention import HOOK
 from .passes import Pass
-from .runs import Run
+from .runs import NodeRun
 from .steps import SamplerSteps
 
 KEY = "attnswitch"
@@ -40,7 +40,7 @@ class ModelPatch:
     def __init__(self, settings: Settings, node: str, widgets: Any = None) -> None:
         self.router, self.node = Router(settings), node
         self.widgets = widgets or {node: {}}  # of the nodes that made it, for a later node to build on
-        self.run = Run(self.router, node, widgets=self.widgets)
+        self.run = NodeRun(self.router, node, widgets=self.widgets)
         self.steps = SamplerSteps(self.router)
         self._patches_slots: list[Slot] = []
         self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
@@ -67,7 +67,7 @@ class ModelPatch:
 
     def begin(self, model: nn.Module, compiled: bool, patcher: Any = None) -> None:
         compiled = compiled or watching.is_compiled(model)
-        self.run = Run(self.router, self.node, widgets=self.widgets, model=model, compiled=compiled)
+        self.run = NodeRun(self.router, self.node, widgets=self.widgets, model=model, compiled=compiled)
         self.steps = SamplerSteps(self.router)
         self.router.start_run()
         if self.router.settings.sparse:

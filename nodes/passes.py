@@ -11,13 +11,13 @@ from torch import Tensor
 from ..patcher.context import Context, KeyRanges
 from ..patcher.hosts import sdpa
 from . import interception, watching
-from .attention import HOOK, Attention, Kind, Stock, attend, kind_of, sharing_the_recording
+from .attention import HOOK, Attention, Exactness, OwnAttention, attend, exactness_of, sharing_the_recording
 from .layers import Layers
-from .runs import Run
+from .runs import NodeRun
 
 
 class Pass:
-    def __init__(self, run: Run, component: str, branch: Hashable = None, dense_keys: KeyRanges = ()) -> None:
+    def __init__(self, run: NodeRun, component: str, branch: Hashable = None, dense_keys: KeyRanges = ()) -> None:
         self.run, self.router, self.component = run, run.router, component
         self._branch, self._dense_keys = branch, dense_keys
         self._layers = Layers(run.module_names, component)
@@ -29,15 +29,15 @@ class Pass:
         context = self.router.context(component, self._layers.current(path), self._branch)
         return context._replace(dense_keys=self._dense_keys, why_dense=self.run.why_dense)
 
-    def route(self, stock: Stock, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Tensor:
+    def route(self, stock: OwnAttention, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Tensor:
         """A call of an attention function."""
         component = self.component
-        self.run.other_sparse |= stock.kind is Kind.SPARSE and not self.router.settings.backends
+        self.run.other_sparse |= stock.exactness is Exactness.SPARSE and not self.router.settings.backends
         if stock.name != self._default:
             kernel = stock.name.partition(" ")[0].removeprefix("attention_")
             component = f"{component} ({kernel})"
             self.router.note(f"In rows marked ({kernel}), stock is the choice of the model, a LoRA or another node.")
-        return attend(self.router, self._context(component, path), stock, args, kwargs)
+        return attend(self.router, self._context(component, path), stock, args, kwargs=kwargs)
 
     def route_sdpa(self, *args: Any, **kwargs: Any) -> Tensor:
         """A call of torch's own attention."""
@@ -76,7 +76,7 @@ class Pass:
             if self.run.routed == before:
                 self.run.keep_with(label := watching.label_of(owner))
                 self.kept_by.add(label)
-                self.run.other_sparse |= kind_of(label) is Kind.SPARSE
+                self.run.other_sparse |= exactness_of(label) is Exactness.SPARSE
             return out
 
         return watched
@@ -90,9 +90,9 @@ class Pass:
 
         def routed(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
             name = getattr(function, "__name__", "")
-            if torch.compiler.is_compiling() or kind_of(name) is not Kind.EXACT:
+            if torch.compiler.is_compiling() or exactness_of(name) is not Exactness.EXACT:
                 return function(*args, **kwargs)
-            return interception.unhandled(self.route, Stock(name, Kind.EXACT, function), args, kwargs)
+            return interception.unhandled(self.route, OwnAttention(name, Exactness.EXACT, function), args, kwargs)
 
         def override(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
             ours = functools.partial(routed, function)

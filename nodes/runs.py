@@ -20,7 +20,7 @@ from . import advice, layers
 _log = logging.getLogger("attnswitch")
 
 
-class Run:
+class NodeRun:
     def __init__(
         self,
         router: Router,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..patcher import device as devices
 from ..patcher import ops
 from ..patcher.call import Call, Options
-from ..patcher.context import Host
+from ..patcher.context import Baseline
 from ..patcher.hosts import sdpa
 from ..patcher.hosts.swapping import Slot
 from ..patcher.routing.router import Router
@@ -21,7 +21,7 @@ from . import interception, plans
 from .attention import Attention, sharing_the_recording, unknown_kernel
 from .names import VAE
 from .passes import Pass
-from .runs import Run
+from .runs import NodeRun
 
 _STOCK = (blocks.pytorch_attention, blocks.xformers_attention, blocks.normal_attention)
 _SLOTS = ("optimized_attention", "optimized_vae_attention")
@@ -37,7 +37,7 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
         query, key, value = (_tokens_first(x).contiguous() for x in (q, k, v))
         return sdpa.in_graph(ops.CURRENT, query, key, value).mT.reshape(q.shape)
     query, key, value = sdpa.autocast(*map(_tokens_first, (q, k, v)))
-    call, context = Call(query, key, value, None, Options(q.shape[1] ** -0.5)), router.context("vae", layer)
+    call, context = Call(query, key, value, None, options=Options(q.shape[1] ** -0.5)), router.context("vae", layer)
     avoids_sdpa = devices.describe(q.device).kind == "rocm" and stock is not blocks.pytorch_attention
     if avoids_sdpa and not router.settings.backends:
         router.count_stock(call, context, "torch's attention can crash in a VAE on AMD, so nothing else is tried")
@@ -49,9 +49,11 @@ def _attend(router: Router, layer: str, stock: Attention, q: Tensor, k: Tensor, 
             return _tokens_first(blocks.slice_attention(queries.mT, keys, values))[:, :, : part.q.shape[2]]
         return _tokens_first(stock(queries, keys, values))
 
-    host = Host(run_stock, unknown_kernel, f"ComfyUI VAE {stock.__name__}", lambda: _tokens_first(stock(q, k, v)))
+    baseline = Baseline(
+        run_stock, unknown_kernel, f"ComfyUI VAE {stock.__name__}", lambda: _tokens_first(stock(q, k, v))
+    )
     with sharing_the_recording():
-        return router.attend(call, host, context).mT.reshape(q.shape)
+        return router.attend(call, baseline, context).mT.reshape(q.shape)
 
 
 def _slots(model: nn.Module, router: Router) -> Iterator[Slot]:
@@ -68,7 +70,7 @@ def _routed(action: str) -> Callable[..., Any]:
         original = getattr(super(_Routed, self), action)
         if model is None or interception.is_handling():  # such as a decode that turns to tiles
             return original(*args, **kwargs)
-        run = Run(router, VAE, f"attnswitch, VAE {action.replace('_', ' ')}", model=model)
+        run = NodeRun(router, VAE, f"attnswitch, VAE {action.replace('_', ' ')}", model=model)
         try:
             handled = interception.handled_by(Pass(run, "vae").route, _slots(model, router))
             with run.naming_the_node(), ops.current(router), handled:

@@ -18,14 +18,17 @@ from ..patcher.hosts.swapping import Slot
 from ..patcher.report import Report
 from ..patcher.settings import Settings
 from . import interception
-from .attention import Attention, Kind, Stock
+from .attention import Attention, Exactness, OwnAttention
 from .model import ModelPatch, with_wrappers
 from .names import WAN_WRAPPER
 from .passes import Pass
 from .steps import OWN_STEPS
 
 # The modes that compute plain attention over all keys. The others trim keys or change the weights.
-_MODES = {"sdpa": Kind.EXACT, **dict.fromkeys(("sageattn", "sageattn_compiled", "sageattn_3"), Kind.QUANTISED)}
+_MODES = {
+    "sdpa": Exactness.EXACT,
+    **dict.fromkeys(("sageattn", "sageattn_compiled", "sageattn_3"), Exactness.QUANTISED),
+}
 
 
 def _whole_schedule() -> Tensor | None:
@@ -43,7 +46,7 @@ def _in_comfyuis_terms(attention: Attention, mode: str) -> Attention:
         out = attention(*(x.transpose(1, 2) for x in (q, k, v)), attention_mode=mode)
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 
-    return interception.routed(Stock(f"{mode} from WanVideoWrapper", _MODES[mode], function), function)
+    return interception.routed(OwnAttention(f"{mode} from WanVideoWrapper", _MODES[mode], function), function)
 
 
 @functools.cache

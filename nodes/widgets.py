@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..patcher import settings, typed
-from ..patcher.checks import proof
+from ..patcher.checks import self_test
 from ..patcher.errors import InputError
 from ..patcher.reasons import worded
 from ..patcher.routing import schedule
@@ -67,7 +67,7 @@ def settings_of(by_node: advice.Widgets, device: torch.device, model: nn.Module 
                 given |= _arguments(name, _combined(name, values[name]), by_node[node], model)
                 chosen = settings.parse(**given)
     if device.type == "cuda" and given.get("backend") != "stock":
-        proof.prepare(device, chosen.fast, chosen.sparse)  # it says so on the console
+        self_test.prepare(device, chosen.fast, chosen.sparse)  # it says so on the console
     return chosen
 
 

@@ -61,9 +61,9 @@ class Call:
         q, k, v = self.q[items, heads], self.k[items, shared], self.v[items, shared]
         return replace(self, q=q, k=k, v=v, mask=mask, may_overwrite_q=False, overwrote_q=False)
 
-    def head_step(self, wanted: int) -> int:
-        """The largest count of heads up to `wanted` by which `part` can step through all heads."""
-        return _head_step(wanted, self.q.shape[1] // self.k.shape[1])
+    def first_heads(self, most: int) -> slice:
+        """As many of the first heads as `part` takes, up to `most`."""
+        return slice(0, _head_step(most, self.q.shape[1] // self.k.shape[1]))
 
     def head_chunks(self, most: int) -> list[slice]:
         """All heads, in chunks of up to `most` that `part` takes."""
@@ -118,7 +118,7 @@ def from_sdpa(
         _check_mask(mask, q, (*lead, q.shape[-2], k.shape[-2]))
         mask = stored(mask)
     if regular:
-        return Call(q, k, v, None if mask is None else mask[(None,) * (4 - mask.ndim)], options), shape
+        return Call(q, k, v, None if mask is None else mask[(None,) * (4 - mask.ndim)], options=options), shape
     *outer, heads = (1,) * (2 - len(lead)) + lead
 
     def four_axes(tensor: Tensor, heads: int) -> Tensor:
@@ -129,7 +129,7 @@ def from_sdpa(
         mask = mask[(None,) * (len(outer) + 3 - mask.ndim)]
         mask = mask.flatten(0, -4) if mask.shape[:-3].numel() == 1 else four_axes(mask, mask.shape[-3])
     q, k, v = four_axes(q, heads), four_axes(k, key_heads), four_axes(v, key_heads)
-    return Call(q, k, v, mask, options, by_token=False), shape  # torch's math kernel takes these
+    return Call(q, k, v, mask, options=options, by_token=False), shape  # torch's math kernel takes these
 
 
 def _misfit(q: Tensor, k: Tensor, v: Tensor, rule: str) -> InputError:

@@ -14,7 +14,7 @@ TokenRanges = tuple[tuple[int | None, int | None], ...]  # each is read as a Pyt
 KeyRanges = tuple[tuple[int, int], ...]  # among a model's whole sequence. A call's queries end where its keys do.
 
 
-class Host(NamedTuple):
+class Baseline(NamedTuple):
     """The caller's own attention, which is the route named "stock"."""
 
     run: Callable[[Call], Tensor]  # on any call, such as a slice that is being timed

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from . import settings, torch_private
 from .call import Call, Options, from_sdpa
-from .context import Context, Host
-from .execution.launch import new_output, token_major
+from .context import Baseline, Context
+from .execution.indexing import new_output, token_major
 from .execution.stock import PACKED, TORCH
-from .masks.offsets import check_offsets, masked_attention, packed_call
+from .masks.offsets import masked_attention, packed_call, packed_options
 from .routing import switches
 from .routing.router import ROUTERS, Router
 
 # A token for hosts whose compiled graphs outlive a patch: ComfyUI's compile node drops the guards on its options.
 CURRENT = "current"
 # By name, the hosts whose own attention is not SDPA. A graph names one after its token, as in "token@sage".
-HOSTS: dict[str, Host] = {}
+BASELINES: dict[str, Baseline] = {}
 
 # The code can be loaded twice, as a node pack and as a package, and each copy has its own routers.
 SPACE = next(
@@ -57,9 +57,9 @@ def _router(token: str) -> Router:
     return (_thread.router if token == CURRENT else ROUTERS.get(token)) or _SPARE
 
 
-def host_of(call: Call, name: str) -> Host:
+def baseline_of(call: Call, name: str) -> Baseline:
     """Quantised kernels have no backward pass, so SDPA is the stock of any call that needs gradients."""
-    return HOSTS[name] if name in HOSTS and not call.needs_grad else TORCH
+    return BASELINES[name] if name in BASELINES and not call.needs_grad else TORCH
 
 
 _layers = {("", ""): 0}  # the number of each component and layer name
@@ -99,26 +99,44 @@ def stays_in_graph(token: str, training: bool, unusual: bool) -> bool:
 
 
 def _dense(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, gqa: bool,
-    token: str, by_token: bool, layer: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+    token: str,
+    by_token: bool,
+    layer: Tensor | None = None,
+) -> Tensor:
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
-    token, _, host = token.partition("@")
+    token, _, baseline = token.partition("@")
     router = _router(token)
-    call, _ = from_sdpa(q, k, v, mask, options, gqa)
+    call, _ = from_sdpa(q, k, v, mask, options=options, gqa=gqa)
     call.by_token = by_token  # as the compiler was told
-    return router.attend(call, host_of(call, host), _context(router, layer))
+    return router.attend(call, baseline_of(call, baseline), _context(router, layer))
 
 
 def _varlen(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, longest: list[int],
-    scale: float | None, window: list[int], softcap: float, deterministic: bool,
-    token: str, by_token: bool, layer: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    longest: list[int],
+    scale: float | None,
+    window: list[int],
+    softcap: float,
+    deterministic: bool,
+    token: str,
+    by_token: bool,
+    layer: Tensor | None = None,
+) -> Tensor:
+    options = packed_options(q, scale, window, softcap=softcap, deterministic=deterministic)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
-        check_offsets(q, k, cu_q, cu_k, longest)
-        return masked_attention(q, k, v, cu_q, cu_k, scale, window, softcap, 0.0)
-    call = packed_call(q, k, v, cu_q, cu_k, longest, scale, window, softcap, 0.0, deterministic)
+        return masked_attention(q, k, v, (cu_q, cu_k), longest=longest, options=options)
+    call = packed_call(q, k, v, (cu_q, cu_k), longest=longest, options=options)
     router = _router(token)
     return router.attend(call, PACKED, _context(router, layer))[0].transpose(0, 1)
 
@@ -147,9 +165,12 @@ def _define(name: str, arguments: str, run: Callable[..., Tensor], allocate: Cal
         f"{SPACE}::{name}", forward, mutates_args=(), schema=f"({signature}) -> Tensor", **TAGS
     )
     back = torch.library.custom_op(
-        f"{SPACE}::{name}_backward", backward, mutates_args=(),
-        schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)", **TAGS,
-    )  # fmt: skip
+        f"{SPACE}::{name}_backward",
+        backward,
+        mutates_args=(),
+        schema=f"(Tensor grad, {signature}) -> (Tensor, Tensor, Tensor)",
+        **TAGS,
+    )
     op.register_fake(allocate)
     back.register_fake(lambda grad, *inputs: tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:3]))
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from . import settings
-from .checks import proof
+from .checks import self_test
 from .context import is_autoencoder
 from .errors import InputError
 from .hosts import diffusers_sage, discovery, progress_bar, sdpa, steps
@@ -167,7 +167,7 @@ def prepare(target: Any, chosen: settings.Settings) -> None:
     if chosen.exact_layers and (reason := unknown_layers(chosen, [name for _, name, _ in _attention_layers(models)])):
         raise InputError(reason)
     if torch.cuda.device_count() and chosen.backends[:1] != (STOCK,):
-        proof.prepare(_likely_gpu(models.values()), chosen.fast, chosen.sparse)
+        self_test.prepare(_likely_gpu(models.values()), chosen.fast, chosen.sparse)
 
 
 def _likely_gpu(models: Iterable[nn.Module]) -> torch.device:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from . import cache, files
@@ -13,7 +14,7 @@ from .errors import InputError
 from .reasons import Reason
 
 FORMAT = "attnswitch-plan"
-VERSION = 2  # version 1 has no `settings`, and its choices no `planning` or `expires`
+VERSION = 2  # version 1 has no `settings`, and its choices no `expires`
 _MAX_BYTES = 2**24
 
 # The file's layout. "*" stands for any key, and None for any value.
@@ -24,24 +25,23 @@ _TESTS = {
 }
 _CHOICE: dict[str, Any] = {"route": "text", "rejected": {"*": "text"}}
 _CHOICE |= dict.fromkeys(["up_to", "live", "expires"], "a number")
-_CHOICE |= dict.fromkeys(["seconds", "planning"], {"*": "a time above 0"})
+_CHOICE |= {"seconds": {"*": "a time above 0"}, "planning": None}  # earlier releases wrote the last; nothing reads it
 _SETTINGS = dict.fromkeys(["backend", "precision", "error_budget", "fast_steps", "sparse_share"])
 _SETTINGS |= dict.fromkeys(["exact_layers", "exact_tokens"])
 _HARDWARE = {"environment": {"*": None}, "calls": {"*": _CHOICE}, "*": None}
 _LAYOUT = {"version": "a number", "settings": _SETTINGS, "hardware": {"*": _HARDWARE}, "*": None}
 _REQUIRED = ("version", "hardware", "environment", "calls", "route", "backend")
-_MAY_BE_NULL = ("settings", "planning", "expires")
+_MAY_BE_NULL = ("settings", "expires")
 
 
 @dataclass(frozen=True)
 class Choice:
-    route: str  # the fastest one that proved correct, or "stock"
+    route: str  # the fastest one that passed its check, or "stock"
     # It is used where at most this share of the scores is live, or for a sparse route, has to be computed.
     up_to: float = 1.0
     live: float = 1.0  # the share at which the times were taken
     seconds: dict[str, float] = field(default_factory=dict)  # for the whole call, by route
     rejected: dict[str, str] = field(default_factory=dict)  # routes that failed, with the reason
-    planning: dict[str, float] | None = None  # unused, but earlier releases' plans hold it
     expires: float | None = None  # the Unix time from which a cached choice is timed again
 
     @property
@@ -104,7 +104,7 @@ class Plan:
             raise InputError(Reason("bad_plan", fault=f"{source} is damaged: {fault}"))
         machines = data["hardware"].items()
         return cls(
-            {name: {k: Choice(**c) for k, c in entry["calls"].items()} for name, entry in machines},
+            {name: {k: _choice_from(c) for k, c in entry["calls"].items()} for name, entry in machines},
             {name: dict(entry["environment"]) for name, entry in machines},
             dict(data["settings"]) if data.get("settings") else None,
         )
@@ -126,6 +126,10 @@ class Plan:
         return cls.from_dict(data, str(path))
 
 
+def _choice_from(stored: dict[str, Any]) -> Choice:
+    return Choice(**{name: value for name, value in stored.items() if name != "planning"})
+
+
 def _faults(value: Any, layout: Any, where: str = "") -> Iterator[str]:
     """Each place where `value` departs from `layout`, named by the keys that lead to it."""
     if isinstance(layout, dict) and isinstance(value, dict):
@@ -145,6 +149,10 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
+def _cache_path(device: Device) -> Path:
+    return cache.path_for(f"plan{VERSION}", device)
+
+
 def _cached_plan(data: Any) -> Plan:
     try:
         return Plan.from_dict(data)
@@ -153,7 +161,12 @@ def _cached_plan(data: Any) -> Plan:
 
 
 def recall(device: Device, key: str) -> Choice | None:
-    return _cached_plan(cache.read(cache.path_for(f"plan{VERSION}", device))).get(device, key)
+    return _cached_plan(cache.read(_cache_path(device))).get(device, key)
+
+
+def forget(device: Device) -> None:
+    """Empties this device's cached choices."""
+    cache.update(_cache_path(device), lambda _: {})
 
 
 def forget_all() -> int:
@@ -181,5 +194,5 @@ def remember(device: Device, key: str, choice: Choice, replacing: Choice | None 
         choice = plan.add(device, key, choice if stored is None or stored == replacing else stored)
         return plan.to_dict()
 
-    trouble = cache.update(cache.path_for(f"plan{VERSION}", device), merge)
+    trouble = cache.update(_cache_path(device), merge)
     return choice, trouble

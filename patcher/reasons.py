@@ -112,7 +112,7 @@ _TEXTS = {
     "last_steps_asked_for": "The last steps were asked to stay dense, but the number of steps is unknown, as no list "
     "of timesteps was found. {how.tell_step} Or count the steps from the start.",
     "bad_plan": "{fault}. Save a new one with {how.save_plan}.",
-    "strict": "No requested backend can run this call ({kind}). {reasons}. To run it anyway, {how.auto}, or turn "
+    "strict": "No requested backend can run this call ({call_key}). {reasons}. To run it anyway, {how.auto}, or turn "
     "strict off.",
 }
 

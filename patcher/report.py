@@ -108,7 +108,7 @@ class Report:
     compile_seconds: float = 0.0  # that torch.compile took within the sampling loops
 
     def to_dict(self) -> dict[str, Any]:
-        data = asdict(self) | {"verdict": self.verdict.lines()}
+        data: dict[str, Any] = asdict(self) | {"verdict": self.verdict.lines()}
         for entry, row in zip(data["calls"], self.calls, strict=True):
             entry["reason_code"] = row.code
         return json.loads(json.dumps(data))  # reasons become plain text

@@ -16,7 +16,7 @@ DOWNCAST = "downcast"  # any exact backend, given a float32 call in half precisi
 SPARSE = "sparse"
 
 
-class Result(NamedTuple):
+class RouteOutput(NamedTuple):
     """A route's output. Each list has an entry for each head of each batch item, item by item."""
 
     out: Tensor
@@ -42,7 +42,7 @@ class Route(Protocol):
     def takes(self, call: Call, layout: "Layout", device: Device) -> bool:
         """Whether it would run its own kernel on any block of this call."""
 
-    def __call__(self, call: Call, layout: "Layout", context: "Context") -> Result:
+    def __call__(self, call: Call, layout: "Layout", context: "Context") -> RouteOutput:
         """Its output is in q's dtype, and laid out as `call.by_token` says or else as q is."""
 
 

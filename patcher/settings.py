@@ -11,7 +11,7 @@ from . import device
 from .backends import BACKENDS
 from .context import TokenRanges
 from .errors import InputError
-from .execution.offers import NAMES
+from .execution.available_routes import NAMES
 from .plan import Plan
 from .reasons import Reason
 from .route import DOWNCAST

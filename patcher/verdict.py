@@ -14,7 +14,7 @@ import torch
 from ..installer import suggestions
 from . import device as devices
 from .context import is_autoencoder
-from .execution.offers import FEWEST_SPARSE_TOKENS
+from .execution.available_routes import FEWEST_SPARSE_TOKENS
 from .reasons import PYTHON, Wording, code_of
 from .report import Report, Row, Verdict
 from .route import SPARSE, STOCK, is_sparse

@@ -28,8 +28,8 @@ def exact(q, k, v, mask=None, *, causal=False, scale=None, window=None, softcap=
         left, right = (torch.inf if side < 0 else side for side in window)
         ahead = ahead - (columns - rows)
         scores = scores.masked_fill((ahead < -left) | (ahead > right), -torch.inf)
-    dead = (scores == -torch.inf).all(-1, keepdim=True)
-    return scores.masked_fill(dead, 0).softmax(-1).masked_fill(dead, 0) @ v
+    fully_masked = (scores == -torch.inf).all(-1, keepdim=True)
+    return scores.masked_fill(fully_masked, 0).softmax(-1).masked_fill(fully_masked, 0) @ v
 
 
 def exact_varlen(q, k, v, offsets_q, offsets_k, **options):

@@ -90,9 +90,14 @@ def qwen_image():
 
 def hunyuan_video():
     model = d.HunyuanVideoTransformer3DModel(
-        **HEADS, num_layers=1, num_single_layers=2, num_refiner_layers=1, text_embed_dim=24,
-        pooled_projection_dim=8, rope_axes_dim=(4, 6, 6),
-    )  # fmt: skip
+        **HEADS,
+        num_layers=1,
+        num_single_layers=2,
+        num_refiner_layers=1,
+        text_embed_dim=24,
+        pooled_projection_dim=8,
+        rope_axes_dim=(4, 6, 6),
+    )
     return model, padded_text(hidden_states=randn(2, 16, 2, 8, 8), pooled_projections=randn(2, 8), guidance=STEP)
 
 
@@ -107,9 +112,14 @@ def ltx_video():
 
 def ltx2():
     model = d.LTX2VideoTransformer3DModel(
-        **HEADS, num_layers=3, cross_attention_dim=32, caption_channels=24, audio_num_attention_heads=2,
-        audio_attention_head_dim=8, audio_cross_attention_dim=16,
-    )  # fmt: skip
+        **HEADS,
+        num_layers=3,
+        cross_attention_dim=32,
+        caption_channels=24,
+        audio_num_attention_heads=2,
+        audio_attention_head_dim=8,
+        audio_cross_attention_dim=16,
+    )
     audio = {
         "audio_hidden_states": randn(2, 7, 128),
         "audio_encoder_hidden_states": randn(2, 12, 24),
@@ -143,9 +153,15 @@ def wan_vae():
 
 def lumina2():
     model = d.Lumina2Transformer2DModel(
-        hidden_size=48, num_layers=1, num_refiner_layers=1, num_attention_heads=4, num_kv_heads=2,
-        multiple_of=16, axes_dim_rope=(4, 4, 4), cap_feat_dim=24,
-    )  # fmt: skip
+        hidden_size=48,
+        num_layers=1,
+        num_refiner_layers=1,
+        num_attention_heads=4,
+        num_kv_heads=2,
+        multiple_of=16,
+        axes_dim_rope=(4, 4, 4),
+        cap_feat_dim=24,
+    )
     return model, {**padded_text(hidden_states=randn(2, 16, 8, 8)), "timestep": STEP / 1000}
 
 
@@ -217,9 +233,15 @@ def sd_pipeline(controlnet=False):
     words = ["<|startoftext|>", "<|endoftext|>"]
     words += [letter + end for letter in "abcdefghijklmnopqrstuvwxyz," for end in ("", "</w>")]
     config = CLIPTextConfig(
-        vocab_size=len(words), hidden_size=24, intermediate_size=24, num_hidden_layers=1, num_attention_heads=2,
-        bos_token_id=0, eos_token_id=1, pad_token_id=1,
-    )  # fmt: skip
+        vocab_size=len(words),
+        hidden_size=24,
+        intermediate_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        bos_token_id=0,
+        eos_token_id=1,
+        pad_token_id=1,
+    )
     unet = build("sd15")[0]
     unet.register_to_config(sample_size=8)
     parts = {

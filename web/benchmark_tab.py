@@ -11,11 +11,11 @@ import torch
 from ..measure import capture
 from ..measure.benchmarks import models, workloads
 from ..measure.benchmarks.workloads import WORKLOADS, Case
-from ..measure.calls import Result, default_backends, measure_case, notes_on
+from ..measure.calls import Measurement, default_backends, measure_case, notes_on
 from ..measure.job import MOST_STEPS
 from ..patcher.backends.base import dtype_name
 from ..patcher.errors import InputError
-from ..patcher.execution.offers import NAMES
+from ..patcher.execution.available_routes import NAMES
 from ..patcher.execution.stock import sdpa_kernel
 from ..patcher.masks.lowering import lower
 from ..patcher.route import STOCK
@@ -37,7 +37,7 @@ _MASKS = {
 }
 _MOST_TOKENS = 2**24
 
-Pending = Callable[[], tuple[Section, Iterable[Result]]]  # makes its tensors only when its turn comes
+Pending = Callable[[], tuple[Section, Iterable[Measurement]]]  # makes its tensors only when its turn comes
 
 
 class _Benchmark:
@@ -52,7 +52,9 @@ class _Benchmark:
         self.dense_share = dense and min(1, dense / fields.whole(form["steps"], "Steps in a run", 1, MOST_STEPS))
         self.lengths: list[int] = []
 
-    def of_case(self, case: Case, title: str, *notes: str, is_random: bool = False) -> tuple[Section, Iterable[Result]]:
+    def of_case(
+        self, case: Case, title: str, *notes: str, is_random: bool = False
+    ) -> tuple[Section, Iterable[Measurement]]:
         if (asked := self.settings).fast:
             # A tight budget would have a quantised call redone exactly, and its speed and error would go unseen.
             allowed = asked.error_budget if asked.sparse else max(asked.error_budget, DEFAULT_ERROR_BUDGET)
@@ -70,13 +72,13 @@ class _Benchmark:
             section.stock_route = f"{sdpa_kernel(case.call)}/dense"
         return section, measure_case(case, self.form["backends"] or (), tick=self.task.tick)
 
-    def of_workload(self, name: str, workload: workloads.Workload, title: str) -> tuple[Section, Iterable[Result]]:
+    def of_workload(self, name: str, workload: workloads.Workload, title: str) -> tuple[Section, Iterable[Measurement]]:
         notes = []
         if self.device.type == "cpu" and workload.on_cpu != workload.on_gpu:
             notes.append(f"A CPU gets a smaller shape. The model's own is {_product(workload.on_gpu)}.")
         return self.of_case(workload.case(name, self.device, self.dtype), title, *notes, is_random=True)
 
-    def of_model(self, name: str) -> tuple[Section, Iterable[Result]]:
+    def of_model(self, name: str) -> tuple[Section, Iterable[Measurement]]:
         note = "A whole model is always exact, and chooses its own backends and number format."
         return Section(name, _TITLES[name], notes=(note,)), models.measure_model(name, self.device, tick=self.task.tick)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from ..measure.calls import Result
+from ..measure.calls import Measurement
 from ..measure.tradeoff import BOTTOM, LEFT, RIGHT, TOP, Chart, Point
 
 
@@ -11,7 +11,7 @@ def _place(value: float, low: float, high: float, start: float, stop: float) -> 
     return round(start + share * (stop - start), 1)
 
 
-def sweep_chart(results: dict[int, list[Result]], measure: str) -> Chart:
+def sweep_chart(results: dict[int, list[Measurement]], measure: str) -> Chart:
     """On logarithmic axes. `results` has a key for every length, measured yet or not, so that the axis stays still."""
     values = [
         (result.backend, tokens, value)
@@ -23,10 +23,10 @@ def sweep_chart(results: dict[int, list[Result]], measure: str) -> Chart:
     decades = range(math.floor(min(powers)), math.floor(max(powers)) + 2)
 
     def x(tokens: int) -> float:
-        return _place(tokens, min(results), max(results), LEFT, RIGHT)
+        return _place(tokens, min(results), max(results), LEFT, stop=RIGHT)
 
     def y(value: float) -> float:
-        return _place(value, 10.0 ** decades[0], 10.0 ** decades[-1], BOTTOM, TOP)
+        return _place(value, 10.0 ** decades[0], 10.0 ** decades[-1], BOTTOM, stop=TOP)
 
     lines: dict[str, list[Point]] = {}
     for backend, tokens, value in values:

@@ -6,24 +6,15 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import __version__
+from ..installer.machine import anonymous
 from ..patcher import cache
 from ..patcher.device import describe
 from .sections import Section
-
-
-def anonymous(text: str) -> str:
-    """Kernels' errors quote paths, and a capture names its own layers."""
-    home = Path.home()
-    if not home.name:
-        return text
-    text = re.sub(r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(home)))) + r"\b", "~", text, flags=re.I)
-    return re.sub(rf"(?<![a-z0-9]){re.escape(home.name)}(?![a-z0-9])", "USER", text, flags=re.I)
 
 
 def _rows(sections: Sequence[Section], partial: bool) -> list[dict[str, Any]]:
@@ -66,7 +57,8 @@ def _markdown(about: dict[str, Any], rows: list[dict[str, Any]]) -> str:
     facts = ", ".join(f"{name} {value}" for name, value in about["environment"].items())
     table = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
     title = cell(f"attnswitch {about['attnswitch']} on {about['device']}: {facts}")
-    title += "\n\n**Partial results:** the run did not finish." * about["partial"]
+    if about["partial"]:
+        title += "\n\n**Partial results:** the run did not finish."
     return "\n".join([title, "", *(f"| {' | '.join(line)} |" for line in table), ""])
 
 

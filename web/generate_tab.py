@@ -28,7 +28,7 @@ _LIMITS = {"width": 4096, "height": 4096, "frames": 513}
 _MOST_PICTURES = 8  # for each setting. They travel inside the page.
 
 
-class Tile(NamedTuple):
+class GalleryItem(NamedTuple):
     """One setting's result for one seed and prompt."""
 
     trial: Trial
@@ -49,9 +49,9 @@ class Details(NamedTuple):
     comfyui: str
 
 
-def _tile(result: Comparison, trial: Trial, picture: Picture) -> Tile:
+def _tile(result: Comparison, trial: Trial, picture: Picture) -> GalleryItem:
     preview = trial.previews[picture]
-    return Tile(
+    return GalleryItem(
         trial=trial,
         picture=pictures.of_pixels(preview.pixels, result.fps),
         difference=None if (heat := media.heat(preview)) is None else pictures.of_pixels(heat, result.fps),
@@ -77,10 +77,10 @@ class View:
 
     def __init__(self, model: str, steps: int) -> None:
         self._model, self._steps = model, steps
-        self._tiles: dict[tuple[Trial, Picture], Tile] = {}
+        self._tiles: dict[tuple[Trial, Picture], GalleryItem] = {}
 
     def html(self, result: Comparison) -> str:
-        groups: dict[Picture, list[Tile]] = {}
+        groups: dict[Picture, list[GalleryItem]] = {}
         for picture in result.pictures[: _MOST_PICTURES if result.finished else 1]:
             for trial in (trial for trial in (result.stock, *result.rows) if picture in trial.previews):
                 if (trial, picture) not in self._tiles:

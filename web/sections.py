@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..measure.calls import Result
+from ..measure.calls import Measurement
 from ..measure.candidates import comfyui_nodes, inexactness, most_exact_of_fastest, python_line
-from ..patcher.execution.offers import NAMES
+from ..patcher.execution.available_routes import NAMES
 from ..patcher.route import STOCK
 from ..patcher.settings import Settings
 from ..patcher.verdict import source_of_gain
@@ -14,11 +14,11 @@ _NOISE = 0.1  # within this share, a half-second timing on a desktop cannot tell
 _MOST_DRIFT = 1.5
 
 
-def routes(result: Result) -> list[str]:
+def routes(result: Measurement) -> list[str]:
     return result.detail.split(", ") if result.status == "ok" else []
 
 
-def approximate(result: Result) -> bool:
+def approximate(result: Measurement) -> bool:
     return bool(inexactness(routes(result)))
 
 
@@ -31,7 +31,7 @@ class Section:
     settings: Settings = Settings()  # as asked, but for the backend
     dense_share: float = 0.0  # of a run's steps
     notes: tuple[str, ...] = ()
-    results: list[Result] = field(default_factory=list)
+    results: list[Measurement] = field(default_factory=list)
     finished: bool = False
     stock_route: str = STOCK  # the route that is the very call that stock makes
 
@@ -43,40 +43,40 @@ class Section:
     def precision(self) -> str:
         return self.settings.precision
 
-    def over_budget(self, result: Result) -> bool:
+    def over_budget(self, result: Measurement) -> bool:
         return self.budget is not None and approximate(result) and (result.error or 0) > self.budget
 
-    def role(self, result: Result) -> str:
+    def role(self, result: Measurement) -> str:
         if result.backend == STOCK:
             return "stock"
         return "choice" if result.backend in ("auto", *NAMES) and not self.over_budget(result) else "peer"
 
-    def _speed(self, row: Result) -> float:
+    def _speed(self, row: Measurement) -> float:
         """Rows on one route differ only by noise, so each has the best of their speeds. Stock's route has stock's."""
         stock = next((own for own in self.results if own.backend == STOCK and own.ms), None)
         if stock and (row.ms or 0) + (row.spread_ms or 0) >= (stock.ms or 0) - (stock.spread_ms or 0):
             return min(row.speedup or 0, 1.0)
         return max(other.speedup or 0 for other in self.results if other.detail == row.detail)
 
-    def _winner(self, rows: list[Result]) -> Result | None:
+    def _winner(self, rows: list[Measurement]) -> Measurement | None:
         """None if it is stock. Of equally exact rows `auto` comes first, since it suits the model's other calls too."""
-        stock = Result(self.name, STOCK, speedup=1.0)
+        stock = Measurement(self.name, STOCK, speedup=1.0)
 
-        def speed(row: Result) -> float:
+        def speed(row: Measurement) -> float:
             return 1.0 if row is stock else self._speed(row)
 
-        def looseness(row: Result) -> tuple[bool, int, bool]:
+        def looseness(row: Measurement) -> tuple[bool, int, bool]:
             is_stock = row is stock or row.detail in (STOCK, self.stock_route)
             return not is_stock, inexactness(routes(row)), row.backend != "auto"
 
         winner = most_exact_of_fastest([stock, *rows], speed, looseness, _NOISE)
         return winner if looseness(winner)[0] else None
 
-    def _choices(self) -> list[Result]:
+    def _choices(self) -> list[Measurement]:
         return [row for row in self.results if self.role(row) == "choice" and row.speedup]
 
     @property
-    def best(self) -> Result | None:
+    def best(self) -> Measurement | None:
         return self._winner(self._choices())
 
     @property

@@ -13,16 +13,16 @@ from ...patcher import settings
 from ...patcher.backends import BACKENDS
 from ...patcher.backends.stages import FEATURES, LANDMARKS, SCORING_QUERIES
 from ...patcher.call import Call, Options
-from ...patcher.context import Host
+from ...patcher.context import Baseline
 from ...patcher.execution import strategies
 from ...patcher.execution.stock import TORCH
 from ...patcher.execution.strategies import WORKSPACE_BYTES, KernelRoute
 from ...patcher.masks.layout import NONE
 from ...patcher.report import table
 from ...patcher.routing.router import Router
-from .densities import DEFAULT, EQUAL_ERROR, RECORDED, Step
-from .targets import Outcome, Target
-from .tracing import Launch, Trace, posing_as_a_card, tracing
+from .densities import DEFAULT, EQUAL_ERROR, RECORDED, StepDensity
+from .targets import JudgedRows, Target
+from .tracing import Launch, Trace, fake_rtx_4090, tracing
 from .wan import HEAD_SIZE, WAN_480P, WAN_720P, Wan
 
 CORE_NODE = "core node"
@@ -37,11 +37,11 @@ _HOST_LAUNCH, _SHORTEST_KERNEL = 10e-6, 3e-6  # seconds
 _BLOCK_PASSES, _SAGE_PASSES, _CORE_NODE_PASSES = 50, 6, 8
 _CORE_NODE_DENSITY = 0.22  # at its defaults, with its pooled part
 _TEXT_TOKENS = 512
-_NOTHING = Step(0.0, 0.0, 0.0)
+_NOTHING = StepDensity(0.0, 0.0, 0.0)
 _WORKSPACE_MB = WORKSPACE_BYTES / 2**20
 
 
-class Card(NamedTuple):
+class CardRates(NamedTuple):
     """Bytes a second, then FLOP/s."""
 
     name: str
@@ -54,16 +54,16 @@ class Card(NamedTuple):
 
 
 CARDS = (
-    Card("RTX 4090", 0.9e12, 300e12, 160e12, 480e12, 420e12, 430e12),
-    Card("RTX 5090", 1.6e12, 400e12, 210e12, 590e12, 530e12, 530e12),
-    Card("RTX 3090", 0.83e12, 68e12, 65e12, 135e12, 168e12, 185e12),
+    CardRates("RTX 4090", 0.9e12, 300e12, 160e12, sage=480e12, ours=420e12, sol=430e12),
+    CardRates("RTX 5090", 1.6e12, 400e12, 210e12, sage=590e12, ours=530e12, sol=530e12),
+    CardRates("RTX 3090", 0.83e12, 68e12, 65e12, sage=135e12, ours=168e12, sol=185e12),
 )
 
 
 def _call(wan: Wan, hands_over: bool = False) -> Call:
     shape = 1, wan.tokens, wan.heads, HEAD_SIZE
     q, k, v = (torch.empty(shape, dtype=torch.bfloat16, device="meta").transpose(1, 2) for _ in "qkv")
-    return Call(q, k, v, None, Options(HEAD_SIZE**-0.5), may_overwrite_q=hands_over)
+    return Call(q, k, v, None, options=Options(HEAD_SIZE**-0.5), may_overwrite_q=hands_over)
 
 
 def _scores(launch: Launch, tokens: int) -> float:
@@ -87,11 +87,11 @@ def _scores(launch: Launch, tokens: int) -> float:
     return shapes["q"][:3].numel() * shapes["k"][2] if "attention" in launch.name else 0
 
 
-def _seconds(launches: Iterable[Launch], tokens: int, card: Card, step: Step = _NOTHING) -> float:
+def _seconds(launches: Iterable[Launch], tokens: int, card: CardRates, step: StepDensity = _NOTHING) -> float:
     """The host queues each launch, and the card runs it once it is free. After a wait, the queue is empty."""
-    host = busy_until = 0.0
+    queued = busy_until = 0.0
     for launch in launches:
-        host = (max(host, busy_until) if launch.after_wait else host) + _HOST_LAUNCH
+        queued = (max(queued, busy_until) if launch.after_wait else queued) + _HOST_LAUNCH
         own = 4 * HEAD_SIZE * _scores(launch, tokens) / card.half
         if launch.name == "attend":  # no head of the trained models needs float16
             scores = launch.shapes["q"][:2].numel() * tokens * (step.density - step.redone) * launch.options["INT8"]
@@ -100,26 +100,26 @@ def _seconds(launches: Iterable[Launch], tokens: int, card: Card, step: Step = _
             own += launch.bytes * step.redone_heads / card.bandwidth
         else:
             own += launch.bytes / card.bandwidth
-        busy_until = max(busy_until, host) + max(own, _SHORTEST_KERNEL)
+        busy_until = max(busy_until, queued) + max(own, _SHORTEST_KERNEL)
     return busy_until
 
 
-def _pass_seconds(wan: Wan, card: Card) -> float:
+def _pass_seconds(wan: Wan, card: CardRates) -> float:
     return _call(wan).q.nbytes / card.bandwidth
 
 
-def _sage_seconds(wan: Wan, card: Card) -> float:
+def _sage_seconds(wan: Wan, card: CardRates) -> float:
     return _call(wan).flops / card.sage + _SAGE_PASSES * _pass_seconds(wan, card)
 
 
-def _rest_seconds(wan: Wan, card: Card) -> float:
+def _rest_seconds(wan: Wan, card: CardRates) -> float:
     """Of one transformer block: all but its self-attention."""
     width = wan.heads * HEAD_SIZE
     linear, cross = 2 * wan.tokens * width * (6 * width + 2 * wan.hidden), 4 * wan.tokens * _TEXT_TOKENS * width
     return linear / card.linear + cross / card.half + _BLOCK_PASSES * _pass_seconds(wan, card)
 
 
-def _counts(wan: Wan, trace: Trace, step: Step = _NOTHING) -> dict[str, Any]:
+def _counts(wan: Wan, trace: Trace, step: StepDensity = _NOTHING) -> dict[str, Any]:
     return {
         "model": wan.name,
         "tokens": wan.tokens,
@@ -138,17 +138,17 @@ def _counts(wan: Wan, trace: Trace, step: Step = _NOTHING) -> dict[str, Any]:
     }
 
 
-def _traced_steps(router: Router, host: Host, call: Call, redone: Sequence[float]) -> Iterator[Trace]:
+def _traced_steps(router: Router, baseline: Baseline, call: Call, redone: Sequence[float]) -> Iterator[Trace]:
     """A layer's call in each step of a run, with these shares of its rows redone."""
     for step, share in enumerate(redone):
         router.set_step(step, len(redone))
         with tracing(last_column=share * call.q.shape[2]) as trace:
-            router.attend(replace(call), host, router.context("transformer", "attention"))
+            router.attend(replace(call), baseline, router.context("transformer", "attention"))
         yield trace
 
 
-def _sparse_steps(wan: Wan, steps: Sequence[Step], hands_over: bool) -> list[Trace]:
-    with posing_as_a_card():
+def _sparse_steps(wan: Wan, steps: Sequence[StepDensity], hands_over: bool) -> list[Trace]:
+    with fake_rtx_4090():
         router = Router(settings.parse("triton", "sparse"))
         traces = list(_traced_steps(router, TORCH, _call(wan, hands_over), [step.redone for step in steps]))
     if (routes := {row.route for row in router.report().calls}) != {"triton/sparse"}:
@@ -197,13 +197,13 @@ def _shown_clips(clips: list[dict[str, Any]]) -> str:
     return table(header, [[*names, *figures] for names, figures in rows.items()])
 
 
-def sparse(name: str, device: torch.device, seconds: float) -> Outcome:
+def sparse(name: str, device: torch.device, seconds: float) -> JudgedRows:
     rows, clips, targets, steps = [], [], [], RECORDED[DEFAULT]
     for wan, (most_launches, most_bytes) in _LIMITS.items():
         first, *_, last = _sparse_steps(wan, steps, hands_over=False)
         first_in_q, *_, last_in_q = _sparse_steps(wan, steps, hands_over=True)
         call = _call(wan)
-        with posing_as_a_card(), tracing() as dense:
+        with fake_rtx_4090(), tracing() as dense:
             strategies.run(KernelRoute(BACKENDS["triton_int8"], "dense"), call, NONE)
         row = _counts(wan, last, steps[-1])
         row.update(first_launches=len(first.launches), int8_workspace=_counts(wan, dense)["workspace"])
@@ -225,23 +225,23 @@ def sparse(name: str, device: torch.device, seconds: float) -> Outcome:
                 targets.append(Target(f"{name}, {wan.name}", measure, least, clip["over_sage"]))
             clips.append(clip)
         rows.append(row)
-    return Outcome([], targets, {"sparse_cost": rows, "clip": clips}, f"{_shown(rows)}\n\n{_shown_clips(clips)}")
+    return JudgedRows([], targets, {"sparse_cost": rows, "clip": clips}, f"{_shown(rows)}\n\n{_shown_clips(clips)}")
 
 
-def guard(name: str, device: torch.device, seconds: float) -> Outcome:
+def guard(name: str, device: torch.device, seconds: float) -> JudgedRows:
     """What checking a quantised stock adds to its call."""
     rows, targets = [], []
-    host = Host(lambda call: torch.empty_like(call.q), lambda call: None, "sage", exact=False)
+    baseline = Baseline(lambda call: torch.empty_like(call.q), lambda call: None, "sage", exact=False)
     for wan, precision in product(_LIMITS, ("exact", "fast")):
-        with posing_as_a_card():
-            _, trace = _traced_steps(Router(settings.parse("stock", precision)), host, _call(wan), [0.0, 0.0])
+        with fake_rtx_4090():
+            _, trace = _traced_steps(Router(settings.parse("stock", precision)), baseline, _call(wan), [0.0, 0.0])
         row = _counts(wan, trace)
         row["model"] += f", {precision}"
         at_most, times = partial(Target.at_most, f"{name}, {row['model']}"), row["estimate"][CARDS[0].name]
         share = times["ms"] / (times["sage_ms"] + times["linear_ms"])
         targets += [at_most("host waits", 1, trace.waits), at_most("% of a step on a 4090, estimated", 2, 100 * share)]
         rows.append(row)
-    return Outcome([], targets, {"guard_cost": rows}, _shown(rows))
+    return JudgedRows([], targets, {"guard_cost": rows}, _shown(rows))
 
 
 WORKLOADS = {

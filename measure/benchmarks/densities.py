@@ -11,14 +11,14 @@ from ...patcher.backends.stages import Heads
 from ...patcher.call import Call
 from ...patcher.device import describe
 from ...patcher.errors import BackendUnavailable
-from ...patcher.execution.kinds import spec_of
+from ...patcher.execution.call_keys import spec_of
 from ...patcher.execution.stock import run_sdpa
 from ...patcher.execution.strategies import WORKSPACE_BYTES
 from ...patcher.masks.layout import NONE
 from ...patcher.routing.policy import DENSEST
 from ...patcher.settings import DEFAULT_SPARSE_BUDGET
-from ...patcher.sparse import steering
-from ...patcher.sparse.route import EARLY_BUDGET, SparseRoute, offers
+from ...patcher.sparse import chunk_attention
+from ...patcher.sparse.route import EARLY_BUDGET, SparseRoute, routes_for
 from ...patcher.sparse.thresholds import Goal, History
 
 DEFAULT, EQUAL_ERROR = "default", "equal error"
@@ -26,7 +26,7 @@ CORE_NODE_ERROR = 0.12  # the mean over V-JEPA 2's heads, of the kernel in Comfy
 BUDGETS = {DEFAULT: DEFAULT_SPARSE_BUDGET, EQUAL_ERROR: 0.175}
 
 
-class Step(NamedTuple):
+class StepDensity(NamedTuple):
     density: float  # as a report gives it: with the pooled keys and the redone rows, and a dense head as 1
     redone: float  # the share of the rows that were computed again exactly
     redone_heads: float  # the share of the heads that had any such row
@@ -35,16 +35,16 @@ class Step(NamedTuple):
 # From `attnswitch bench sparse-steps`, which also checks them. They are on record so that counting needs no download.
 RECORDED = {
     DEFAULT: (
-        Step(0.272, 0.0105, 0.25),
-        Step(0.155, 0.0089, 0.31),
-        Step(0.145, 0.0082, 0.29),
-        Step(0.145, 0.0069, 0.27),
+        StepDensity(0.272, 0.0105, 0.25),
+        StepDensity(0.155, 0.0089, 0.31),
+        StepDensity(0.145, 0.0082, 0.29),
+        StepDensity(0.145, 0.0069, 0.27),
     ),
     EQUAL_ERROR: (
-        Step(0.167, 0.0157, 0.42),
-        Step(0.102, 0.0032, 0.12),
-        Step(0.096, 0.0032, 0.19),
-        Step(0.095, 0.0039, 0.19),
+        StepDensity(0.167, 0.0157, 0.42),
+        StepDensity(0.102, 0.0032, 0.12),
+        StepDensity(0.096, 0.0032, 0.19),
+        StepDensity(0.095, 0.0039, 0.19),
     ),
 }
 
@@ -53,21 +53,23 @@ def own_route(call: Call) -> SparseRoute:
     """On our Triton kernels where they run, and else in torch."""
     own = sorted((b for b in BACKENDS.values() if b.automatic and not b.sparse), key=lambda b: b.stages is None)
     for backend in own:
-        for route in offers(backend, describe(call.q.device), spec_of(call, NONE), 1.0)[0]:
+        for route in routes_for(backend, describe(call.q.device), spec_of(call, NONE), 1.0)[0]:
             return route
     raise BackendUnavailable("No backend here runs sparse attention.")
 
 
 @torch.no_grad()
-def measure(calls: Sequence[Call], budget: float) -> Iterator[tuple[Step, float]]:
+def measure(calls: Sequence[Call], budget: float) -> Iterator[tuple[StepDensity, float]]:
     """Each of four steps on the same calls, with its heads' mean error."""
     stages, histories, exact = own_route(calls[0]).stages(), [History() for _ in calls], [run_sdpa(c)[0] for c in calls]
     for share in (EARLY_BUDGET, 1, 1, 1):
         found = []
         for call, history, right in zip(calls, histories, exact, strict=True):
-            heads = Heads(call.q[0], call.k[0], call.v[0], torch.empty_like(right), call.options.scale)
-            job = steering.Job(stages, heads, (None, None), Goal(share * budget, DENSEST), history, WORKSPACE_BYTES)
-            for outcome, out, expected in zip(steering.run(job), heads.out, right, strict=True):
+            heads = Heads(call.q[0], call.k[0], call.v[0], torch.empty_like(right), scale=call.options.scale)
+            job = chunk_attention.HeadChunk(
+                stages, heads, (None, None), Goal(share * budget, DENSEST), history=history, workspace=WORKSPACE_BYTES
+            )
+            for outcome, out, expected in zip(chunk_attention.run(job), heads.out, right, strict=True):
                 error = float((out.float() - expected).norm() / expected.float().norm())
                 found.append(
                     (error, outcome.density, outcome.redone, outcome.redone > 0)
@@ -75,4 +77,4 @@ def measure(calls: Sequence[Call], budget: float) -> Iterator[tuple[Step, float]
                     else (0, 1, 0, 0)
                 )
         error, *means = map(fmean, zip(*found, strict=True))
-        yield Step(*means), error
+        yield StepDensity(*means), error

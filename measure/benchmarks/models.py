@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...patcher.errors import first_line, must_propagate
 from ...patcher.patching import patch
-from ..calls import Result
+from ..calls import Measurement
 from ..meters import Prepared, Tick, no_tick, paired, relative_error, with_peak_memory
 from .targets import Target
 from .workloads import default_dtype
@@ -68,9 +68,13 @@ def _pixart(full: bool) -> Built:
 
     heads, side = (16, 128) if full else (4, 64)
     model = PixArtTransformer2DModel(
-        num_attention_heads=heads, num_layers=2, cross_attention_dim=heads * 72, caption_channels=4096,
-        sample_size=side, use_additional_conditions=False,
-    )  # fmt: skip
+        num_attention_heads=heads,
+        num_layers=2,
+        cross_attention_dim=heads * 72,
+        caption_channels=4096,
+        sample_size=side,
+        use_additional_conditions=False,
+    )
     return model, {
         "hidden_states": torch.randn(2, 4, side, side),
         "encoder_hidden_states": torch.randn(2, 300, 4096),
@@ -117,7 +121,9 @@ def _variants(name: str, stock: nn.Module, kind: str) -> Iterator[tuple[str, Cal
 
 
 @torch.no_grad()
-def measure_model(name: str, device: torch.device, *, seconds: float = 0.5, tick: Tick = no_tick) -> Iterator[Result]:
+def measure_model(
+    name: str, device: torch.device, *, seconds: float = 0.5, tick: Tick = no_tick
+) -> Iterator[Measurement]:
     """`error` is here the relative difference from the stock model's output."""
     dtype = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else default_dtype(device)
     with torch.random.fork_rng([]):
@@ -148,17 +154,27 @@ def measure_model(name: str, device: torch.device, *, seconds: float = 0.5, tick
         except Exception as error:
             if must_propagate(error):
                 raise
-            yield Result(name, label, "refused", first_line(error))
+            yield Measurement(name, label, "refused", first_line(error))
             if change is None:
                 return
             continue
         expected = out if expected is None else expected
         own = times[label]
         speedup, difference = own.speedup_over(times["stock"]), min(relative_error(out, expected), 1e30)
-        yield Result(name, label, "ok", detail, own.ms, own.spread_ms, speedup, peak_mb=peak, error=difference)
+        yield Measurement(
+            name,
+            label,
+            "ok",
+            detail,
+            ms=own.ms,
+            spread_ms=own.spread_ms,
+            speedup=speedup,
+            peak_mb=peak,
+            error=difference,
+        )
 
 
-def judge(results: list[Result]) -> Iterator[Target]:
+def judge(results: list[Measurement]) -> Iterator[Target]:
     for result in results:
         if result.backend == "auto" and result.speedup:
             yield Target(result.workload, "auto/stock", 0.97, result.speedup)

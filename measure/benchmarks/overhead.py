@@ -8,12 +8,12 @@ import torch
 from ...patcher import torch_private
 from ...patcher.backends.base import CallSpec
 from ...patcher.device import describe
-from ...patcher.execution.offers import chain
+from ...patcher.execution.available_routes import chain
 from ...patcher.hosts.functions import attention
 from ...patcher.patching import patch
-from ..calls import Result
+from ..calls import Measurement
 from ..meters import paired
-from .targets import Outcome, Target
+from .targets import JudgedRows, Target
 from .workloads import default_dtype
 
 _CALLS = 200
@@ -21,7 +21,7 @@ _MOST_MICROSECONDS = {"Attention, on stock": 30, "attention(), routed": 60}
 
 
 @torch.no_grad()
-def measure(name: str, device: torch.device, seconds: float) -> Outcome:
+def measure(name: str, device: torch.device, seconds: float) -> JudgedRows:
     from diffusers.models.attention_processor import Attention
 
     dtype = default_dtype(device)
@@ -40,14 +40,14 @@ def measure(name: str, device: torch.device, seconds: float) -> Outcome:
         work()
         return lambda: [work() for _ in range(_CALLS)]
 
-    outcome = Outcome([], [])
+    outcome = JudgedRows([], [])
     for label, (ours, theirs) in pairs.items():
         own, stock = paired(
             {label: partial(repeated, ours), "stock": partial(repeated, theirs)}, device, seconds
         ).values()
         added = max(0.1, 1e3 * (own.ms - stock.ms) / _CALLS)
         times = own.ms / _CALLS, own.spread_ms / _CALLS, own.speedup_over(stock)
-        outcome.results.append(Result(name, label, "ok", f"adds {added:.0f} microseconds", *times))
+        outcome.results.append(Measurement(name, label, "ok", f"adds {added:.0f} microseconds", *times))
         if most := _MOST_MICROSECONDS.get(label):
             outcome.targets.append(Target.at_most(name, f"microseconds added: {label}", most, added))
     return outcome

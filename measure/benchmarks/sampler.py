@@ -16,7 +16,7 @@ class _Attention(nn.Module):
         return F.scaled_dot_product_attention(call.q, call.k, call.v, scale=call.options.scale)
 
 
-class Sampler:
+class CallReplay:
     """`options` are `patch`'s."""
 
     def __init__(self, calls: Sequence[Call], **options: Any) -> None:

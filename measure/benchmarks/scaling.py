@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ..calls import Result
+from ..calls import Measurement
 from .workloads import Case, Shape, Workload, samples
 
 NAME = "scaling"
@@ -84,7 +84,7 @@ class Growth:
         return overtakes or self.ours > _SLACK * FACTOR
 
 
-def growths(results: Sequence[Result]) -> Iterator[Growth]:
+def growths(results: Sequence[Measurement]) -> Iterator[Growth]:
     """Compares the two sizes of each of `cases` that is among the results."""
     found = {(result.workload, result.backend): result for result in results}
     backends = dict.fromkeys(result.backend for result in results if result.backend not in ("stock", "floor"))
@@ -97,4 +97,4 @@ def growths(results: Sequence[Result]) -> Iterator[Growth]:
             if small and large:
                 stock = stock_large / stock_small if stock_small and stock_large else None
                 against = large / stock_large if stock_large else None
-                yield Growth(backend, axis, passes, measure, large / small, stock, against)
+                yield Growth(backend, axis, passes, measure, ours=large / small, stock=stock, against_stock=against)

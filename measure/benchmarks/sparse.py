@@ -18,14 +18,14 @@ from ...patcher.masks.layout import NONE
 from ...patcher.report import table
 from ...patcher.settings import DEFAULT_SPARSE_BUDGET
 from .. import peers
-from ..calls import Result
+from ..calls import Measurement
 from ..candidates import settings_to_try
 from ..job import Job, compare_job
 from ..loading import load_pipeline
 from ..meters import paired, with_peak_memory
 from . import densities, trained
-from .sampler import Sampler
-from .targets import Outcome, Target
+from .sampler import CallReplay
+from .targets import JudgedRows, Target
 from .workloads import Workload, default_dtype
 
 FIRST_STEP = "sparse, first step"
@@ -51,28 +51,30 @@ class Methods:
 
     def __init__(self, name: str, calls: Sequence[Call]) -> None:
         self.name, self.calls, self.device = name, calls, calls[0].q.device
-        self.results: dict[str, Result] = {}
+        self.results: dict[str, Measurement] = {}
         self.worst: dict[str, float] = {}  # the largest error of any head
         self._works: dict[str, Callable[[], object]] = {}
         self._exact = [run_sdpa(call) for call in calls]
         self.add("stock", run_sdpa)
 
-    def add(self, label: str, attend: peers.Attend, timed: bool = True) -> Result:
+    def add(self, label: str, attend: peers.Attend, timed: bool = True) -> Measurement:
         return self._add(label, lambda: [attend(call) for call in self.calls], timed)
 
-    def add_patched(self, label: str, first_step: bool = False, **options: object) -> Result:
+    def add_patched(self, label: str, first_step: bool = False, **options: object) -> Measurement:
         """As the layers of a patched model: in a run's first step, at half the budget, or else in the next three."""
-        sampler = Sampler(self.calls, **options)
+        sampler = CallReplay(self.calls, **options)
         before = [] if first_step else [sampler.first_step, sampler.next_step]
         result = self._add(label, sampler.first_step if first_step else sampler.next_step, True, before)
         if result.status == "ok":
             result.detail, result.density = sampler.latest()
         return result
 
-    def add_peer(self, label: str, distribution: str, attend: peers.Attend, timed: bool = True) -> Result:
+    def add_peer(self, label: str, distribution: str, attend: peers.Attend, timed: bool = True) -> Measurement:
         if describe(self.device).version_of(distribution):
             return self.add(label, attend, timed)
-        return self.results.setdefault(label, Result(self.name, label, "refused", f"{distribution} is not installed"))
+        return self.results.setdefault(
+            label, Measurement(self.name, label, "refused", f"{distribution} is not installed")
+        )
 
     def add_sol(self, density: float) -> None:
         on_cpu = self.device.type == "cpu"
@@ -82,8 +84,8 @@ class Methods:
         if on_cpu and result.status == "ok":
             result.detail = "its reference, which has no key order"
 
-    def _add(self, label: str, work: Work, timed: bool, before: Sequence[Work] = ()) -> Result:
-        result = self.results[label] = Result(self.name, label)
+    def _add(self, label: str, work: Work, timed: bool, before: Sequence[Work] = ()) -> Measurement:
+        result = self.results[label] = Measurement(self.name, label)
         try:
             worst = [head_errors(step(), self._exact).max() for step in before]
             first = errors = head_errors(work(), self._exact)  # this also tunes and compiles
@@ -100,7 +102,7 @@ class Methods:
             self._works[label] = work
         return result
 
-    def time(self, seconds: float) -> list[Result]:
+    def time(self, seconds: float) -> list[Measurement]:
         times = paired({label: partial(partial, work) for label, work in self._works.items()}, self.device, seconds)
         for label, own in times.items():
             result = self.results[label]
@@ -127,20 +129,20 @@ def _sparse_beside_stock(name: str, calls: Sequence[Call]) -> Methods:
     return methods
 
 
-def _judged(methods: Methods, goal: float, seconds: float) -> Outcome:
+def _judged(methods: Methods, goal: float, seconds: float) -> JudgedRows:
     results = methods.time(seconds)
     speeds = [*methods.faster("sparse", "stock", goal), *methods.faster(FIRST_STEP, "stock", 1.0)]
-    return Outcome(results, [*speeds, methods.within("sparse", DEFAULT_SPARSE_BUDGET)])
+    return JudgedRows(results, [*speeds, methods.within("sparse", DEFAULT_SPARSE_BUDGET)])
 
 
 def _dinov2(
     frames: int, layers: Sequence[int], goal: float, name: str, device: torch.device, seconds: float
-) -> Outcome:
+) -> JudgedRows:
     calls = trained.calls(frames, layers, device, default_dtype(device))
     return _judged(_sparse_beside_stock(name, calls), goal, seconds)
 
 
-def _vjepa2(name: str, device: torch.device, seconds: float) -> Outcome:
+def _vjepa2(name: str, device: torch.device, seconds: float) -> JudgedRows:
     methods = _sparse_beside_stock(name, trained.video_calls(_VIDEO_LAYERS, device, default_dtype(device)))
     strict = methods.add_patched("sparse, budget 0.05", precision="sparse", error_budget=0.05)
     fixed = methods.add("sparse at 10%", partial(at_density, density=0.1), timed=False)
@@ -151,10 +153,10 @@ def _vjepa2(name: str, device: torch.device, seconds: float) -> Outcome:
     mean = Target.at_most(
         name, "mean error with 10% of blocks exact", 0.11, 1.0 if fixed.error is None else fixed.error
     )
-    return Outcome(results, [*targets, methods.within(strict.backend, 0.05), mean, density])
+    return JudgedRows(results, [*targets, methods.within(strict.backend, 0.05), mean, density])
 
 
-def _clip_steps(name: str, device: torch.device, seconds: float) -> Outcome:
+def _clip_steps(name: str, device: torch.device, seconds: float) -> JudgedRows:
     """The densities on which `sparse-cost` rests, and a check that those it has on record still hold."""
     calls, targets, rows = trained.video_calls(_VIDEO_LAYERS, device, default_dtype(device)), [], []
     for setting, budget in densities.BUDGETS.items():
@@ -171,10 +173,10 @@ def _clip_steps(name: str, device: torch.device, seconds: float) -> Outcome:
                 Target.at_most(name, "mean error at equal error", densities.CORE_NODE_ERROR, fmean(errors[1:]))
             )
     shown = table(list(rows[0]), [[f"{x:.4f}" if isinstance(x, float) else x for x in row.values()] for row in rows])
-    return Outcome([], targets, {"sparse_steps": rows}, shown)
+    return JudgedRows([], targets, {"sparse_steps": rows}, shown)
 
 
-def _draws(name: str, device: torch.device, seconds: float) -> Outcome:
+def _draws(name: str, device: torch.device, seconds: float) -> JudgedRows:
     """A few rows can hold most of a head's error, and noise far below any rounding changes which are sampled."""
     calls, targets = trained.video_calls(_VIDEO_LAYERS, device, default_dtype(device)), []
     exact, generator = [run_sdpa(call) for call in calls], torch.Generator(device).manual_seed(0)
@@ -188,17 +190,17 @@ def _draws(name: str, device: torch.device, seconds: float) -> Outcome:
             noisy = [replace(call, q=with_noise(call.q), k=with_noise(call.k), v=with_noise(call.v)) for call in calls]
             backend = densities.own_route(calls[0]).family
             outputs = [
-                attention(*call.tensors, backend=backend, precision="sparse", error_budget=budget) for call in noisy
+                attention(c.q, c.k, c.v, backend=backend, precision="sparse", error_budget=budget) for c in noisy
             ]
             worst = max(worst, float(head_errors(outputs, exact).max()))
         targets.append(Target.at_most(name, f"worst head's error, in budgets of {budget:g}", 1.25, worst / budget))
-    return Outcome([], targets)
+    return JudgedRows([], targets)
 
 
-def _noise(name: str, device: torch.device, seconds: float) -> Outcome:
+def _noise(name: str, device: torch.device, seconds: float) -> JudgedRows:
     """Whole runs are timed, since a median of single calls would leave out those that try again."""
     call = Workload("", (1, 12, 32760, 32760, 128), (1, 2, 8192, 8192, 64)).case(name, device).call
-    sampler = Sampler([call], precision="sparse")
+    sampler = CallReplay([call], precision="sparse")
     sampler.first_step()
 
     def run(first: Callable[[], object], later: Callable[[], object]) -> None:
@@ -209,22 +211,22 @@ def _noise(name: str, device: torch.device, seconds: float) -> Outcome:
     runs = {"stock": partial(run, stock, stock), "sparse": partial(run, sampler.first_step, sampler.next_step)}
     times = paired({label: partial(partial, work) for label, work in runs.items()}, device, seconds)
     results = [
-        Result(name, label, ms=own.ms, spread_ms=own.spread_ms, speedup=own.speedup_over(times["stock"]))
+        Measurement(name, label, ms=own.ms, spread_ms=own.spread_ms, speedup=own.speedup_over(times["stock"]))
         for label, own in times.items()
     ]
-    return Outcome(results, [Target(name, "sparse/stock", 0.95, results[1].speedup or 0)])
+    return JudgedRows(results, [Target(name, "sparse/stock", 0.95, results[1].speedup or 0)])
 
 
-def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:
+def _whole_run(name: str, device: torch.device, seconds: float) -> JudgedRows:
     pipe, job = load_pipeline("google/ddpm-cifar10-32", device)[0], Job(steps=10, width=192, height=192)
     result = compare_job(pipe, job, settings_to_try(precision="sparse"))
     stock, (sparse,) = result.stock, result.rows
     psnr, contrast = sparse.psnr, sparse.contrast or 1.0
     detail = f"PSNR {psnr:.1f} dB, contrast {contrast:.3f}"
-    return Outcome(
+    return JudgedRows(
         [
-            Result(name, "stock", ms=1e3 * stock.seconds, spread_ms=0.0, speedup=1.0),
-            Result(name, "sparse", "ok", detail, 1e3 * sparse.seconds, 0.0, sparse.speedup),
+            Measurement(name, "stock", ms=1e3 * stock.seconds, spread_ms=0.0, speedup=1.0),
+            Measurement(name, "sparse", "ok", detail, ms=1e3 * sparse.seconds, spread_ms=0.0, speedup=sparse.speedup),
         ],
         [
             Target(name, "sparse/stock", 1.45, sparse.speedup if sparse.sparse_share else 0.0),
@@ -235,7 +237,7 @@ def _whole_run(name: str, device: torch.device, seconds: float) -> Outcome:
 
 
 # They need a download or take minutes, so they run only when named.
-WORKLOADS: dict[str, tuple[str, Callable[[str, torch.device, float], Outcome]]] = {
+WORKLOADS: dict[str, tuple[str, Callable[[str, torch.device, float], JudgedRows]]] = {
     "sparse-photo": ("dinov2's 12 calls on a photograph, 8,031 tokens", partial(_dinov2, 1, range(12), 2.2)),
     "sparse-frames": ("Three of dinov2's calls on four frames, 32,124 tokens", partial(_dinov2, 4, (2, 6, 10), 4.4)),
     "sparse-video": ("Three of V-JEPA 2's calls on a clip, 8,192 tokens", _vjepa2),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ...patcher.backends import BACKENDS
 from ...patcher.masks.lowering import lower
-from ..calls import Result
+from ..calls import Measurement
 from .workloads import Case
 
 
@@ -31,26 +31,23 @@ class Target:
         return f"at least {self.least:.3g}" if self.most is None else f"at most {self.most:.4g}"
 
 
-class Outcome(NamedTuple):
+class JudgedRows(NamedTuple):
     """Of a workload that judges itself."""
 
-    results: list[Result]
+    results: list[Measurement]
     targets: list[Target]
     counts: Mapping[str, list[dict[str, Any]]] = {}  # further tables, by their key in the JSON
     shown: str = ""  # the same as a table
 
-    def judge(self, results: list[Result]) -> list[Target]:
-        return self.targets
 
-
-def _ratio(ours: Result, theirs: Result) -> float:
+def _ratio(ours: Measurement, theirs: Measurement) -> float:
     """Through the baseline that both were paired with."""
     if ours.speedup and theirs.speedup:
         return ours.speedup / theirs.speedup
     return (ours.of_floor or 1) / (theirs.of_floor or 1)
 
 
-def judge(case: Case, results: Sequence[Result]) -> Iterator[Target]:
+def judge(case: Case, results: Sequence[Measurement]) -> Iterator[Target]:
     ran = {result.backend: result for result in results if result.status == "ok"}
     auto, layout = ran.get("auto"), lower(case.call)
     if case.call.q.is_cpu:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ...patcher import device as devices
 from ...patcher import torch_private
-from ...patcher.checks import proof
+from ...patcher.checks import self_test
 from ...patcher.errors import InputError
+from ...patcher.hosts.swapping import Slot, swapped
 
 _READ_IN_PART = ("index", "index_select", "gather", "searchsorted")  # they read of a source only what they return
 _WRITTEN_IN_PART = ("scatter_",)
@@ -94,7 +94,7 @@ class _Operations(torch_private.DispatchMode):  # type: ignore[name-defined]
 
 
 @contextlib.contextmanager
-def posing_as_a_card() -> Iterator[None]:
+def fake_rtx_4090() -> Iterator[None]:
     """The meta device is an RTX 4090 whose kernels have passed their self-tests."""
     if not find_spec("triton"):
         raise InputError("This workload follows the Triton kernels' launches. Install Triton: `pip install triton`.")
@@ -103,12 +103,13 @@ def posing_as_a_card() -> Iterator[None]:
     def fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, *_: Any, **options: Any) -> Tensor:
         return torch_private.efficient_attention(q, k, v, bias, False, scale=options.get("scale"))[0]
 
-    with (
-        mock.patch.object(devices, "describe", lambda _: card),
-        mock.patch.multiple(proof, prove=lambda name, _: proof.Proof(name, "working"), prepare=mock.DEFAULT),
-        mock.patch.object(torch_private, "sdpa", fused),
-        mock.patch.object(torch_private, "unrecorded", contextlib.nullcontext),
-    ):
+    slots = [
+        Slot(devices, "describe", lambda _: card),
+        Slot(self_test, "result_of", lambda name, _: self_test.SelfTestResult(name, "working")),
+        Slot(torch_private, "sdpa", fused),
+        Slot(torch_private, "unrecorded", contextlib.nullcontext),
+    ]
+    with swapped(slots):
         yield
 
 
@@ -139,5 +140,5 @@ def tracing(last_column: float = 0.01) -> Iterator[Trace]:
             return real_tolist(found)
 
     real_tolist = Tensor.tolist  # any other way to read a meta tensor raises, so no wait goes uncounted
-    with mock.patch.object(JITFunction, "run", launch), mock.patch.object(Tensor, "tolist", wait), _Operations(trace):
+    with swapped([Slot(JITFunction, "run", launch), Slot(Tensor, "tolist", wait)]), _Operations(trace):
         yield trace

@@ -88,7 +88,7 @@ def calls(frames: int, layers: Sequence[int], device: torch.device, dtype: torch
         return tensor.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
 
     found = _calls_of(DINOV2, _pan(frames).to(device, dtype), layers)
-    return [Call(joined(call.q), joined(call.k), joined(call.v), None, call.options) for call in found]
+    return [Call(joined(call.q), joined(call.k), joined(call.v), None, options=call.options) for call in found]
 
 
 def video_calls(layers: Sequence[int], device: torch.device, dtype: torch.dtype) -> list[Call]:
@@ -107,4 +107,4 @@ def video_calls(layers: Sequence[int], device: torch.device, dtype: torch.dtype)
             with files.replacing(path) as draft:
                 save_file({"qkv": stored}, draft)
     options = Options(stored.shape[-1] ** -0.5)
-    return [Call(q, k, v, None, options) for q, k, v in stored.to(device, dtype, copy=True).transpose(3, 4)]
+    return [Call(q, k, v, None, options=options) for q, k, v in stored.to(device, dtype, copy=True).transpose(3, 4)]

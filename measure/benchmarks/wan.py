@@ -15,7 +15,7 @@ from ...patcher.call import Call, Options
 from ...patcher.settings import DEFAULT_SPARSE_BUDGET
 from .. import peers
 from .sparse import FIRST_STEP, Methods, at_density
-from .targets import Outcome
+from .targets import JudgedRows
 from .workloads import default_dtype
 
 HEAD_SIZE, DENSITY = 128, 0.15
@@ -38,8 +38,8 @@ class Wan(NamedTuple):
 
 
 WAN_480P, WAN_720P = (
-    Wan("Wan 1.3B, 480p", 12, (21, 30, 52), 30, 8960, 2.0),
-    Wan("Wan 14B, 720p", 40, (21, 45, 80), 40, 13824, 2.5),
+    Wan("Wan 1.3B, 480p", 12, (21, 30, 52), 30, hidden=8960, over_sage=2.0),
+    Wan("Wan 14B, 720p", 40, (21, 45, 80), 40, hidden=13824, over_sage=2.5),
 )
 
 
@@ -54,7 +54,7 @@ def scene(wan: Wan, device: torch.device) -> Call:
         for index, smooth in enumerate((shared, shared, values)):
             qkv[index, 0, :, head] = smooth + _DETAIL * draw(smooth.shape)
     q, k, v = qkv.transpose(2, 3)
-    return Call(q, k, v, None, Options(HEAD_SIZE**-0.5))
+    return Call(q, k, v, None, options=Options(HEAD_SIZE**-0.5))
 
 
 def _with_tiles(change: dict[str, int], call: Call) -> Tensor:
@@ -63,7 +63,7 @@ def _with_tiles(change: dict[str, int], call: Call) -> Tensor:
         return at_density(call, DENSITY)
 
 
-def measure(wan: Wan, name: str, device: torch.device, seconds: float) -> Outcome:
+def measure(wan: Wan, name: str, device: torch.device, seconds: float) -> JudgedRows:
     """A CPU gets one head and three frames, and no target for speed."""
     on_cpu = device.type == "cpu"
     methods = Methods(name, [scene(wan._replace(heads=1, grid=(3, *wan.grid[1:])) if on_cpu else wan, device)])
@@ -73,7 +73,7 @@ def measure(wan: Wan, name: str, device: torch.device, seconds: float) -> Outcom
     methods.add_patched(FIRST_STEP, first_step=True, precision="sparse")
     methods.add(_FIXED, partial(at_density, density=DENSITY))
     if on_cpu:
-        return Outcome(methods.time(seconds), [methods.within("sparse", DEFAULT_SPARSE_BUDGET)])
+        return JudgedRows(methods.time(seconds), [methods.within("sparse", DEFAULT_SPARSE_BUDGET)])
     methods.add_peer("Sage", "sageattention", peers.bare_sage)
     methods.add_sol(DENSITY)
     if sparse.detail.startswith("triton"):
@@ -83,10 +83,10 @@ def measure(wan: Wan, name: str, device: torch.device, seconds: float) -> Outcom
     results = methods.time(seconds)
     speeds = [*methods.faster(_FIXED, "Sage", wan.over_sage), *methods.faster(_FIXED, "auto", 4.0)]
     speeds += methods.faster(FIRST_STEP, "fast", 1.0)
-    return Outcome(results, [*speeds, methods.within("sparse", DEFAULT_SPARSE_BUDGET)])
+    return JudgedRows(results, [*speeds, methods.within("sparse", DEFAULT_SPARSE_BUDGET)])
 
 
-WORKLOADS: dict[str, tuple[str, Callable[[str, torch.device, float], Outcome]]] = {
+WORKLOADS: dict[str, tuple[str, Callable[[str, torch.device, float], JudgedRows]]] = {
     name: (f"{wan.name}: {wan.tokens:,} tokens of a made-up scene, sparse beside Sage and Sol", partial(measure, wan))
     for name, wan in (("sparse-480p", WAN_480P), ("sparse-720p", WAN_720P))
 }

@@ -131,8 +131,8 @@ class Workload:
         mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
         offsets = tuple(accumulate(self.lengths, initial=0))
         options = Options(size**-0.5, window=self.window)
-        call = Call(q, k, v, mask, options, (offsets, offsets) if self.lengths else None)
-        return Case(name, call, self.backward, self.goal, self.gpu_goals, self.precision)
+        call = Call(q, k, v, mask, options=options, offsets=(offsets, offsets) if self.lengths else None)
+        return Case(name, call, self.backward, self.goal, gpu_goals=self.gpu_goals, precision=self.precision)
 
 
 def default_dtype(device: torch.device) -> torch.dtype:

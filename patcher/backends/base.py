@@ -107,7 +107,7 @@ class Backend:
     dtypes: tuple[torch.dtype, ...]
     # Keys of _FEATURE_NAMES, and: "gqa" (takes fewer key heads), "value_dim" (v's head size may differ),
     # "any_bias" (a float32 or bool mask may come as it is), "biased_causal" (a bias and causal together),
-    # "dead_rows" (a row of -inf gives zeros, not NaN). Without "window", one that takes a bias gets tiles.
+    # "fully_masked_rows" (a row of -inf gives zeros, not NaN). Without "window", one that takes a bias gets tiles.
     features: frozenset[str]
     dense: DenseKernel | None = None
     varlen: VarlenKernel | None = None

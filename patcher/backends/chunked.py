@@ -49,7 +49,7 @@ def _tiles(q: Tensor, keys: int, options: Options, scores: int) -> Iterator[_Til
                 band = (diagonal - left, diagonal + right) if window else None
                 if visible.stop > visible.start:
                     yield _Tile(
-                        slice(item, item + items), slice(head, head + planes), slice(start, stop), visible, band
+                        slice(item, item + items), slice(head, head + planes), slice(start, stop), visible, band=band
                     )
 
 
@@ -73,15 +73,15 @@ def _attend(parts: list[Tensor], tile: _Tile, options: Options, noise: torch.Gen
     if tile.band:
         seen = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(tile.band[0]).tril(tile.band[1])
         scores.masked_fill_(~seen, -torch.inf)
-    dead = None
+    fully_masked = None
     if tile.band or len(parts) > 3:
-        dead = scores.detach().amax(-1, keepdim=True).isneginf()
-        scores.masked_fill_(dead, 0)
+        fully_masked = scores.detach().amax(-1, keepdim=True).isneginf()
+        scores.masked_fill_(fully_masked, 0)
     weights = scores.softmax(-1)
     if noise is not None:
         kept = torch.rand(weights.shape, generator=noise, device=q.device) >= options.dropout
         weights = weights * kept / (1 - options.dropout or 1)
-    return weights @ v if dead is None else (weights @ v).masked_fill(dead, 0)
+    return weights @ v if fully_masked is None else (weights @ v).masked_fill(fully_masked, 0)
 
 
 def _shrinking(work: Callable[[int], T], scores: int) -> tuple[T, int]:
@@ -167,7 +167,7 @@ BACKEND = Backend(
     devices=None,
     dtypes=FLOATS,
     features=frozenset(
-        {"bias", "any_bias", "bias_grad", "dead_rows", "causal", "biased_causal", "window", "softcap"}
+        {"bias", "any_bias", "bias_grad", "fully_masked_rows", "causal", "biased_causal", "window", "softcap"}
         | {"dropout", "grad", "value_dim"}
     ),
     dense=_dense,

@@ -25,7 +25,7 @@ BACKEND = Backend(
     "torch's tiled CPU kernel",
     devices=("cpu",),
     dtypes=FLOATS,
-    features=frozenset({"bias", "any_bias", "causal", "biased_causal", "grad", "dead_rows"}),
+    features=frozenset({"bias", "any_bias", "causal", "biased_causal", "grad", "fully_masked_rows"}),
     dense=_dense,
     limits=lambda device, spec: operator_changes(*_OPERATOR),
 )

@@ -24,9 +24,14 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     # also fixes the strides of the output's gradient. So ours get a plan of their own, and always one layout.
     shares_plans = training and devices.describe(q.device).torch < (2, 14)
     out = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
-        q, with_own_strides(k) if shares_plans else k, v, bias,
-        compute_log_sumexp=training, is_causal=options.causal, scale=options.scale,
-    )[0]  # fmt: skip
+        q,
+        with_own_strides(k) if shares_plans else k,
+        v,
+        bias,
+        compute_log_sumexp=training,
+        is_causal=options.causal,
+        scale=options.scale,
+    )[0]
     if shares_plans:
         out.register_hook(partial(_with_strides, out.stride()))
     return out

@@ -18,7 +18,7 @@ def _load() -> ModuleType:
 
 
 def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options) -> Tensor:
-    return call_library(_load(), q, k, v, packing, options, dropout_p=options.dropout)
+    return call_library(_load(), q, k, v, packing=packing, options=options, dropout_p=options.dropout)
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:

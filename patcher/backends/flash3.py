@@ -17,7 +17,7 @@ def _load() -> ModuleType:
 
 
 def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: Options) -> Tensor:
-    return call_library(_load(), q, k, v, packing, options)
+    return call_library(_load(), q, k, v, packing=packing, options=options)
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:

@@ -22,7 +22,7 @@ def _launch(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, options: O
     if options.window and options.window != (-1, 0):
         sides["window_size"] = tuple(None if side < 0 else side for side in options.window)
     with torch.cuda.device_of(q):  # it launches on the current device
-        return call_library(_load(), q, k, v, packing, options, **sides)
+        return call_library(_load(), q, k, v, packing=packing, options=options, **sides)
 
 
 def _limits(device: Device, spec: CallSpec) -> Iterator[str]:

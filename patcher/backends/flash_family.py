@@ -39,7 +39,7 @@ class FlashKernels:
         workspace = (len(q) + 128 * sequences) * q.shape[1] * (q.shape[2] + -q.shape[2] % 64)
         if workspace >= WORKSPACE_LIMIT and sequences > 1 and needs_grad(q, k, v):
             halves = (slice(0, sequences // 2), slice(sequences // 2, sequences))
-            return torch.cat([self.varlen(*_sequences(q, k, v, packing, half), options) for half in halves])
+            return torch.cat([self.varlen(*_sequences(q, k, v, packing, chosen=half), options) for half in halves])
         if options.window:
             # Version 2 caps a window's right side at the key count, though it counts from a query.
             packing = packing._replace(max_k=max(packing.max_q, packing.max_k))
@@ -56,8 +56,8 @@ class FlashKernels:
     def _as_packed(self, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         batch, queries, keys = len(q), q.shape[1], k.shape[1]
         steps = torch.arange(batch + 1, dtype=torch.int32, device=q.device)
-        packing = Packing(steps * queries, steps * keys, (queries,) * batch, (keys,) * batch, queries, keys)
-        out = self.varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), packing, options)
+        packing = Packing(steps * queries, steps * keys, (queries,) * batch, (keys,) * batch, max_q=queries, max_k=keys)
+        out = self.varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), packing, options=options)
         return out.unflatten(0, (batch, queries))
 
 
@@ -72,7 +72,7 @@ def _sequences(
         q.narrow(0, start_q, sum(lengths_q)),
         k.narrow(0, start_k, sum(lengths_k)),
         v.narrow(0, start_k, sum(lengths_k)),
-        Packing(cu_q, cu_k, lengths_q, lengths_k, max(lengths_q), max(lengths_k)),
+        Packing(cu_q, cu_k, lengths_q, lengths_k, max_q=max(lengths_q), max_k=max(lengths_k)),
     )
 
 

@@ -21,7 +21,7 @@ MOST_VARIANTS = 64  # torch's own limit of 8 is too few for several dtypes, head
 class Masking(NamedTuple):
     block_mask: Any
     score_mod: Callable[..., Tensor] | None
-    served: Tensor  # [batch, 1, queries, 1]: false for the layout's dead queries
+    served: Tensor  # [batch, 1, queries, 1]: false for the layout's fully masked queries
 
 
 @functools.cache
@@ -60,7 +60,7 @@ def _masking(layout: Layout, batch: int, queries: int, keys: int, device: torch.
     """The layout as FlexAttention's block mask and score function."""
     from torch.nn.attention.flex_attention import BlockMask
 
-    nobody = len(layout.blocks)  # the block of dead queries, which sees no key
+    nobody = len(layout.blocks)  # the block of fully masked queries, which sees no key
     owner = torch.full((batch, queries), nobody, device=device)
     rows = nobody + 16 - nobody % 16  # rounded up, so that another count of blocks rarely means a compile
     sees = torch.zeros(rows, keys, dtype=torch.bool, device=device)
@@ -108,7 +108,7 @@ def fused(call: Call, layout: Layout, output: Tensor) -> None:
     sizes = (q.shape[0], q.shape[2], k.shape[2], q.device)
     masking = layout.derived(("flex", *sizes), lambda: _masking(layout, *sizes))
     result = attend(q, k, v, masking.score_mod, masking.block_mask, call.options.scale)
-    output.copy_(torch.where(masking.served, result, output) if layout.dead else result)
+    output.copy_(torch.where(masking.served, result, output) if layout.fully_masked else result)
 
 
 def limits(device: Device, spec: CallSpec) -> Iterator[str]:
@@ -127,7 +127,7 @@ BACKEND = Backend(
     summary="torch's FlexAttention, compiled at its first call",
     devices=("nvidia", "cpu"),
     dtypes=(*HALF, torch.float32),
-    features=frozenset({"bias", "any_bias", "dead_rows", "gqa"}),
+    features=frozenset({"bias", "any_bias", "fully_masked_rows", "gqa"}),
     fused=fused,
     min_sm=80,
     max_head_dim=256,

@@ -29,7 +29,7 @@ def sparse_limits(device: Device) -> Iterator[str]:
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     if k.shape[2] < MIN_KEYS:
-        return exactly(q, k, v, bias, options)
+        return exactly(q, k, v, bias, options=options)
     with torch.cuda.device_of(q):
         return _load().int8_attention(q, k, v, scale=options.scale, attn_mask=bias)
 

@@ -40,7 +40,7 @@ def _suits(device: Device, queries: int, keys: int, options: Options) -> bool:
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     device = devices.describe(q.device)
     if not _suits(device, q.shape[2], k.shape[2], options):
-        return exactly(q, k, v, None, options)
+        return exactly(q, k, v, None, options=options)
     first_version, smoothing = _version(device) < (2, 0), {}
     if first_version:  # its own smoothing would overwrite the caller's k
         k, smoothing = k - k.mean(2, keepdim=True), {"smooth_k": False}

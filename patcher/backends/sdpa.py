@@ -11,7 +11,7 @@ from .base import CUDA_GRID, FLOATS, Backend
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     bias = None if bias is None else stored(bias)
-    return torch_private.sdpa(q, k, v, bias, options.dropout, options.causal, scale=options.scale)
+    return torch_private.sdpa(q, k, v, bias, dropout_p=options.dropout, is_causal=options.causal, scale=options.scale)
 
 
 BACKEND = Backend(

@@ -42,12 +42,12 @@ class Checker:
     def __init__(self, budget: float | None) -> None:
         """With no budget, as in exact precision, a quantised stock only has to be finite."""
         self.budget = budget
-        self._largest: dict[tuple[str, str], int] = {}  # by kind and route, the largest call that has proved right
+        self._largest: dict[tuple[str, str], int] = {}  # by call key and route, the largest call that has passed
 
-    def run(self, route: Route, call: Call, layout: Layout, context: Context, kind: str, device: Device) -> Checked:
+    def run(self, route: Route, call: Call, layout: Layout, context: Context, call_key: str, device: Device) -> Checked:
         if not route.exact:
-            return self._approximate(route, call, layout, context, kind)
-        largest = self._largest.get((kind, route.name), 0)
+            return self._approximate(route, call, layout, context, call_key=call_key)
+        largest = self._largest.get((call_key, route.name), 0)
         if route.name == STOCK or call.flops <= largest:  # rounding is measured against stock's
             return Checked(route(call, layout, context).out)
         # Each new largest call is checked, since some faults show only at full length.
@@ -60,27 +60,27 @@ class Checker:
         if verdict and not verdict.exact:
             raise Fault(Reason("wrong", verdict=str(verdict)))
         if verdict is None or verdict.conclusive:
-            self._largest[kind, route.name] = call.flops
+            self._largest[call_key, route.name] = call.flops
         return Checked(out)
 
-    def _approximate(self, route: Route, call: Call, layout: Layout, context: Context, kind: str) -> Checked:
-        missed, place = context.run.state(set, self), (route.name, kind, context.layer, context.branch)
-        if place in missed:
+    def _approximate(self, route: Route, call: Call, layout: Layout, context: Context, call_key: str) -> Checked:
+        missed, key = context.run.state(set, self), (route.name, call_key, context.layer, context.branch)
+        if key in missed:
             raise Missed(Reason("missed", route=route.name))
         out, errors, densities = route(call, layout, context)
         if errors is not None:
             return self._by_head(out, errors, densities or [1.0] * len(errors))
-        fault, error = self._judge(route.name, call, layout, out, context)
+        fault, error = self._judge(route.name, call, layout, out, context=context)
         if not fault:
             return Checked(out, error)
         if self.budget is not None:  # in exact precision, each healthy call keeps stock's bits
-            missed.add(place)
+            missed.add(key)
         raise Missed(Reason("missed", route=route.name), fault)
 
     def fault_in(self, call: Call, out: Tensor, context: Context, is_attention: bool) -> str:
         """What is wrong with a result that stock has computed, if anything."""
         if is_attention:
-            return self._judge(STOCK, call, NONE, out, context)[0]
+            return self._judge(STOCK, call, NONE, out, context=context)[0]
         is_right = sampled.is_finite(out) or not sampled.has_finite_input(call, NONE)
         return "" if is_right else Reason("not_finite", route=STOCK, where=_where(context))
 
@@ -94,7 +94,7 @@ class Checker:
         return "" if in_range else Reason("out_of_range", **facts), error
 
     def measure(self, call: Call, out: Tensor, context: Context) -> sampled.Measures:
-        """The host waits once."""
+        """It takes one GPU sync."""
         with torch.no_grad(), torch_private.unrecorded():
             return sampled.measure(call, out, None if self.budget is None else context.step or 0)
 

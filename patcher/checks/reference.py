@@ -20,7 +20,7 @@ _FLOOR = {torch.float16: 2**-10, torch.bfloat16: 2**-7, torch.float32: 2**-19, t
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Options], Tensor]
 
 
-class Verdict(NamedTuple):
+class Accuracy(NamedTuple):
     error: float  # relative L2; infinite where the result is not finite but should be
     allowed: float
     conclusive: bool = True  # not where the right answer is all zeros or NaN, as in a warm-up
@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
         return f"its error is {self.error:.1e}, and {self.allowed:.1e} is allowed"
 
 
-def _places(call: Call) -> tuple[list[tuple[int, int]], list[int]]:
+def _indices(call: Call) -> tuple[list[tuple[int, int]], list[int]]:
     """(item, head) pairs and query rows, the last of each among them: overflows strike there first."""
     batch, heads, queries, _ = call.q.shape
     planes = sorted({(0, 0), (batch // 2, heads // 2), (batch - 1, heads - 1)})
@@ -61,7 +61,7 @@ def visible_keys(call: Call, rows: Tensor) -> Tensor | None:
 
 
 def _sampled(call: Call, attend: Attend, options: Options) -> Tensor:
-    planes, rows = _places(call)
+    planes, rows = _indices(call)
     visible = visible_keys(call, torch.tensor(rows, device=call.q.device))
     group = call.q.shape[1] // call.k.shape[1]
     results = []
@@ -77,12 +77,14 @@ def _sampled(call: Call, attend: Attend, options: Options) -> Tensor:
 
 
 def _exact(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    return _plain(q, k, v, bias, options, torch.float64 if q.device.type in ("cpu", "cuda") else torch.float32)
+    return _plain(
+        q, k, v, bias, options=options, wide=torch.float64 if q.device.type in ("cpu", "cuda") else torch.float32
+    )
 
 
 def _math(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     """As torch's math kernel rounds. SDPA would give these few rows to a fused kernel, and share its faults."""
-    return _plain(q, k, v, bias, options, torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+    return _plain(q, k, v, bias, options=options, wide=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
 
 
 def _plain(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options, wide: torch.dtype) -> Tensor:
@@ -91,15 +93,15 @@ def _plain(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Option
     if options.softcap:
         scores = options.softcap * (scores / options.softcap).tanh()
     scores = scores if bias is None else scores + bias
-    dead = scores.detach().amax(1, keepdim=True).isneginf()
-    weights = scores.masked_fill(dead, 0).softmax(1).masked_fill(dead, 0).split(_KEYS_AT_ONCE, 1)
+    fully_masked = scores.detach().amax(1, keepdim=True).isneginf()
+    weights = scores.masked_fill(fully_masked, 0).softmax(1).masked_fill(fully_masked, 0).split(_KEYS_AT_ONCE, 1)
     return torch.stack([w @ part.to(wide) for w, part in zip(weights, v.split(_KEYS_AT_ONCE), strict=True)]).sum(0)
 
 
 def _stock(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     bias = None if bias is None else additive(bias, q.dtype)
     q, k, v = (tensor.contiguous()[None, None] for tensor in (q, k, v))
-    return any_kernel(q, k, v, bias, options.scale)[0, 0]
+    return any_kernel(q, k, v, bias, scale=options.scale)[0, 0]
 
 
 def without_nan(call: Call) -> Call:
@@ -108,7 +110,7 @@ def without_nan(call: Call) -> Call:
 
 
 def _rows_of(call: Call, out: Tensor) -> Tensor:
-    planes, rows = _places(call)
+    planes, rows = _indices(call)
     return torch.stack([out[item, head, rows] for item, head in planes])
 
 
@@ -120,30 +122,30 @@ def _distance(actual: Tensor, expected: Tensor) -> float:
     return float(error.nan_to_num(torch.inf, torch.inf))
 
 
-def _verdict(call: Call, result: Tensor, measure: Callable[[Tensor], Tensor], floor: float, stock: Attend) -> Verdict:
+def _verdict(call: Call, result: Tensor, measure: Callable[[Tensor], Tensor], floor: float, stock: Attend) -> Accuracy:
     expected = measure(_sampled(call, _exact, call.options))
     error = _distance(measure(result), expected)
     if error <= floor:
-        return Verdict(error, floor, bool(expected.nan_to_num(0, 0, 0).any()))
+        return Accuracy(error, floor, bool(expected.nan_to_num(0, 0, 0).any()))
     if call.options.softcap:  # stock has none, so it is judged without
         expected = measure(_sampled(call, _exact, call.options._replace(softcap=0.0)))
     stocks = _distance(measure(_sampled(call, stock, call.options)), expected)
-    return Verdict(error, floor + (2 * stocks if stocks < torch.inf else 0))
+    return Accuracy(error, floor + (2 * stocks if stocks < torch.inf else 0))
 
 
-def judge(call: Call, out: Tensor) -> Verdict:
+def judge(call: Call, out: Tensor) -> Accuracy:
     """Exact means no further from float64 than twice stock attention is, plus a rounding floor."""
     if out.shape != (*call.q.shape[:3], call.v.shape[3]):
         raise RuntimeError(f"the kernel returned a tensor of shape {list(out.shape)}")
     with torch.no_grad(), unrecorded():
         rows, floor = _rows_of(call, out), _FLOOR[call.q.dtype]
-        verdict = _verdict(call, rows, lambda rows: rows, floor, _stock)
+        verdict = _verdict(call, rows, lambda rows: rows, floor, stock=_stock)
         if not verdict.conclusive and rows.isfinite().all() and rows.any():
-            verdict = _verdict(without_nan(call), rows, lambda rows: rows, floor, _stock)
+            verdict = _verdict(without_nan(call), rows, lambda rows: rows, floor, stock=_stock)
         return verdict
 
 
-def judge_gradients(call: Call, out: Tensor) -> Verdict:
+def judge_gradients(call: Call, out: Tensor) -> Accuracy:
     """The gradients that the sampled rows alone send to q, k and v, which must be leaves."""
 
     def gradients(rows: Tensor) -> Tensor:
@@ -153,4 +155,4 @@ def judge_gradients(call: Call, out: Tensor) -> Verdict:
 
     stock = _math if call.math_gradients else _stock
     # The backward pass rounds twice more: the stored output, and the gradient of the scores.
-    return _verdict(call, _rows_of(call, out), gradients, 3 * _FLOOR[call.q.dtype], stock)
+    return _verdict(call, _rows_of(call, out), gradients, 3 * _FLOOR[call.q.dtype], stock=stock)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..call import Call
-from ..execution.launch import additive, token_major
+from ..execution.indexing import token_major
+from ..execution.launch import additive
 from ..execution.rows import attend_rows
 from ..masks.layout import Layout
 from . import reference
@@ -35,16 +36,20 @@ def is_finite(tensor: Tensor) -> bool:
 
 def has_finite_input(call: Call, layout: Layout) -> bool:
     """Whether all that a route had to read is finite. Padding may hold anything."""
-    parts = [call.q, call.k, call.v] if not layout.blocks else (
-        x[block.items][:, :, tokens]
-        for block in layout.blocks
-        for x, tokens in ((call.q, block.queries), (call.k, block.keys), (call.v, block.keys))
-    )  # fmt: skip
+    parts = (
+        [call.q, call.k, call.v]
+        if not layout.blocks
+        else (
+            x[block.items][:, :, tokens]
+            for block in layout.blocks
+            for x, tokens in ((call.q, block.queries), (call.k, block.keys), (call.v, block.keys))
+        )
+    )
     return all(map(is_finite, parts))
 
 
 def measure(call: Call, out: Tensor, step: int | None) -> Measures:
-    """With a step, also the relative error, on rows that move with it. The host waits once."""
+    """With a step, also the relative error, on rows that move with it. It takes one GPU sync."""
     found = [_excess(out, call.v)]
     if step is not None and not call.options.dropout:
         found.append(_worst_error(call, out, step))
@@ -103,5 +108,5 @@ def _worst_error(call: Call, out: Tensor, step: int) -> Tensor:
         bias = bias.expand(-1, heads, 2 * _ROWS, -1).reshape(len(bias), key_heads, -1, keys)
     q, found = (x.gather(2, rows[..., None].expand(batch, heads, -1, x.shape[3])) for x in (call.q, out))
     q = q.reshape(batch, key_heads, -1, size)  # a GQA group's heads become more rows
-    expected = attend_rows(q, call.k, call.v, bias, call.options.scale).reshape(batch, heads, 2, -1)
+    expected = attend_rows(q, call.k, call.v, bias, scale=call.options.scale).reshape(batch, heads, 2, -1)
     return ((found.reshape(expected.shape) - expected).norm(dim=3) / expected.norm(dim=3).clamp(min=1e-30)).max()

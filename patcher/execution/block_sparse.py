@@ -9,6 +9,7 @@ from ..call import Call
 from ..masks.block_lists import BlockLists, ExtraKeys
 from ..masks.layout import BlockPattern
 from . import gather, launch
+from .indexing import new_output
 
 if TYPE_CHECKING:
     from .strategies import KernelRoute
@@ -24,12 +25,12 @@ def run(route: "KernelRoute", call: Call, pattern: BlockPattern) -> Tensor:
     per_head = tokens * (size + call.v.shape[3]) * dtype.itemsize
     per_head += lists_per_head * (pattern.blocks.shape[3] + keys % pattern.key_block) * 4
     at_once = max(1, _COPY_BYTES // per_head)
-    item_step, head_step = max(1, at_once // heads), call.head_step(min(heads, at_once))
-    out = launch.new_output(call.q, call.v.shape[3], call.by_token)
+    item_step = max(1, at_once // heads)
+    out = new_output(call.q, call.v.shape[3], call.by_token)
     for item in range(0, batch, item_step):
-        for head in range(0, heads, head_step):
-            some = slice(item, min(item + item_step, batch)), slice(head, min(head + head_step, heads))
-            out[some] = _attend(route, call.part(*some), pattern, some, dtype)[:, :, :queries]
+        for some_heads in call.head_chunks(at_once):
+            some = slice(item, min(item + item_step, batch)), some_heads
+            out[some] = _attend(route, call.part(*some), pattern, some, dtype=dtype)[:, :, :queries]
     return out
 
 
@@ -50,9 +51,11 @@ def _attend(
         extra_k, extra_v = (_by_head(tensor[:, :, whole:], heads, dtype) for tensor in (part.k, part.v))
         bias = launch.additive(of_part(pattern.sees_rest), torch.float32)
         extra = ExtraKeys(extra_k, extra_v, bias[..., None].expand(-1, -1, rest))
-    lists = BlockLists(pattern.query_block, pattern.key_block, of_part(pattern.blocks), of_part(pattern.counts), extra)
+    lists = BlockLists(
+        pattern.query_block, pattern.key_block, of_part(pattern.blocks), of_part(pattern.counts), extra=extra
+    )
     if route.strategy == "gather":
-        out = gather.attend(route.backend, q, k, v, lists, part.options.scale)
+        out = gather.attend(route.backend, q, k, v, lists=lists, scale=part.options.scale)
     else:
         assert route.backend.blocks is not None
         out = route.backend.blocks(q, k, v, lists, part.options.scale)

@@ -30,7 +30,9 @@ def launches(sizes: list[int], block_bytes: int, device: torch.device) -> Iterat
 def on_kernel(backend: Backend, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
     """For [lists, tokens, size], and a bias of [lists, queries or 1, keys]."""
     some_q, some_k, some_v = (launch.fit(backend, x[:, None], q.dtype, 1) for x in (q, k, v))
-    return launch.dense(backend, some_q, some_k, some_v, bias[:, None], Options(scale))[:, 0, :, : v.shape[2]]
+    return launch.dense(backend, some_q, some_k, some_v, mask=bias[:, None], options=Options(scale))[
+        :, 0, :, : v.shape[2]
+    ]
 
 
 def _table(tokens: Tensor, extra: Tensor | None, block: int) -> Tensor:
@@ -61,6 +63,8 @@ def attend(backend: Backend, q: Tensor, k: Tensor, v: Tensor, lists: BlockLists,
             bias[:, : extra.k.shape[1]] = extra.bias.flatten(0, 1)[chosen]
             bias[:, extra.k.shape[1] : (total - own) * block] = -torch.inf
         out.index_copy_(
-            0, chosen, on_kernel(backend, queries.index_select(0, chosen), some_k, some_v, bias[:, None], scale)
+            0,
+            chosen,
+            on_kernel(backend, queries.index_select(0, chosen), some_k, some_v, bias=bias[:, None], scale=scale),
         )
     return out.view(heads, -1, v.shape[2])

@@ -37,9 +37,16 @@ def _has_large_scores(call: Call, layout: Layout) -> bool:
 class _Fallback(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None,
-        call: Call, layout: Layout, plain: Callable[[Call], Tensor],
-    ) -> Tensor:  # fmt: skip
+        ctx: Any,
+        out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        call: Call,
+        layout: Layout,
+        plain: Callable[[Call], Tensor],
+    ) -> Tensor:
         ctx.save_for_backward(q, k, v, mask)
         ctx.options, ctx.layout, ctx.plain = call.options, layout, plain
         return out.clone()  # the kernel saved `out`, and the math kernel's result may be changed in place
@@ -48,13 +55,13 @@ class _Fallback(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, mask = saved = ctx.saved_tensors
         twice = torch.is_grad_enabled()
-        if not twice and not _has_large_scores(Call(q, k, v, mask, ctx.options), ctx.layout):
+        if not twice and not _has_large_scores(Call(q, k, v, mask, options=ctx.options), ctx.layout):
             return grad, *[None] * 7
         with torch.enable_grad(), torch.autocast(q.device.type, enabled=False):
             # Views, since q, k and v may be one tensor, and each must get only its own share.
             inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
             q, k, v, mask = inputs
-            out = ctx.plain(Call(q, k, v, mask, ctx.options))
+            out = ctx.plain(Call(q, k, v, mask, options=ctx.options))
         wanted = ctx.needs_input_grad[1:5]
         learned = [x for x, want in zip(inputs, wanted, strict=True) if want]
         found = iter(torch.autograd.grad(out, learned, grad, create_graph=twice))

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from ..backends.base import Backend, needs_grad
 from ..call import Options, stored
-from .pieces import Place, join, take
-from .pieces import new_output as new_output
-from .pieces import token_major as token_major
+from .indexing import Index, join, new_output, take
 
 _ALIGN_BYTES = 16
 
@@ -69,35 +67,37 @@ def dense(backend: Backend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
     too_many_scores = batch * heads * queries * keys > backend.max_scores
     too_far = batch * heads * max(queries, keys) * size > backend.max_offset
     if batch > 1 and (batch > backend.max_grid or too_many_scores or too_far):
-        places = [Place(items=half) for half in _halves(batch)]
-        masks = take(mask, places) if mask is not None and len(mask) > 1 else (mask, mask)
-        halves = zip(take(q, places), take(k, places), take(v, places), masks, strict=True)
-        return join(q, v.shape[3], places, (dense(backend, *half, options) for half in halves))
+        indices = [Index(items=half) for half in _halves(batch)]
+        masks = take(mask, indices) if mask is not None and len(mask) > 1 else (mask, mask)
+        halves = zip(take(q, indices), take(k, indices), take(v, indices), masks, strict=True)
+        return join(q, v.shape[3], indices, (dense(backend, *half, options) for half in halves))
     if options.window is not None and ("window" not in backend.features or too_many_scores):
         if options.window != (-1, 0) or queries != keys or "causal" not in backend.features:
-            return _band(backend, q, k, v, options, options.window, keys - queries)
+            return _band(backend, q, k, v, options=options, window=options.window, shift=keys - queries)
         options = options._replace(window=None, causal=True)
     if too_many_scores and queries > 1:
         if options.causal:
-            return _band(backend, q, k, v, options, (-1, 0), 0)
-        places = [Place(tokens=half) for half in _halves(queries)]
-        masks = take(mask, places) if mask is not None and mask.shape[2] > 1 else (mask, mask)
-        rows = zip(take(q, places), masks, strict=True)
-        return join(q, v.shape[3], places, (dense(backend, part, k, v, bias, options) for part, bias in rows))
+            return _band(backend, q, k, v, options=options, window=(-1, 0), shift=0)
+        indices = [Index(tokens=half) for half in _halves(queries)]
+        masks = take(mask, indices) if mask is not None and mask.shape[2] > 1 else (mask, mask)
+        rows = zip(take(q, indices), masks, strict=True)
+        return join(
+            q, v.shape[3], indices, (dense(backend, part, k, v, mask=bias, options=options) for part, bias in rows)
+        )
     if mask is None:
         return backend.dense(q, k, v, None, options)
     training = needs_grad(q, k, v, mask)
     if training and mask.is_inference():  # autograd cannot save one
         mask = stored(mask).clone()
-    if "dead_rows" in backend.features:
+    if "fully_masked_rows" in backend.features:
         return backend.dense(q, k, v, _bias(backend, mask, q, keys), options)
     mask = stored(mask)
-    dead = ~mask.any(-1, keepdim=True) if mask.dtype == torch.bool else mask.amax(-1, keepdim=True).isneginf()
+    fully_masked = ~mask.any(-1, keepdim=True) if mask.dtype == torch.bool else mask.amax(-1, keepdim=True).isneginf()
     if not training:
-        return backend.dense(q, k, v, _bias(backend, mask, q, keys), options).masked_fill_(dead, 0)
+        return backend.dense(q, k, v, _bias(backend, mask, q, keys), options).masked_fill_(fully_masked, 0)
     # In a backward pass such a row's NaN would reach the other rows' gradients, so there it is opened first.
-    opened = mask.masked_fill(dead, mask.dtype == torch.bool)
-    return backend.dense(q, k, v, _bias(backend, opened, q, keys), options).masked_fill(dead, 0)
+    opened = mask.masked_fill(fully_masked, mask.dtype == torch.bool)
+    return backend.dense(q, k, v, _bias(backend, opened, q, keys), options).masked_fill(fully_masked, 0)
 
 
 def _halves(length: int) -> tuple[slice, slice]:
@@ -121,13 +121,13 @@ def _band(
 
     tiles = [slice(start, min(queries, start + rows)) for start in range(blind, queries, rows)]
     reaches = [slice(max(0, tile.start + shift - left), min(keys, tile.stop + shift + right)) for tile in tiles]
-    of_queries, of_keys = ([Place(tokens=span) for span in spans] for spans in (tiles, reaches))
+    of_queries, of_keys = ([Index(tokens=span) for span in spans] for spans in (tiles, reaches))
 
     def results() -> Iterator[Tensor]:
         yield q.new_zeros(())
         parts = zip(tiles, reaches, take(q, of_queries), take(k, of_keys), take(v, of_keys), strict=True)
         for tile, reach, some_q, some_k, some_v in parts:
             bias = band(some_q.shape[2], some_k.shape[2], tile.start + shift - reach.start)
-            yield dense(backend, some_q, some_k, some_v, bias, options)
+            yield dense(backend, some_q, some_k, some_v, mask=bias, options=options)
 
-    return join(q, v.shape[3], [Place(tokens=slice(0, blind)), *of_queries], results())
+    return join(q, v.shape[3], [Index(tokens=slice(0, blind)), *of_queries], results())

@@ -38,12 +38,20 @@ def dense_log_sum_exp(
 
 
 def packed_log_sum_exp(
-    q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor,
-    scale: float | None, causal: bool, window: tuple[int, int], softcap: float,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    cu_q: Tensor,
+    cu_k: Tensor,
+    scale: float | None,
+    causal: bool,
+    window: tuple[int, int],
+    softcap: float,
+) -> Tensor:
     """Returns float32 [heads, tokens] for packed [tokens, heads, size]."""
     sums = q.new_empty((q.shape[1], len(q)), dtype=torch.float32)
     ranges_q, ranges_k = ([slice(*ends) for ends in pairwise(torch.as_tensor(cu).tolist())] for cu in (cu_q, cu_k))
     for queries, keys in zip(ranges_q, ranges_k, strict=True):
-        sums[:, queries] = dense_log_sum_exp(q[None, queries], k[None, keys], scale, causal, window, softcap)[0]
+        sums[:, queries] = dense_log_sum_exp(
+            q[None, queries], k[None, keys], scale, causal, window=window, softcap=softcap
+        )[0]
     return sums

@@ -56,7 +56,7 @@ def packs(backend: Backend, call: Call, layout: Layout) -> list[Pack]:
         for some in _launches(sequences, backend.max_grid, _MOST_KEY_COPIES * call.k.shape[0] * call.k.shape[2]):
             queries, cu_q, lengths_q = rows([(item, b.queries) for item, b in some], call.q.shape[2])
             keys, cu_k, lengths_k = rows([(item, b.keys) for item, b in some], call.k.shape[2])
-            packing = Packing(cu_q, cu_k, lengths_q, lengths_k, max(lengths_q), max(lengths_k))
+            packing = Packing(cu_q, cu_k, lengths_q, lengths_k, max_q=max(lengths_q), max_k=max(lengths_k))
             built.append(Pack(queries, keys, packing))
         return built
 

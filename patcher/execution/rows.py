@@ -22,12 +22,12 @@ def any_kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: floa
 
 
 def attend_rows(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """In float32, for [batch, heads, tokens, size]. It reads k and v once, copies neither and makes no host wait."""
+    """In float32, for [batch, heads, tokens, size]. It reads k and v once, copies neither and takes no GPU sync."""
     batch, heads, rows, _ = q.shape
     splits = min(_TILES_TO_FILL // (heads * -(-rows // _TILE_ROWS)), k.shape[2] // _FEWEST_KEYS)
     if bias is not None or splits < 2 * batch or not _can_split(q, k, v):
-        return any_kernel(q, k, v, bias, scale).float()
-    items = [in_key_splits(q[item], k[item], v[item], scale, splits) for item in range(batch)]
+        return any_kernel(q, k, v, bias, scale=scale).float()
+    items = [in_key_splits(q[item], k[item], v[item], scale, splits=splits) for item in range(batch)]
     return torch.stack(items) if batch > 1 else items[0][None]
 
 

@@ -12,7 +12,7 @@ from ..call import Call
 from ..device import Device
 from ..masks.layout import Layout
 from ..masks.lowering import lower
-from .kinds import slowness
+from .call_keys import slowness
 
 _MOST_MASK_ELEMENTS = 2**26
 # Some 15 ms on a CPU. A GPU gets more, so that an idle last wave of tiles does not decide the timing.
@@ -37,7 +37,7 @@ def cut(
     budget = _FLOPS.get(device.kind, 1e13) / slowness(device, call.q.dtype) / (3 if call.needs_grad else 1)
     batch, fitting = len(call.q), int(call.q.shape[1] * budget / work(call, layout))
     threads = min(torch.get_num_threads(), 4) if device.kind == "cpu" else 1  # or they idle on small blocks
-    call = call.part(slice(None), slice(0, call.head_step(max(heads, threads, fitting))))
+    call = call.part(slice(None), call.first_heads(max(heads, threads, fitting)))
     if not layout.pattern:  # fewer queries would shrink its blocks
         items = batch if all_items else max(4, int(batch * budget / work(call, layout)))
         smaller = call.part(slice(0, items), slice(None))

@@ -7,37 +7,43 @@ from torch import Tensor
 from .. import torch_private
 from ..backends import BACKENDS
 from ..call import Call
-from ..context import Context, Host
+from ..context import Baseline, Context
 from ..device import Device
 from ..masks.layout import Layout
 from ..masks.lowering import lower
-from ..route import STOCK, Result
+from ..route import STOCK, RouteOutput
 from . import strategies
 from .strategies import KernelRoute
 
 
 @dataclass
-class Stock:
-    host: Host
+class StockRoute:
+    baseline: Baseline
     name = family = STOCK
 
     @property
     def exact(self) -> bool:
-        return self.host.exact
+        return self.baseline.exact
 
     def takes(self, call: Call, layout: Layout, device: Device) -> bool:
         return True
 
-    def __call__(self, call: Call, layout: Layout, context: Context) -> Result:
-        return Result(self.host.stock(call))
+    def __call__(self, call: Call, layout: Layout, context: Context) -> RouteOutput:
+        return RouteOutput(self.baseline.stock(call))
 
 
 def run_sdpa(call: Call) -> Tensor:
     q, k, options = call.q, call.k, call.options
     return torch_private.sdpa(
-        q, k, call.v, call.mask, options.dropout, options.causal,
-        scale=options.scale, enable_gqa=q.shape[1] != k.shape[1],
-    )  # fmt: skip
+        q,
+        k,
+        call.v,
+        call.mask,
+        dropout_p=options.dropout,
+        is_causal=options.causal,
+        scale=options.scale,
+        enable_gqa=q.shape[1] != k.shape[1],
+    )
 
 
 def sdpa_kernel(call: Call) -> str | None:
@@ -46,9 +52,15 @@ def sdpa_kernel(call: Call) -> str | None:
         return None
     try:
         choice = torch_private.fused_sdp_choice(
-            q, k, call.v, call.mask, options.dropout, options.causal,
-            scale=options.scale, enable_gqa=q.shape[1] != k.shape[1],
-        )  # fmt: skip
+            q,
+            k,
+            call.v,
+            call.mask,
+            dropout_p=options.dropout,
+            is_causal=options.causal,
+            scale=options.scale,
+            enable_gqa=q.shape[1] != k.shape[1],
+        )
     except RuntimeError:  # the caller switched off every kernel that could serve
         return None
     return {0: "math", 1: "cpu" if q.is_cpu else "flash", 2: "efficient", 3: "cudnn"}.get(choice)
@@ -60,8 +72,8 @@ def _each_sequence(call: Call) -> Tensor:
     return strategies.run(KernelRoute(BACKENDS["mps" if call.q.is_mps else "sdpa"], "split"), call, lower(call))
 
 
-TORCH = Host(run_sdpa, sdpa_kernel)
+TORCH = Baseline(run_sdpa, sdpa_kernel)
 # For hosts that would build all scores whatever torch could do: classic processors, and SDPA off four axes.
-MATERIALISING = Host(run_sdpa, lambda call: "math")
+MATERIALISING = Baseline(run_sdpa, lambda call: "math")
 # torch has no packed call that runs everywhere, so stock is what a user would write: SDPA on each sequence.
-PACKED = Host(_each_sequence, lambda call: None)
+PACKED = Baseline(_each_sequence, lambda call: None)

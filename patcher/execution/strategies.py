@@ -14,10 +14,10 @@ from ..call import Call, stored
 from ..context import Context
 from ..device import Device
 from ..masks.layout import Block, Layout, count, positions
-from ..route import DOWNCAST, Result
+from ..route import DOWNCAST, RouteOutput
 from . import block_sparse, gradients, launch
+from .indexing import Index, fill, join, new_output, take, token_major
 from .packing import packs
-from .pieces import Place, fill, join, new_output, take, token_major
 
 WORKSPACE_BYTES = 2**28  # gathers, casts and padding are made for as many heads at a time as fit in this
 _TILE_QUERIES = 1024
@@ -54,8 +54,8 @@ class KernelRoute:
         sizes = layout.derived("sizes", lambda: {(count(block.queries), count(block.keys)) for block in layout.blocks})
         return any(suits(device, *size, call.options) for size in sizes)
 
-    def __call__(self, call: Call, layout: Layout, context: Context) -> Result:
-        return Result(run(self, call, layout))
+    def __call__(self, call: Call, layout: Layout, context: Context) -> RouteOutput:
+        return RouteOutput(run(self, call, layout))
 
 
 def run(route: KernelRoute, call: Call, layout: Layout) -> Tensor:
@@ -79,24 +79,23 @@ def run(route: KernelRoute, call: Call, layout: Layout) -> Tensor:
 
 def _run_heads(route: KernelRoute, call: Call, layout: Layout) -> Tensor:
     q, size = call.q, call.v.shape[3]
-    heads = q.shape[1]
-    step = _heads_at_once(route, call, layout)
+    most = _heads_at_once(route, call, layout)
     by_token = token_major(q) if call.by_token is None else call.by_token
-    if step < heads:
-        places = [Place(heads=slice(start, start + step)) for start in range(0, heads, step)]
-        parts = (_run_part(route, part, layout) for part in _by_heads(call, places))
-        return fill(new_output(q, size, by_token), places, parts)
+    if most < q.shape[1]:
+        indices = [Index(heads=heads) for heads in call.head_chunks(most)]
+        parts = (_run_part(route, part, layout) for part in _by_heads(call, indices))
+        return fill(new_output(q, size, by_token), indices, parts)
     out = _run_part(route, call, layout)
     free = q.is_cuda and call.by_token is None  # torch's own kernels differ there
     laid_out = out.transpose(1, 2).is_contiguous() if by_token else out.is_contiguous() or free
     return out if laid_out and out.dtype == q.dtype else new_output(q, size, by_token).copy_(out)
 
 
-def _by_heads(call: Call, places: Sequence[Place]) -> Iterator[Call]:
+def _by_heads(call: Call, indices: Sequence[Index]) -> Iterator[Call]:
     group, mask = call.q.shape[1] // call.k.shape[1], call.mask
-    shared = [Place(heads=slice(p.heads.start // group, (p.heads.stop - 1) // group + 1)) for p in places]
-    masks = take(mask, places) if mask is not None and mask.shape[1] > 1 else [mask] * len(places)
-    for q, k, v, part in zip(take(call.q, places), take(call.k, shared), take(call.v, shared), masks, strict=True):
+    shared = [Index(heads=slice(p.heads.start // group, (p.heads.stop - 1) // group + 1)) for p in indices]
+    masks = take(mask, indices) if mask is not None and mask.shape[1] > 1 else [mask] * len(indices)
+    for q, k, v, part in zip(take(call.q, indices), take(call.k, shared), take(call.v, shared), masks, strict=True):
         yield replace(call, q=q, k=k, v=v, mask=part)
 
 
@@ -117,7 +116,7 @@ def _heads_at_once(route: KernelRoute, call: Call, layout: Layout) -> int:
         limit = min(limit, WORKSPACE_BYTES // per_head)
     elif call.by_token not in (None, token_major(call.q)):  # only the result is copied
         limit = min(limit, WORKSPACE_BYTES // (batch * queries * call.v.shape[3] * call.q.itemsize))
-    return heads if limit >= heads else call.head_step(limit)
+    return min(limit, heads)
 
 
 def _copies(route: KernelRoute, call: Call, layout: Layout) -> bool:
@@ -131,7 +130,7 @@ def _copies(route: KernelRoute, call: Call, layout: Layout) -> bool:
 
 
 def _split_copies(call: Call, layout: Layout) -> bool:
-    """Whether splitting gathers tokens, or holds a large piece beside the output. A CPU's pieces are tiles."""
+    """Whether splitting gathers tokens, or holds a large chunk beside the output. A CPU's chunks are tiles."""
     if any(isinstance(block.queries, Tensor) or isinstance(block.keys, Tensor) for block in layout.blocks):
         return True
     return 1 < len(layout.blocks) < 8 and not call.q.is_cpu
@@ -145,52 +144,52 @@ def _run_part(route: KernelRoute, call: Call, layout: Layout) -> Tensor:
         out = new_output(call.q, size, call.by_token)
         if layout.whole or layout.blocks:
             backend.fused(call, layout, out)
-        return fill_dead(call, layout, out)
+        return fill_fully_masked(call, layout, out)
     q, k, v = (launch.fit(backend, tensor, dtype, call.q.shape[1]) for tensor in (call.q, call.k, call.v))
-    call = Call(q, k, v, call.mask, call.options)
+    call = Call(q, k, v, call.mask, options=call.options)
     if layout.whole:
-        out = launch.dense(backend, q, k, v, call.mask, call.options)
+        out = launch.dense(backend, q, k, v, mask=call.mask, options=call.options)
     else:
         out = {"split": _split, "trim": _trim, "varlen": _varlen}[route.strategy](backend, call, layout)
     return out if out.shape[3] == size else out[..., :size]
 
 
-def _places(blocks: Sequence[Block], side: str) -> list[Place]:
-    return [Place(block.items, tokens=getattr(block, side)) for block in blocks]
+def _indices(blocks: Sequence[Block], side: str) -> list[Index]:
+    return [Index(block.items, tokens=getattr(block, side)) for block in blocks]
 
 
 def _inputs(call: Call, blocks: Sequence[Block]) -> Iterator[tuple[Block, Tensor, Tensor, Tensor]]:
     """Each block with its q, k and v."""
-    queries, keys = _places(blocks, "queries"), _places(blocks, "keys")
+    queries, keys = _indices(blocks, "queries"), _indices(blocks, "keys")
     return zip(blocks, take(call.q, queries), take(call.k, keys), take(call.v, keys), strict=True)
 
 
-def _dead_results(call: Call, layout: Layout) -> Iterator[Tensor]:
-    for block, q, k, v in _inputs(call, layout.dead):
+def _fully_masked_results(call: Call, layout: Layout) -> Iterator[Tensor]:
+    for block, q, k, v in _inputs(call, layout.fully_masked):
         if block.bias is None:
             # Zeros, as sums over nothing: the backward pass then reaches q, k and v.
             yield (q[..., :0].sum(-1, keepdim=True) + k.sum() + v.sum()).expand(-1, -1, -1, v.shape[3])
         else:
             # A fused kernel's log-sum-exp is lost beside such values, and its gradients with it.
             k, v = (launch.fit(chunked.BACKEND, tensor, q.dtype, q.shape[1]) for tensor in (k, v))
-            yield launch.dense(chunked.BACKEND, q, k, v, block.bias, call.options)
+            yield launch.dense(chunked.BACKEND, q, k, v, mask=block.bias, options=call.options)
 
 
-def fill_dead(call: Call, layout: Layout, out: Tensor) -> Tensor:
-    """Completes an output whose dead rows are still unwritten."""
-    if not layout.dead:
+def fill_fully_masked(call: Call, layout: Layout, out: Tensor) -> Tensor:
+    """Completes an output whose fully masked rows are still unwritten."""
+    if not layout.fully_masked:
         return out
-    places, results = _places(layout.dead, "queries"), _dead_results(call, layout)
+    indices, results = _indices(layout.fully_masked, "queries"), _fully_masked_results(call, layout)
     if call.needs_grad:
-        return join(call.q, out.shape[3], [Place(), *places], chain([out], results))
-    return fill(out, places, results)
+        return join(call.q, out.shape[3], [Index(), *indices], chain([out], results))
+    return fill(out, indices, results)
 
 
 def _kept_range(call: Call, layout: Layout) -> slice:
     """From the first key that any item keeps to the last."""
 
     def find() -> slice:
-        if layout.dead:
+        if layout.fully_masked:
             return slice(0, call.k.shape[2])
         ends = [positions(block.keys, call.q.device)[[0, -1]] for block in layout.blocks]
         first, last = torch.stack(torch.stack(ends).aminmax()).tolist()
@@ -204,7 +203,7 @@ def _trim(backend: Backend, call: Call, layout: Layout) -> Tensor:
     assert call.mask is not None
     kept = _kept_range(call, layout)
     mask = call.mask.expand(-1, -1, -1, call.k.shape[2])[..., kept]
-    return launch.dense(backend, call.q, call.k[:, :, kept], call.v[:, :, kept], mask, call.options)
+    return launch.dense(backend, call.q, call.k[:, :, kept], call.v[:, :, kept], mask=mask, options=call.options)
 
 
 def _equal_sequences(call: Call, layout: Layout) -> bool:
@@ -228,15 +227,20 @@ def _split(backend: Backend, call: Call, layout: Layout) -> Tensor:
     blocks, options, training = layout.blocks, call.options, call.needs_grad
     if layout.derived("equal", lambda: _equal_sequences(call, layout)):
         q, k, v = (x[0].unflatten(1, (len(blocks), -1)).transpose(0, 1) for x in (call.q, call.k, call.v))
-        return launch.dense(backend, q, k, v, None, options).transpose(1, 2).flatten(0, 1)[None].transpose(1, 2)
+        return (
+            launch.dense(backend, q, k, v, mask=None, options=options)
+            .transpose(1, 2)
+            .flatten(0, 1)[None]
+            .transpose(1, 2)
+        )
     lone_key_is_the_answer = len(blocks) > 1 and not (training or options.dropout or options.window)
 
     def attend(block: Block, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if k.shape[2] == 1 and lone_key_is_the_answer and block.bias is None and k.shape[1] == q.shape[1]:
             return v.expand(-1, -1, q.shape[2], -1)
-        return launch.dense(backend, q, k, v, block.bias, options)
+        return launch.dense(backend, q, k, v, mask=block.bias, options=options)
 
-    if len(blocks) == 1 and not layout.dead:
+    if len(blocks) == 1 and not layout.fully_masked:
         return attend(*next(_inputs(call, blocks)))
     tiled = call.q.is_cpu and not (training or options.window)
     tiles, of_queries, of_keys = layout.derived(("tiles", tiled), lambda: _tiling(layout, tiled))
@@ -247,18 +251,18 @@ def _split(backend: Backend, call: Call, layout: Layout) -> Tensor:
             for _ in range(repeats):
                 yield attend(block, next(queries), k, v)
 
-    places = [*of_queries, *_places(layout.dead, "queries")]
-    return join(call.q, call.v.shape[3], places, chain(results(), _dead_results(call, layout)))
+    indices = [*of_queries, *_indices(layout.fully_masked, "queries")]
+    return join(call.q, call.v.shape[3], indices, chain(results(), _fully_masked_results(call, layout)))
 
 
-def _tiling(layout: Layout, tiled: bool) -> tuple[list[int], list[Place], list[Place]]:
+def _tiling(layout: Layout, tiled: bool) -> tuple[list[int], list[Index], list[Index]]:
     """How many tiles of queries each block has, the places of all tiles, and the place of each block's keys."""
     tiles = [list(_query_tiles(block)) if tiled else [block] for block in layout.blocks]
-    return [*map(len, tiles)], _places([*chain(*tiles)], "queries"), _places(layout.blocks, "keys")
+    return [*map(len, tiles)], _indices([*chain(*tiles)], "queries"), _indices(layout.blocks, "keys")
 
 
 def _query_tiles(block: Block) -> Iterable[Block]:
-    """A small piece is still in the CPU's cache when it is copied, and needs no fresh pages."""
+    """A small chunk is still in the CPU's cache when it is copied, and needs no fresh pages."""
     total, queries = count(block.queries), block.queries
     tiles = max(1, total // _TILE_QUERIES)
     for start, stop in pairwise(total * tile // tiles for tile in range(tiles + 1)):
@@ -275,10 +279,10 @@ def _varlen(backend: Backend, call: Call, layout: Layout) -> Tensor:
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (call.q, call.k, call.v))
     out = None
     for pack in packs(backend, call, layout):
-        piece = backend.varlen(q[pack.queries], k[pack.keys], v[pack.keys], pack.packing, call.options)
-        if len(piece) == len(q) and isinstance(pack.queries, slice):
-            return piece.unflatten(0, (batch, queries)).transpose(1, 2)
+        chunk = backend.varlen(q[pack.queries], k[pack.keys], v[pack.keys], pack.packing, call.options)
+        if len(chunk) == len(q) and isinstance(pack.queries, slice):
+            return chunk.unflatten(0, (batch, queries)).transpose(1, 2)
         out = q.new_empty(len(q), heads, v.shape[2]) if out is None else out
-        out[pack.queries] = piece
+        out[pack.queries] = chunk
     out = q.new_empty(len(q), heads, v.shape[2]) if out is None else out
-    return fill_dead(call, layout, out.unflatten(0, (batch, queries)).transpose(1, 2))
+    return fill_fully_masked(call, layout, out.unflatten(0, (batch, queries)).transpose(1, 2))

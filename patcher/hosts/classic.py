@@ -58,7 +58,7 @@ def in_these_modes(compute: Callable[[], Tensor], device_type: str) -> Callable[
     return later
 
 
-def has_dead_rows(mask: Tensor | None) -> bool:
+def has_fully_masked_rows(mask: Tensor | None) -> bool:
     return mask is not None and mask.is_floating_point() and bool((mask.amax(-1) <= HIDDEN).any())
 
 
@@ -76,11 +76,13 @@ def pending_weights(
         axis = 0 if mask is None else 1
         bias = None if mask is None else mask.unsqueeze(1)
         try:
-            call, _ = from_sdpa(q.unsqueeze(axis), k.unsqueeze(axis), v.unsqueeze(axis), bias, Options(scale), False)
+            call, _ = from_sdpa(
+                q.unsqueeze(axis), k.unsqueeze(axis), v.unsqueeze(axis), bias, options=Options(scale), gqa=False
+            )
         except InputError:
             return torch.bmm(compute(), v)
 
-        host = MATERIALISING._replace(name="classic", original=lambda: torch.bmm(compute(), v).unsqueeze(axis))
-        return route(call, host).squeeze(axis)
+        baseline = MATERIALISING._replace(name="classic", original=lambda: torch.bmm(compute(), v).unsqueeze(axis))
+        return route(call, baseline).squeeze(axis)
 
     return PendingWeights(q, k.shape[1], compute, attend)

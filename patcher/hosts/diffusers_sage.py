@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import ops, torch_private
 from ..call import Call, Options
-from ..context import Context, Host
+from ..context import Baseline, Context
 from ..execution.log_sum_exp import dense_log_sum_exp
 from ..execution.stock import run_sdpa
 from ..reasons import Reason
@@ -29,7 +29,7 @@ Claim = Callable[[], tuple[Router, Context] | None]
 
 
 def run_guarded(processor: Any, forward: Callable[[str], Any], claim: Claim) -> Any:
-    """Runs `forward`, with the name in `ops.HOSTS` of the processor's Sage backend, or with "" if it has none.
+    """Runs `forward`, with the name in `ops.BASELINES` of the processor's Sage backend, or with "" if it has none.
 
     `claim` gives the router of a call that is being made.
     """
@@ -62,8 +62,8 @@ def is_ring(processor: Any) -> bool:
 
 @torch_private.at_trace_time
 def _register(name: str) -> str:
-    if name not in ops.HOSTS:
-        ops.HOSTS[name] = Host(partial(_dispatch, name), lambda call: None, name, exact=False)
+    if name not in ops.BASELINES:
+        ops.BASELINES[name] = Baseline(partial(_dispatch, name), lambda call: None, name, exact=False)
     return name
 
 
@@ -87,7 +87,9 @@ def _beside_ring(real: Callable[..., Any], claim: Claim, **given: Any) -> Any:
     out = real(**given)
     if given.get("_parallel_config") is not None or (claimed := claim()) is None:
         return out
-    call = _call_of(given["query"], given["key"], given["value"], given.get("scale"), given.get("is_causal", False))
+    call = _call_of(
+        given["query"], given["key"], given["value"], given.get("scale"), causal=given.get("is_causal", False)
+    )
     with torch_private.without_torch_function():
         is_right = claimed[0].guard(call, out.transpose(1, 2), claimed[1], Reason("ring"))
         return out if is_right else run_sdpa(call).transpose(1, 2)
@@ -95,7 +97,7 @@ def _beside_ring(real: Callable[..., Any], claim: Claim, **given: Any) -> Any:
 
 def _call_of(q: Tensor, k: Tensor, v: Tensor, scale: float | None, causal: bool) -> Call:
     options = Options(q.shape[3] ** -0.5 if scale is None else scale, causal)
-    return Call(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, options)
+    return Call(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), None, options=options)
 
 
 def _ring_step(
@@ -106,9 +108,13 @@ def _ring_step(
     if (claimed := claim()) is None:
         return result
     (router, context), (_, _, causal, scale, _, wants_sums) = claimed, more[:6]
-    call = _call_of(q, k, v, scale, causal)
+    call = _call_of(q, k, v, scale, causal=causal)
     with torch_private.without_torch_function():
         if router.guard(call, (result[0] if wants_sums else result).transpose(1, 2), context, Reason("ring")):
             return result
         out = run_sdpa(call).transpose(1, 2)
-        return (out, dense_log_sum_exp(q, k, scale, causal, (-1, -1), 0.0).transpose(1, 2)) if wants_sums else out
+        return (
+            (out, dense_log_sum_exp(q, k, scale, causal, window=(-1, -1), softcap=0.0).transpose(1, 2))
+            if wants_sums
+            else out
+        )

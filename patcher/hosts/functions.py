@@ -10,7 +10,7 @@ from ..call import check_tensors
 from ..context import Context
 from ..errors import InputError
 from ..execution.stock import PACKED
-from ..masks.offsets import Offsets, check_offsets, check_packed, masked_attention, packed_call
+from ..masks.offsets import Offsets, check_packed, masked_attention, packed_call, packed_options
 from ..report import Report
 from ..routing.router import ROUTERS, Router
 from ..settings import BackendArg
@@ -38,11 +38,11 @@ def router_token(
 
 
 @torch_private.at_trace_time
-def stand_in_token() -> str:
+def shim_token() -> str:
     """The token of the router for shims' calls outside any patch: `attnswitch exec`'s, or else a shared one."""
     if script_router is not None:
         return script_router.token
-    if (key := (_environment(), "stand-ins")) not in _routers:
+    if (key := (_environment(), "shims")) not in _routers:
         _routers[key] = Router(settings.parse())
     return _routers[key].token
 
@@ -75,16 +75,40 @@ def attention(
 ) -> Tensor:
     """Computes torch's scaled_dot_product_attention on [batch, heads, tokens, head size], by the fastest route."""
     token = router_token(backend, precision, strict, error_budget)
-    return route_dense(token, None, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return route_dense(
+        q, k, v, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa, token=token
+    )
 
 
 def route_dense(
-    token: str, claimed: Claimed | None, q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None,
-    dropout_p: float, is_causal: bool, scale: float | None, enable_gqa: bool, host: str = "", as_torch: bool = False,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    token: str,
+    claimed: Claimed | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    baseline: str = "",
+    as_torch: bool = False,
+) -> Tensor:
     """Runs a call for the patch that has claimed it, or else on the router that `token` names."""
     if torch.compiler.is_compiling():
-        return sdpa.in_graph(token, q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa, host=host)
+        return sdpa.in_graph(
+            token,
+            q,
+            k,
+            v,
+            attn_mask=attn_mask,
+            dropout_p=dropout_p,
+            is_causal=is_causal,
+            scale=scale,
+            enable_gqa=enable_gqa,
+            baseline=baseline,
+        )
     if not all(isinstance(tensor, Tensor) for tensor in (q, k, v)):
         check_tensors(q, k, v)
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
@@ -96,7 +120,7 @@ def route_dense(
     if sdpa.unreadable(q, k, v, attn_mask):
         return sdpa.route(router, context, *arguments)
     with torch_private.without_torch_function():  # a patched module around this call must not route it again
-        return sdpa.route(router, context, *arguments, host=host, as_torch=as_torch)
+        return sdpa.route(router, context, *arguments, baseline=baseline, as_torch=as_torch)
 
 
 def unclaimed(token: str) -> Claimed:
@@ -138,16 +162,37 @@ def varlen_attention(
     that sees no key gets zeros. k and v may have fewer heads than q.
     """
     return route_packed(
-        router_token(backend, precision, strict, error_budget), None, q, k, v, cu_seqlens_q, cu_seqlens_k,
-        causal, window, softcap, scale, max_seqlen_q, max_seqlen_k, dropout_p, deterministic,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        (cu_seqlens_q, cu_seqlens_k),
+        token=router_token(backend, precision, strict, error_budget),
+        causal=causal,
+        window=window,
+        softcap=softcap,
+        scale=scale,
+        max_seqlens=(max_seqlen_q, max_seqlen_k),
+        dropout_p=dropout_p,
+        deterministic=deterministic,
+    )
 
 
 def route_packed(
-    token: str, claimed: Claimed | None, q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Offsets, cu_seqlens_k: Offsets,
-    causal: bool, window: tuple[int | None, int | None] | None, softcap: float | None, scale: float | None,
-    max_seqlen_q: int | None, max_seqlen_k: int | None, dropout_p: float, deterministic: bool,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: tuple[Offsets, Offsets],
+    *,
+    token: str,
+    claimed: Claimed | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    max_seqlens: tuple[int | None, int | None] = (None, None),
+    dropout_p: float = 0.0,
+    deterministic: bool = False,
+) -> Tensor:
     """Runs a packed call for the patch that has claimed it, or else on the router that `token` names."""
     if not 0 <= dropout_p <= 1:
         raise InputError(f"dropout_p is {dropout_p}. Pass a probability from 0 to 1.")
@@ -156,22 +201,22 @@ def route_packed(
     if isinstance(q, Tensor):
         q, k, v = sdpa.autocast(q, k, v)
     check_packed(q, k, v)
-    longest = [-1 if length is None else int(length) for length in (max_seqlen_q, max_seqlen_k)]
-    band, cap = _window(window, causal), float(softcap or 0)
+    longest = [-1 if length is None else int(length) for length in max_seqlens]
+    options = packed_options(
+        q, scale, _window(window, causal), softcap=float(softcap or 0), dropout=dropout_p, deterministic=deterministic
+    )
     compiling = torch.compiler.is_compiling()
     transformed = not compiling and (torch_private.is_functorch_active() or torch_private.in_forward_ad())
     if compiling or transformed or sdpa.unreadable(q, k, v):
-        cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
-        if not (dropout_p or transformed):
-            return ops.VARLEN(q, k, v, cu_q, cu_k, longest, scale, band, cap, deterministic, token, False, None)
-        check_offsets(q, k, cu_q, cu_k, longest)
-        return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
+        if dropout_p or transformed:
+            return masked_attention(q, k, v, offsets, longest=longest, options=options)
+        cu_q, cu_k = torch.as_tensor(offsets[0]), torch.as_tensor(offsets[1])
+        how = scale, list(options.window or (-1, -1)), options.softcap, deterministic
+        return ops.VARLEN(q, k, v, cu_q, cu_k, longest, *how, token, False, None)
     router, context = claimed or unclaimed(token)
     if q.is_cuda and torch.cuda.is_current_stream_capturing():
         router.note("Packed calls in a CUDA graph ran as masked stock calls, uncounted.")
-        cu_q, cu_k = torch.as_tensor(cu_seqlens_q), torch.as_tensor(cu_seqlens_k)
-        check_offsets(q, k, cu_q, cu_k, longest)
-        return masked_attention(q, k, v, cu_q, cu_k, scale, band, cap, dropout_p)
+        return masked_attention(q, k, v, offsets, longest=longest, options=options)
     with torch_private.without_torch_function():
-        call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, longest, scale, band, cap, dropout_p, deterministic)
+        call = packed_call(q, k, v, offsets, longest=longest, options=options)
         return router.attend(call, PACKED, context)[0].transpose(0, 1)

@@ -28,10 +28,10 @@ _PYTHON_METHODS = frozenset(name for name, member in vars(Tensor).items() if ins
 class _RoutingMode(function_modes.OwnMode):
     """Hands SDPA calls to the router of the innermost patched module."""
 
-    def __init__(self, layer: "Layer", host: str) -> None:
-        self.layer, self.host = layer, host
+    def __init__(self, layer: "Layer", baseline: str) -> None:
+        self.layer, self.baseline = layer, baseline
         self.calls = 0  # in this run of the layer's forward
-        self.signatures: list[Any] | None = []  # of those calls, unless something keeps the layer from a shortcut
+        self.signatures: list[Any] | None = []  # of those calls, unless something keeps the layer from a run_unrouted
         self.hooks, self.trains = torch_private.saved_tensor_hooks(True), torch.is_grad_enabled()
 
     def claim(self) -> tuple[Router, Context] | None:
@@ -58,22 +58,24 @@ class _RoutingMode(function_modes.OwnMode):
 
     def _route(self, *args: Any, **kwargs: Any) -> Tensor:
         if claimed := self.claim():
-            return sdpa.route(*claimed, *args, **kwargs, host=self.host)
+            return sdpa.route(*claimed, *args, **kwargs, baseline=self.baseline)
         return SDPA(*args, **kwargs)
 
 
 class _CompilingMode(function_modes.OwnMode):
     """Puts the patch's custom op in the graph, in place of SDPA and of the shims' calls."""
 
-    def __init__(self, token: str, layer: Tensor, host: str) -> None:
-        self.token, self.layer, self.host = token, layer, host
+    def __init__(self, token: str, layer: Tensor, baseline: str) -> None:
+        self.token, self.layer, self.baseline = token, layer, baseline
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is SDPA and function_modes.others_are_active():
             ops.stays_in_graph(self.token, False, True)
         elif func is SDPA:
-            return sdpa.in_graph(self.token, *args, **{**(kwargs or {}), "layer": self.layer, "host": self.host})
-        if (func is ops.DENSE or func is ops.VARLEN) and args[-3].partition("@")[0] == functions.stand_in_token():
+            return sdpa.in_graph(
+                self.token, *args, **{**(kwargs or {}), "layer": self.layer, "baseline": self.baseline}
+            )
+        if (func is ops.DENSE or func is ops.VARLEN) and args[-3].partition("@")[0] == functions.shim_token():
             ops.stays_in_graph(self.token, False, False)  # tells the router that it has compiled calls
             return func(*args[:-3], self.token + "".join(args[-3].partition("@")[1:]), args[-2], self.layer)
         name = getattr(func, "__name__", "")
@@ -99,7 +101,7 @@ def enclosing_patch() -> tuple[Router, Context] | None:
     """The router and the context for a shim's call, if it is made inside a patched module."""
     if (mode := _thread.mode) is None or (claimed := mode.claim()) is None:
         return None
-    mode.signatures = None  # a shortcut runs the module with no mode, and the call would lose its patch
+    mode.signatures = None  # a run_unrouted runs the module with no mode, and the call would lose its patch
     return claimed
 
 
@@ -221,40 +223,40 @@ def _forward(layer: Layer, module: nn.Module, /, *args: Any, **kwargs: Any) -> A
         return _run_original(layer, module, args, kwargs)
     processor = vars(module).get("processor") or module._modules.get("processor")
     return diffusers_sage.run_guarded(
-        processor, lambda host: _routed(layer, router, host, module, args, kwargs), enclosing_patch
+        processor, lambda baseline: _routed(layer, router, baseline, module, args=args, kwargs=kwargs), enclosing_patch
     )
 
 
-def _routed(layer: Layer, router: Router, host: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _routed(layer: Layer, router: Router, baseline: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling():
-        with _CompilingMode(layer.token, layer.number, host):
+        with _CompilingMode(layer.token, layer.number, baseline):
             return _run_original(layer, module, args, kwargs)
     layer.ran = True
     if (outer := _thread.mode) is not None:
-        around = outer.layer, outer.host, outer.calls
-        outer.layer, outer.host, outer.calls, outer.signatures = layer, host, 0, None
+        around = outer.layer, outer.baseline, outer.calls
+        outer.layer, outer.baseline, outer.calls, outer.signatures = layer, baseline, 0, None
         try:
             return _run_original(layer, module, args, kwargs)
         finally:
-            outer.layer, outer.host, outer.calls = around
+            outer.layer, outer.baseline, outer.calls = around
     # The mode slows every torch call under it. diffusers' own processors make the same calls for arguments of
-    # the same shapes, so the module can run without it once those have settled on stock.
+    # the same shapes, so the module can run without it once those are known to stay on stock.
     processor = vars(module).get("processor")
     key: Any = None
-    if not host and type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
+    if not baseline and type(processor).__module__.startswith("diffusers.") and not torch.is_grad_enabled():
         modes = type(processor), vars(processor).get("_attention_backend"), torch_private.is_any_autocast_enabled()
         key = layer, modes, *map(_describe, args), *kwargs, *map(_describe, kwargs.values())
         stock = functools.partial(_run_original, layer, module, args, kwargs)
-        if (out := router.shortcut(key, router.context(layer.component, layer.name), stock)) is not None:
+        if (out := router.run_unrouted(key, router.context(layer.component, layer.name), stock)) is not None:
             return out
-    mode = _thread.mode = _RoutingMode(layer, host)
+    mode = _thread.mode = _RoutingMode(layer, baseline)
     try:
         with mode:
             out = _run_original(layer, module, args, kwargs)
     finally:
         _thread.mode = None
     if key is not None and mode.signatures and len(mode.signatures) == mode.calls:
-        router.link(key, mode.signatures)
+        router.remember_calls(key, mode.signatures)
     return out
 
 
@@ -264,22 +266,24 @@ def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mas
     if router is None or torch.compiler.is_compiling() or sdpa.unreadable(query, key, attention_mask):
         return type(module).get_attention_scores(module, query, key, attention_mask)
 
-    def route(call: Any, host: Any) -> Tensor:
+    def route(call: Any, baseline: Any) -> Tensor:
         layer.reached = True
         if mode := _thread.mode:
             mode.calls += 1
         context = router.context(layer.component, numbered(layer.name, mode.calls if mode else 1))
         with torch_private.without_torch_function():
-            if call.needs_grad and classic.has_dead_rows(call.mask):
+            if call.needs_grad and classic.has_fully_masked_rows(call.mask):
                 router.count_stock(call, context, "fused kernels give wrong gradients for rows with no live key")
-                return host.stock(call)
+                return baseline.stock(call)
             call.exact_only = bool(module.upcast_attention or module.upcast_softmax)
-            return router.attend(call, host, context)
+            return router.attend(call, baseline, context)
 
     # The weights are computed later, from what the tensors hold now.
-    query, key, attention_mask = (
-        x if x is None else stored(x).clone().expand_as(x) for x in (query, key, attention_mask)
-    )
+    query, key = (stored(x).clone().expand_as(x) for x in (query, key))
+    if attention_mask is not None:
+        attention_mask = stored(attention_mask).clone().expand_as(attention_mask)
     compute = functools.partial(type(module).get_attention_scores, module, query, key, attention_mask)
     q, k, mask = sdpa.autocast(query, key, attention_mask)
-    return classic.pending_weights(route, classic.in_these_modes(compute, query.device.type), q, k, mask, module.scale)
+    return classic.pending_weights(
+        route, classic.in_these_modes(compute, query.device.type), q, k, mask=mask, scale=module.scale
+    )

@@ -49,7 +49,7 @@ def ranges_of(flags: Iterable[bool]) -> KeyRanges:
 
 
 def not_video(tags: Tensor) -> KeyRanges:
-    """From MiniMax H3's tags. The host waits."""
+    """From MiniMax H3's tags. It takes a GPU sync."""
     return ranges_of(tag != _H3_VIDEO_TAG for tag in tags.flatten().tolist())
 
 
@@ -60,12 +60,12 @@ def _qwen_text(is_picture: Tensor) -> KeyRanges:
 
 
 @functools.lru_cache(maxsize=256)
-def _parameters(kind: Any) -> Sequence[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+def _parameters(forward: Any) -> Sequence[str]:
+    return list(inspect.signature(forward).parameters)[1:]
 
 
 class _Latest(threading.local):
-    """Reading a tensor makes the host wait, so it is read once for all the layers."""
+    """Reading a tensor takes a GPU sync, so it is read once for all the layers."""
 
     tensor: Any = staticmethod(lambda: None)
     ranges: KeyRanges = ()
@@ -102,7 +102,7 @@ def described(context: Context) -> Context:
         model = call["self"]._modules.get("_orig_mod", call["self"])
         if depth == 0 and (reason := _why_dense(model)):
             return context._replace(why_dense=reason)
-        given = dict(zip(_parameters(type(model)), call["args"], strict=False)) | call["kwargs"]
+        given = dict(zip(_parameters(type(model).forward), call["args"], strict=False)) | call["kwargs"]
         if ranges := _text_and_audio(model, given):
             return context._replace(dense_keys=ranges)
     return context

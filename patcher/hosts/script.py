@@ -13,15 +13,14 @@ from torch import Tensor, nn
 
 from .. import torch_private
 from ..call import Call
-from ..context import Context, Host
+from ..context import Baseline, Context
 from ..errors import AttnSwitchError
 from ..reasons import COMMAND_LINE, Wording
 from ..report import Report
 from ..routing.router import Router
 from ..routing.schedule import unknown_layers
 from ..settings import Settings
-from ..shims import calls
-from . import discovery, function_modes, functions, sdpa, stack
+from . import discovery, function_modes, functions, sdpa, shim_calls, stack
 from .layer import numbered
 from .steps import TEXT_ENCODER, follow
 
@@ -51,9 +50,9 @@ class ScriptRouter(Router):
                 component = TEXT_ENCODER
         return super().context(component, layer, branch, **more)
 
-    def attend(self, call: Call, host: Host, context: Context) -> Tensor:
+    def attend(self, call: Call, baseline: Baseline, context: Context) -> Tensor:
         call.exact_only |= self.settings.fast and context.component == TEXT_ENCODER
-        out = super().attend(call, host, context)
+        out = super().attend(call, baseline, context)
         # Once the first pass of the denoiser has ended, its layers have their names.
         if not self._has_checked_layers and self._steps.is_past_the_first_step:
             self._has_checked_layers = True
@@ -100,19 +99,27 @@ def _is_text_class(kind: type) -> bool:
 
 
 def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False,
-    scale: float | None = None, enable_gqa: bool = False,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
     """torch's function of this name, routed."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    options = {"scale": scale, "enable_gqa": enable_gqa}
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # it answers only to what F holds
         return attn_mask.__torch_function__(scaled_dot_product_attention, (type(attn_mask),), arguments, options)
     if function_modes.others_are_active():  # each in turn sees this function where it would see torch's
         return torch.overrides.handle_torch_function(scaled_dot_product_attention, (query,), *arguments, **options)
     if not all(isinstance(tensor, Tensor) for tensor in (query, key, value)):
         return torch_private.sdpa(*arguments, **options)
-    return calls.dense(*arguments, scale, enable_gqa, as_torch=True)
+    return shim_calls.dense(
+        query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, as_torch=True, **options
+    )
 
 
 def route_process(settings: Settings) -> ScriptRouter:

@@ -69,7 +69,7 @@ def in_graph(
     scale: float | None = None,
     enable_gqa: bool = False,
     layer: Tensor | None = None,
-    host: str = "",
+    baseline: str = "",
 ) -> Tensor:
     """Puts an SDPA call into a compiled graph, as one opaque op that routes each time it runs."""
     tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
@@ -78,10 +78,10 @@ def in_graph(
     learned_bias = training and attn_mask is not None and attn_mask.requires_grad
     if ops.is_exporting() or ops.stays_in_graph(token, training, odd or learned_bias):
         return torch_private.sdpa(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
-    token = f"{token}@{host}" if host else token
+    token = f"{token}@{baseline}" if baseline else token
     return ops.dense(query, key, value, attn_mask, is_causal, scale, enable_gqa, token, layer=layer)
 
 
@@ -96,7 +96,8 @@ def route(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-    host: str = "",
+    *,
+    baseline: str = "",
     as_torch: bool = True,
 ) -> Tensor:
     """Runs an SDPA call through the router, unless its tensors' values cannot be read.
@@ -106,25 +107,31 @@ def route(
     if reason := unreadable(query, key, value, attn_mask):
         router.note(f"Some calls stayed on stock, uncounted: {reason}.")
         return torch_private.sdpa(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+            query, key, value, attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
     q, k, v, mask = autocast(query, key, value, attn_mask)
     size = q.shape[-1] if q.ndim else 0
     options = Options(max(size, 1) ** -0.5 if scale is None else float(scale), bool(is_causal), dropout=dropout_p)
     try:
-        call, shape = from_sdpa(q, k, v, mask, options, enable_gqa)
+        call, shape = from_sdpa(q, k, v, mask, options=options, gqa=enable_gqa)
     except InputError:
         if not as_torch:
             raise
-        return torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return torch_private.sdpa(
+            q, k, v, mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
     if call.q is q and call.k is k and (mask is None or mask.ndim != 3):
-        return router.attend(call, ops.host_of(call, host), context)
+        return router.attend(call, ops.baseline_of(call, baseline), context)
 
     if not (q.numel() and k.numel() and v.numel()):  # torch does not broadcast these, so its shape may differ
-        return torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return torch_private.sdpa(
+            q, k, v, mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
 
     def original() -> Tensor:
-        out = torch_private.sdpa(q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        out = torch_private.sdpa(
+            q, k, v, mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
         return out.reshape(*call.q.shape[:3], shape[-1])
 
     return router.attend(call, MATERIALISING._replace(original=original), context).reshape(shape)

@@ -21,7 +21,7 @@ TEXT_ENCODER = "text encoder"  # a component that stays exact, and has no steps
 _PASSES_BEFORE_THE_LOOP = 2  # a model that prepares the prompt runs for the negative one too
 
 
-class _Generation(threading.local):
+class _SchedulePosition(threading.local):
     """This thread's way through its timesteps. All patches share it, as Wan 2.2's two models share one schedule."""
 
     def __init__(self) -> None:
@@ -69,10 +69,10 @@ def _lies_ahead(schedule: Schedule, timestep: Timestep) -> bool:
     return min(ends) < timestep.values[0] < max(ends)
 
 
-_generation = _Generation()
+_position = _SchedulePosition()
 
 
-class _Pass(threading.local):
+class _LatestForward(threading.local):
     """What one patch knows of this thread's latest forward pass."""
 
     def __init__(self) -> None:
@@ -86,7 +86,7 @@ class StepFinder:
     """A step that a host tells wins. One from `set_step` holds until the timesteps begin another generation."""
 
     def __init__(self, settings: Settings) -> None:
-        self._asks_for_steps, self._pass = settings.fast_steps != (0, None), _Pass()
+        self._asks_for_steps, self._pass = settings.fast_steps != (0, None), _LatestForward()
         self._is_sparse, self._uses_steps = settings.sparse, settings.sparse or self._asks_for_steps
         self._unknown: Counter[tuple[str, str]] = Counter()  # each layer's calls at no known step
         self.has_found_steps = False
@@ -137,14 +137,14 @@ class StepFinder:
             return None
         latest, (argument, frame) = self._pass, given
         earlier = latest.argument() if isinstance(latest.argument, weakref.ref) else latest.argument
-        # Reading it makes the host wait, so it is read once in each pass.
+        # Reading it takes a GPU sync, so it is read once in each pass.
         if argument is not earlier or layer in latest.layers:
             latest.argument, latest.layers = weakref.ref(argument) if isinstance(argument, Tensor) else argument, set()
-            _generation.follow(timesteps.read(argument), frame, joins=latest.generation != _generation.number)
-            if latest.generation != _generation.number:
-                latest.run, latest.generation = Run(), _generation.number
-            if (latest.run.step, latest.run.steps) != (_generation.step, _generation.steps):
-                latest.run.move_to(_generation.step, _generation.steps)
+            _position.follow(timesteps.read(argument), frame, joins=latest.generation != _position.number)
+            if latest.generation != _position.number:
+                latest.run, latest.generation = Run(), _position.number
+            if (latest.run.step, latest.run.steps) != (_position.step, _position.steps):
+                latest.run.move_to(_position.step, _position.steps)
         latest.layers.add(layer)
         return latest.run
 

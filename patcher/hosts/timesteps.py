@@ -68,7 +68,7 @@ def argument() -> tuple[Tensor | Real, FrameType] | None:
 
 
 def read(given: Tensor | Real) -> Timestep:
-    """The host waits for the device."""
+    """It takes a GPU sync."""
     tensor = torch.as_tensor(given).detach().cpu()
     values = tensor.double().unique().flip(0)[:_MOST_VALUES].tolist()
     if not tensor.is_floating_point():

@@ -37,10 +37,19 @@ def _forward(
     side = (options.get("sliding_window") or 0) - 1
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     out = varlen_attention(
-        q, k, v, starts_q, starts_k, causal, (side, side), options.get("softcap"), options.get("scaling"),
-        max_seqlen_q=options.get("max_length_q"), max_seqlen_k=options.get("max_length_k"),
+        q,
+        k,
+        v,
+        starts_q,
+        cu_seqlens_k=starts_k,
+        causal=causal,
+        window=(side, side),
+        softcap=options.get("softcap"),
+        scale=options.get("scaling"),
+        max_seqlen_q=options.get("max_length_q"),
+        max_seqlen_k=options.get("max_length_k"),
         dropout_p=options.get("dropout", 0.0),
-    )  # fmt: skip
+    )
     return out.unflatten(0, (len(query), -1)).contiguous(), None
 
 

@@ -45,7 +45,7 @@ def positions(tokens: Tokens, device: torch.device) -> Tensor:
 
 @dataclass(eq=False)
 class Layout:
-    """A lowered mask. Every query of every item is in exactly one of `blocks` and `dead`, unless both are empty.
+    """A lowered mask. Each item's query is in exactly one of `blocks` and `fully_masked`, unless both are empty.
 
     With neither, the call can run whole: without its mask for `none`, and otherwise with it. A block-sparse mask
     is such a layout, of the form `groups`, with a `pattern` for the routes that can skip its hidden blocks.
@@ -54,7 +54,7 @@ class Layout:
     form: str
     blocks: tuple[Block, ...] = ()
     # Queries with no live key. They get zeros, or with a bias (all finite, all huge) what torch gives.
-    dead: tuple[Block, ...] = ()
+    fully_masked: tuple[Block, ...] = ()
     live: float = 1.0  # the share of the scores that is left to compute
     pattern: BlockPattern | None = None
     highest_hidden: float = -math.inf  # the highest value of the mask that is taken to hide its key
@@ -62,7 +62,7 @@ class Layout:
 
     @property
     def whole(self) -> bool:
-        return not self.blocks and not self.dead
+        return not self.blocks and not self.fully_masked
 
     def derived(self, name: Any, build: Callable[[], T]) -> T:
         """What `build` returns, built only once: a layout is reused while masks keep the same contents."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import pairwise
 from operator import sub
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ Offsets = Tensor | Sequence[int]
 
 
 def _values(offsets: Offsets, name: str) -> tuple[int, ...]:
-    """A GPU tensor is read each time, and the host waits: a collective call can rewrite it unseen."""
+    """A GPU tensor is read each time, at the cost of a sync: a collective call can rewrite it unseen."""
     if not isinstance(offsets, Tensor):
         if not isinstance(offsets, (list, tuple)) or not all(isinstance(value, int) for value in offsets):
             raise InputError(f"{name} is {offsets!r:.40}. Pass an int32 tensor or a list of cumulative lengths.")
@@ -56,11 +57,17 @@ def check_packed(q: Tensor, k: Tensor, v: Tensor) -> None:
     raise InputError(f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)} do not fit: {problem}.")
 
 
+def packed_options(q: Tensor, scale: float | None, window: Sequence[int], **others: Any) -> Options:
+    """`window` holds -1 for no limit. `others` are further fields of Options."""
+    band = None if max(window) < 0 else (window[0], window[1])
+    return Options(q.shape[2] ** -0.5 if scale is None else scale, window=band, **others)
+
+
 def packed_call(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Offsets, cu_k: Offsets, longest: Sequence[int],
-    scale: float | None, window: Sequence[int], softcap: float, dropout: float, deterministic: bool,
-) -> Call:  # fmt: skip
-    """`longest` and `window` hold -1 for none."""
+    q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Offsets, Offsets], *, longest: Sequence[int], options: Options
+) -> Call:
+    """`offsets` and `longest` are the queries' and the keys'. `longest` holds -1 where it is not known."""
+    cu_q, cu_k = offsets
     starts_q = _checked(cu_q, "q", len(q), longest[0])
     same = cu_k is cu_q and len(k) == len(q) and longest[0] == longest[1]
     starts_k = starts_q if same else _checked(cu_k, "k", len(k), longest[1])
@@ -69,30 +76,30 @@ def packed_call(
             f"cu_seqlens_q has {len(starts_q) - 1} sequences and cu_seqlens_k has {len(starts_k) - 1}. "
             "Give both the same number; a sequence may be empty."
         )
-    band = None if max(window) < 0 else (window[0], window[1])
-    options = Options(q.shape[2] ** -0.5 if scale is None else scale, False, band, softcap, dropout, deterministic)
     q, k, v = (tensor[None].transpose(1, 2) for tensor in (q, k, v))
-    return Call(q, k, v, None, options, (starts_q, starts_k))
+    return Call(q, k, v, None, options=options, offsets=(starts_q, starts_k))
 
 
-def check_offsets(q: Tensor, k: Tensor, cu_q: Tensor, cu_k: Tensor, longest: Sequence[int]) -> None:
-    """For `masked_attention`. Where the host cannot read them, the device does."""
-    for side, offsets, tokens, most in zip("qk", (cu_q, cu_k), (len(q), len(k)), longest, strict=True):
-        if torch.compiler.is_compiling() or (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
-            are_right = (offsets[0] == 0) & (offsets[-1] == tokens) & (offsets.diff() >= 0).all()
-            torch_private.assert_async(are_right, f"cu_seqlens_{side} must rise from 0 to the number of tokens")
-            continue
-        plain = torch_private.outside_transforms(offsets)
-        with torch_private.without_transforms():
-            for row in plain.reshape(-1, len(offsets)) if offsets.ndim == 1 else [plain]:
-                _checked(row, side, tokens, most)
+def _check_in_place(offsets: Tensor, side: str, tokens: int, longest: int) -> None:
+    """Where Python cannot read the offsets, the device checks them."""
+    if torch.compiler.is_compiling() or (offsets.is_cuda and torch.cuda.is_current_stream_capturing()):
+        are_right = (offsets[0] == 0) & (offsets[-1] == tokens) & (offsets.diff() >= 0).all()
+        torch_private.assert_async(are_right, f"cu_seqlens_{side} must rise from 0 to the number of tokens")
+        return
+    plain = torch_private.outside_transforms(offsets)
+    with torch_private.without_transforms():
+        for row in plain.reshape(-1, len(offsets)) if offsets.ndim == 1 else [plain]:
+            _checked(row, side, tokens, longest)
 
 
 def masked_attention(
-    q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor,
-    scale: float | None, window: Sequence[int], softcap: float, dropout: float,
-) -> Tensor:  # fmt: skip
-    """Packed attention that never reads the offsets on the host, at the price of a full mask."""
+    q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Offsets, Offsets], *, longest: Sequence[int], options: Options
+) -> Tensor:
+    """Packed attention whose launches do not depend on the offsets' values, at the price of a full mask."""
+    cu_q, cu_k = torch.as_tensor(offsets[0]), torch.as_tensor(offsets[1])
+    _check_in_place(cu_q, "q", len(q), longest[0])
+    _check_in_place(cu_k, "k", len(k), longest[1])
+    window, softcap, dropout = options.window or (-1, -1), options.softcap, options.dropout
     rows, columns = torch.arange(len(q), device=q.device), torch.arange(len(k), device=q.device)
     cu_q, cu_k = cu_q.to(rows), cu_k.to(rows)
     sequence = (rows[:, None] >= cu_q[:-1]).sum(1, keepdim=True)
@@ -105,10 +112,10 @@ def masked_attention(
     q, k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
     if softcap:
         wide = torch.promote_types(q.dtype, torch.float32)
-        scores = q.to(wide) @ k.to(wide).mT * (q.shape[3] ** -0.5 if scale is None else scale)
+        scores = q.to(wide) @ k.to(wide).mT * options.scale
         weights = (softcap * (scores / softcap).tanh()).masked_fill(~seen, -1e30).softmax(-1) * seen
         return (F.dropout(weights, dropout).to(v.dtype) @ v)[0].transpose(0, 1)
-    return torch_private.sdpa(q, k, v, seen, dropout, scale=scale)[0].transpose(0, 1)
+    return torch_private.sdpa(q, k, v, seen, dropout_p=dropout, scale=options.scale)[0].transpose(0, 1)
 
 
 def unpad(batch: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
@@ -121,15 +128,15 @@ def unpad(batch: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     if mask.is_floating_point() and bool((mask < 0).any()):
         raise InputError("The mask has negative values, so it looks additive. Pass `mask == 0`: true or 1 keeps.")
     lengths = mask.bool().sum(1)
-    places = mask.flatten().nonzero()[:, 0]
+    indices = mask.flatten().nonzero()[:, 0]
     offsets = F.pad(lengths.cumsum(0), (1, 0)).int()
-    return batch.flatten(0, 1)[places], places, offsets, max(lengths.tolist(), default=0)
+    return batch.flatten(0, 1)[indices], indices, offsets, max(lengths.tolist(), default=0)
 
 
-def pad(packed: Tensor, places: Tensor, batch: int, tokens: int) -> Tensor:
+def pad(packed: Tensor, indices: Tensor, batch: int, tokens: int) -> Tensor:
     """Undo `unpad`, with zeros in the gaps."""
     return (
-        packed.new_zeros(batch * tokens, *packed.shape[1:]).index_copy(0, places, packed).unflatten(0, (batch, tokens))
+        packed.new_zeros(batch * tokens, *packed.shape[1:]).index_copy(0, indices, packed).unflatten(0, (batch, tokens))
     )
 
 

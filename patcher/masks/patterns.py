@@ -41,7 +41,9 @@ def lower_rows(rows: Rows, which: Tensor, starts: list[list[int]], sizes: tuple[
     if live == 1:
         return None
     blocks = hidden.argsort(dim=-1, stable=True)[..., : max(1, int(counts.max()))].int().contiguous()
-    return Layout("groups", live=live, pattern=BlockPattern(query_block, key_block, blocks, counts, sees_rest))
+    return Layout(
+        "groups", live=live, pattern=BlockPattern(query_block, key_block, blocks, counts, sees_rest=sees_rest)
+    )
 
 
 def _kept(rows: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ def _key_block(rows: Rows, keys: int) -> int:
     size = 0
     for chunk in rows.chunks():
         kept = _kept(chunk)
-        # This includes rows of a finite minimum, which are not dead: torch gives them a plain softmax.
+        # This includes rows of a finite minimum, which are not fully masked: torch gives them a plain softmax.
         if kept is not chunk and not (kept | with_hidden_keys_infinite(chunk).isneginf()).all():
             return 0
         changes = (kept[..., 1:] != kept[..., :-1]).flatten(0, 1).any(0).nonzero() + 1

@@ -56,7 +56,7 @@ class Lookup:
         """An earlier mask's layout, BIAS if a sample shows that there is nothing to skip, or else None."""
         entries = [entry for entry in _masks if entry.signature == self.signature]
         tall = self.mask.shape[2] > 4 * _STRIP_ROWS
-        # All that may be needed is sent for at once, as each read makes the host wait.
+        # All that may be needed is sent for at once, as each read takes a GPU sync.
         answers = [self._differs(entry) for entry in entries]
         if tall and not entries:
             answers += self._sample()

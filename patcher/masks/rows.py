@@ -73,7 +73,7 @@ def rows_of(mask: Tensor, numbers: Tensor) -> Rows:
     def fetch(some: Tensor) -> Tensor:
         return by_query[some // queries, some % queries].contiguous()
 
-    return Rows(fetch, mask.dtype, numbers, mask.shape[1], mask.shape[1] * mask.shape[3])
+    return Rows(fetch, mask.dtype, numbers, mask.shape[1], size=mask.shape[1] * mask.shape[3])
 
 
 def distinct(rows: Rows, most: int) -> tuple[Rows, Tensor] | None:

@@ -16,14 +16,14 @@ MAX_GROUPS = 64  # in one batch item; each costs a gather of its keys
 _MOST_TABLE_BYTES = 2**27  # of all blocks' key positions and biases
 
 
-class _Facts(NamedTuple):
+class _RowSummary(NamedTuple):
     """What one row does with the keys."""
 
     live: int  # how many it keeps
     start: int  # the first of them, and the end of the last
     stop: int
     biased: bool
-    dead: bool
+    fully_masked: bool
 
     @property
     def is_span(self) -> bool:
@@ -55,26 +55,29 @@ def lower_rows(rows: Rows, which: Tensor, starts: list[list[int]], sizes: tuple[
     groups, most_groups = [group for item in items for group in item], max(map(len, items))
     if most_groups > max(1, queries // 2) or len(groups) > MAX_BLOCKS:
         return None
-    facts: list[_Facts] = []
+    facts: list[_RowSummary] = []
     for chunk in rows.chunks():
         facts += _facts(chunk[:, 0].expand(-1, keys))
-        if most_groups > MAX_GROUPS and not all(fact.is_span or fact.dead for fact in facts[-len(chunk) :]):
+        if most_groups > MAX_GROUPS and not all(fact.is_span or fact.fully_masked for fact in facts[-len(chunk) :]):
             return None  # as `_form` would find, without reading the other rows
     scores = sum(count(g.items) * facts[g.row].live * sum(stop - start for start, stop in g.queries) for g in groups)
     live = scores / (batch * queries * keys)
     form = _form(groups, facts, most_groups, live)
     if form == "none":
         return NONE
-    if form is None or sum(f.live * (8 * (not f.is_span) + 4 * f.biased) for f in facts) > _MOST_TABLE_BYTES:
+    if (
+        form is None
+        or sum(f.live * ((0 if f.is_span else 8) + (4 if f.biased else 0)) for f in facts) > _MOST_TABLE_BYTES
+    ):
         return None
     all_rows = (row for chunk in rows.chunks() for row in chunk[:, 0].expand(-1, keys))
     seen = [_keys_and_bias(row, fact) for row, fact in zip(all_rows, facts, strict=True)]
     blocks: list[Block] = []
-    dead: list[Block] = []
+    fully_masked: list[Block] = []
     for group in groups:
         block = Block(group.items, _tokens(group.queries, which.device), *seen[group.row])
-        (dead if facts[group.row].dead else blocks).append(block)
-    return Layout(form, tuple(blocks), tuple(dead), live)
+        (fully_masked if facts[group.row].fully_masked else blocks).append(block)
+    return Layout(form, tuple(blocks), tuple(fully_masked), live)
 
 
 def _heads_differ(rows: Tensor) -> bool:
@@ -103,16 +106,18 @@ def _live(rows: Tensor) -> Tensor:
     return rows if rows.dtype == torch.bool else rows != -torch.inf
 
 
-def _facts(rows: Tensor) -> list[_Facts]:
+def _facts(rows: Tensor) -> list[_RowSummary]:
     live = _live(rows)
     biased = torch.zeros_like(live[:, 0]) if rows is live else (live & (rows != 0)).any(-1)
-    dead = ~live.any(-1) if rows is live else rows.amax(-1) <= HIDDEN
+    fully_masked = ~live.any(-1) if rows is live else rows.amax(-1) <= HIDDEN
     flags = live.to(torch.uint8)
     stops = rows.shape[1] - flags.flip(-1).argmax(-1)
-    return list(map(_Facts._make, torch.stack([live.sum(-1), flags.argmax(-1), stops, biased, dead], 1).tolist()))
+    return list(
+        map(_RowSummary._make, torch.stack([live.sum(-1), flags.argmax(-1), stops, biased, fully_masked], 1).tolist())
+    )
 
 
-def _keys_and_bias(row: Tensor, facts: _Facts) -> tuple[Tokens, Tensor | None]:
+def _keys_and_bias(row: Tensor, facts: _RowSummary) -> tuple[Tokens, Tensor | None]:
     keys = slice(facts.start, facts.start + facts.live) if facts.is_span else _live(row).nonzero()[:, 0]
     return keys, row[keys].clone().view(1, 1, 1, -1) if facts.biased else None
 
@@ -123,8 +128,8 @@ def _tokens(ranges: list[tuple[int, int]], device: torch.device) -> Tokens:
     return torch.cat([torch.arange(*bounds, device="cpu") for bounds in ranges]).to(device)
 
 
-def _form(groups: list[_Group], facts: list[_Facts], most_groups: int, live: float) -> str | None:
-    blocks = [group for group in groups if not facts[group.row].dead]
+def _form(groups: list[_Group], facts: list[_RowSummary], most_groups: int, live: float) -> str | None:
+    blocks = [group for group in groups if not facts[group.row].fully_masked]
     spans = all(len(group.queries) == 1 and facts[group.row].is_span for group in blocks)
     if not spans and most_groups > MAX_GROUPS:
         return None

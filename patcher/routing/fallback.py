@@ -9,21 +9,21 @@ from torch import Tensor
 
 from ..call import Call
 from ..checks.checker import Checked, Checker, Missed
-from ..context import Context, Host
+from ..context import Baseline, Context
 from ..device import Device
 from ..errors import BackendUnavailable, command, is_out_of_memory, must_propagate
-from ..execution.pieces import new_output
-from ..execution.stock import Stock
+from ..execution.indexing import new_output
+from ..execution.stock import StockRoute
 from ..masks.layout import Layout
 from ..masks.lowering import lower
 from ..reasons import Reason
 from ..route import STOCK, Route
 from . import schedule, tuner
+from .counts import Counts
 from .planner import FallbackChain
-from .tally import Tally
 
 TOO_LITTLE_HIDDEN = Reason("too_little_hidden")
-_PIECES = 4
+_HEAD_CHUNKS = 4
 
 
 class _RouteFailed(Exception):
@@ -43,31 +43,33 @@ class Attempt:
     chain: FallbackChain
     device: Device
     checker: Checker
-    tally: Tally
+    counts: Counts
     why_exact: Reason | None
     failed: list[tuple[Route, str]] = field(default_factory=list)  # routes to leave out from now on, and why
     _can_start_again: bool = True
 
-    def serve(self, call: Call, layout: Layout, host: Host, context: Context) -> Served | None:
+    def serve(self, call: Call, layout: Layout, baseline: Baseline, context: Context) -> Served | None:
         """None if a route has failed, and the call has to go down a chain without it."""
         try:
-            return self.run(call, layout, host, context)
+            return self.run(call, layout, baseline, context)
         except _RouteFailed:
             return None
 
-    def run(self, call: Call, layout: Layout, host: Host, context: Context, start: int = 0) -> Served:
+    def run(self, call: Call, layout: Layout, baseline: Baseline, context: Context, start: int = 0) -> Served:
         skipped, shortage = "", None
         for position in range(start, len(self.chain.candidates)):
             candidate = self.chain.candidates[position]
-            route = candidate.route or Stock(host)
-            if reason := TOO_LITTLE_HIDDEN if layout.live > candidate.up_to else self._obstacle(route, call, layout):
+            route = candidate.route or StockRoute(baseline)
+            if reason := TOO_LITTLE_HIDDEN if layout.live > candidate.up_to else self._why_not(route, call, layout):
                 skipped = skipped if skipped == self.why_exact else reason
                 continue
             try:
-                result = self.checker.run(route, call, layout, context, self.chain.kind, self.device)
+                result = self.checker.run(
+                    route, call, layout, context, call_key=self.chain.call_key, device=self.device
+                )
             except Missed as missed:
                 skipped = missed.reason
-                self.tally.note(missed.note, warn=True)
+                self.counts.note(missed.note, warn=True)
                 continue
             except Exception as error:
                 if call.overwrote_q:
@@ -81,47 +83,70 @@ class Attempt:
             else:
                 self._can_start_again &= not call.overwrote_q
                 if result.redo:
-                    self._fill(result.out, _ranges(call, result.redo), call, layout, host, context, position + 1)
+                    self._fill(
+                        result.out,
+                        _ranges(call, result.redo),
+                        call,
+                        layout,
+                        baseline=baseline,
+                        context=context,
+                        start=position + 1,
+                    )
                 return Served(result, position, skipped)
             # Memory comes and goes, so this is not held against the route.
             skipped = Reason("out_of_memory", route=route.name)
             if call.q.shape[1] > 1 and not (call.needs_grad or call.options.dropout or layout.pattern):
-                return self._in_pieces(route, call, layout, host, context, position, skipped)
+                return self._in_head_chunks(
+                    route, call, layout, baseline, context=context, position=position, shortage=skipped
+                )
         raise shortage or BackendUnavailable(
-            f"No backend can run this call ({self.chain.kind}). {self.chain.reasons()}. Run {command('doctor')}."
+            f"No backend can run this call ({self.chain.call_key}). {self.chain.reasons()}. Run {command('doctor')}."
         )
 
-    def _obstacle(self, route: Route, call: Call, layout: Layout) -> Reason | None:
+    def _why_not(self, route: Route, call: Call, layout: Layout) -> Reason | None:
         # A quantised stock is what the user runs anyway, so only naming a layer keeps it off.
         if self.why_exact and not route.exact and (route.name != STOCK or self.why_exact is schedule.EXACT_LAYER):
             return self.why_exact
         return None if route.takes(call, layout, self.device) else Reason("no_block", route=route.family)
 
-    def _in_pieces(
-        self, route: Route, call: Call, layout: Layout, host: Host, context: Context, position: int, shortage: str
+    def _in_head_chunks(
+        self,
+        route: Route,
+        call: Call,
+        layout: Layout,
+        baseline: Baseline,
+        context: Context,
+        position: int,
+        shortage: str,
     ) -> Served:
         out = new_output(call.q, call.v.shape[3], call.by_token)
-        places = ((slice(None), heads) for heads in call.head_chunks(-(-call.q.shape[1] // _PIECES)))
-        parts = self._fill(out, places, call, layout, host, context, position)
+        indices = ((slice(None), heads) for heads in call.head_chunks(-(-call.q.shape[1] // _HEAD_CHUNKS)))
+        parts = self._fill(out, indices, call, layout, baseline=baseline, context=context, start=position)
         last = max(part.position for part in parts)
         errors = [part.result.error for part in parts if part.result.error is not None]
         densities = [part.result.density for part in parts]
         density = sum(each or 1.0 for each in densities) / len(parts) if all(densities) else None
         if last == position:
-            self.tally.note(f"Memory was short, so some calls ran on {route.name} a few heads at a time.")
+            self.counts.note(f"Memory was short, so some calls ran on {route.name} a few heads at a time.")
         return Served(Checked(out, max(errors, default=None), density), last, "" if last == position else shortage)
 
     def _fill(
-        self, out: Tensor, places: Iterable[tuple[slice, slice]],
-        call: Call, layout: Layout, host: Host, context: Context, start: int,
-    ) -> list[Served]:  # fmt: skip
+        self,
+        out: Tensor,
+        indices: Iterable[tuple[slice, slice]],
+        call: Call,
+        layout: Layout,
+        baseline: Baseline,
+        context: Context,
+        start: int,
+    ) -> list[Served]:
         """Runs some items' heads from the chain's `start` on, and writes them to `out`."""
-        served, host = [], host._replace(original=None)
-        for items, heads in places:
+        served, baseline = [], baseline._replace(original=None)
+        for items, heads in indices:
             part = call.part(items, heads)
             own_layout = layout if len(part.q) == len(call.q) else lower(part)
             own_context = context._replace(branch=(context.branch, items.start, heads.start))
-            one = self.run(part, own_layout, host, own_context, start)
+            one = self.run(part, own_layout, baseline, own_context, start=start)
             out[items, heads] = one.result.out
             served.append(one._replace(result=one.result._replace(out=out)))
             del one  # before the next one is made

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..execution.offers import LAST_RESORT
+from ..execution.available_routes import LAST_RESORT
 from ..masks.layout import Layout
 from ..plan import Choice
 from ..reasons import Reason
@@ -14,11 +14,11 @@ from ..settings import Settings
 WITHOUT_STOCK = "without stock"  # in a plan's keys
 _ASKED = Reason("asked")
 _CLEAR_SPARSE_GAIN = 0.9
-_USUAL_DENSITY, DENSEST = 0.1, 0.5  # trained models need about the first at the default budget
+_TYPICAL_DENSITY, DENSEST = 0.1, 0.5  # trained models need about the first at the default budget
 
 
 class Candidate(NamedTuple):
-    """One link of a fallback chain."""
+    """One entry of a fallback chain."""
 
     route: Route | None  # None is stock, which each call brings with it
     reason: str
@@ -80,19 +80,19 @@ class Policy(NamedTuple):
             return [c._replace(reason=Reason("asked_refused", names=names, then=c.reason)) for c in automatic]
         return named + automatic
 
-    def with_sparse(self, dense: list[Candidate], offered: Callable[..., list[Any]]) -> list[Candidate] | Reason:
+    def with_sparse(self, dense: list[Candidate], available: Callable[..., list[Any]]) -> list[Candidate] | Reason:
         """The chain with a sparse route in front, or why it has none. `offered` is like `routes`."""
         asked = self.settings.backends
         if asked[:1] == (STOCK,):
             return _ASKED
-        if named := offered(name for name in asked if name not in (STOCK, DOWNCAST)):
+        if named := available(name for name in asked if name not in (STOCK, DOWNCAST)):
             return [Candidate(replace(named[0], densest=DENSEST), _ASKED), *(dense or self._automatic(False))]
-        if not dense or not (routes := offered(None)):
+        if not dense or not (routes := available(None)):
             return Reason("no_sparse_route")
         timed = [route for route in routes if route.family != LAST_RESORT] or routes
-        rival = dense[0].route
-        ending = SPARSE + (f" against {rival.name}" if rival else "")
-        choice = self.tune(ending, [*timed, *filter(None, [rival])], rival is None, routes)
+        dense_route = dense[0].route
+        ending = SPARSE + (f" against {dense_route.name}" if dense_route else "")
+        choice = self.tune(ending, [*timed, *filter(None, [dense_route])], dense_route is None, routes)
         if not (winner := self._winner(choice, [replace(route, densest=choice.up_to) for route in routes])):
             return Reason("sparse_slower" if any(r.name in choice.seconds for r in routes) else "no_sparse_route")
         return [winner[0]._replace(up_to=1.0, gain=None), *dense]  # the gain hangs on the density, which the run shows
@@ -114,24 +114,26 @@ class Policy(NamedTuple):
         return []
 
     def _automatic(self, approximate: bool) -> list[Candidate]:
-        facts, offered = self.facts, self.routes(None)
-        exact = [route for route in offered if route.exact]
+        facts, available = self.facts, self.routes(None)
+        exact = [route for route in available if route.exact]
         if facts.small and not facts.with_stock:
             return _fallbacks(exact, "untimed")
         if why := _why_untuned(facts):
             return [Candidate(None, why), *_fallbacks(exact)]
-        rivals = [route for route in exact if route.family != LAST_RESORT or facts.sdpa_is_math] or exact
-        eligible = rivals  # a pinned plan may name stock's own kernel, which there is no point in timing
+        to_time = [route for route in exact if route.family != LAST_RESORT or facts.sdpa_is_math] or exact
+        eligible = to_time  # a pinned plan may name stock's own kernel, which there is no point in timing
         if facts.with_stock:
-            rivals = [route for route in rivals if route.name != f"{facts.stock_kernel}/dense"]
+            to_time = [route for route in to_time if route.name != f"{facts.stock_kernel}/dense"]
         ending = WITHOUT_STOCK if facts.stock_is_unsafe else ""
-        choice = self.tune(ending, rivals, facts.with_stock, eligible)
+        choice = self.tune(ending, to_time, facts.with_stock, eligible)
         chain = self._winner(choice, eligible)
-        if approximate and (quantised := [route for route in offered if not route.exact]):
-            entrants = quantised + [candidate.route for candidate in chain if candidate.route]
-            chain = self._winner(self.tune(f"{ending} fast".strip(), entrants, facts.with_stock, []), quantised) + chain
+        if approximate and (quantised := [route for route in available if not route.exact]):
+            candidates = quantised + [candidate.route for candidate in chain if candidate.route]
+            chain = (
+                self._winner(self.tune(f"{ending} fast".strip(), candidates, facts.with_stock, []), quantised) + chain
+            )
         if facts.with_stock:
-            why = Reason("no_gain") if rivals else Reason("same_kernel", kernel=facts.stock_kernel)
+            why = Reason("no_gain") if to_time else Reason("same_kernel", kernel=facts.stock_kernel)
             if choice.route not in (STOCK, *(route.name for route in eligible)):
                 why = Reason("chosen_missing", route=choice.route)
             chain.append(Candidate(None, why))
@@ -153,7 +155,7 @@ def _fallbacks(routes: Iterable[Route], code: str = "fallback") -> list[Candidat
 
 
 def _break_even(ratio: float, live: float, clear_gain: float) -> float:
-    """Up to what share of the scores a route wins. Its rival pays for all, and it for those, at no higher a price."""
+    """The largest share of live scores at which a route wins. The baseline's time is fixed, and its own is linear."""
     return live + (clear_gain - ratio) / min(1.0, ratio / live)
 
 
@@ -171,20 +173,20 @@ def decide(
             best = best if ratio < clear_gain else STOCK
         else:
             up_to = min(1.0, _break_even(ratio, layout.live, clear_gain))
-    return Choice(best, up_to, layout.live, seconds, rejected)
+    return Choice(best, up_to, layout.live, seconds, rejected=rejected)
 
 
 def decide_sparse(
-    rival: str, seconds: dict[str, float], densities: dict[str, float], rejected: dict[str, str]
+    dense_route: str, seconds: dict[str, float], densities: dict[str, float], rejected: dict[str, str]
 ) -> Choice:
-    """The fastest sparse route and the density up to which it gains, or else the dense rival."""
+    """The fastest sparse route and the density up to which it gains, or else the dense one."""
     if (best := min(densities, key=seconds.__getitem__, default=None)) is None:
-        return Choice(rival, 1.0, 1.0, seconds, rejected)
-    ratio = seconds[best] / seconds[rival] if rival in seconds else 1e-9
+        return Choice(dense_route, 1.0, 1.0, seconds, rejected=rejected)
+    ratio = seconds[best] / seconds[dense_route] if dense_route in seconds else 1e-9
     up_to = min(DENSEST, _break_even(ratio, densities[best], _CLEAR_SPARSE_GAIN))
     # The timed layer may need a higher density than the others, so a loss there need not be one everywhere.
-    gains = up_to >= min(densities[best], _USUAL_DENSITY)
-    return Choice(best if gains else rival, up_to if gains else 1.0, densities[best], seconds, rejected)
+    gains = up_to >= min(densities[best], _TYPICAL_DENSITY)
+    return Choice(best if gains else dense_route, up_to if gains else 1.0, densities[best], seconds, rejected=rejected)
 
 
 def losers(choice: Choice) -> dict[str, str]:

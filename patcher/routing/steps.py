@@ -32,7 +32,7 @@ class Steps:
             run = self.start()
         run.move_to(step, steps)
 
-    def place(self, context: Context) -> Context:
+    def with_step(self, context: Context) -> Context:
         """The context with its step and its branch: which of this layer's calls in the step it is."""
         if self.find is not None:
             context = self.find(context, context.run is self._thread.run)

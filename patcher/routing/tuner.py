@@ -47,7 +47,7 @@ def why_failed(route: Route, error: Exception) -> str:
 
 
 @dataclass
-class _Trial:
+class _TimedRoute:
     """One route on its slice."""
 
     route: Route
@@ -63,13 +63,13 @@ class _Trial:
 @dataclass
 class _Timing:
     checker: Checker
-    trials: dict[str, _Trial] = field(default_factory=dict)
+    trials: dict[str, _TimedRoute] = field(default_factory=dict)
     rejected: dict[str, str] = field(default_factory=dict)
     short_of_memory: bool = False
     unsteady: bool = False  # some timing was far from its route's best
     busy: bool = False  # most were, or other programs had the CPU
 
-    def enter(self, trial: _Trial, check: bool) -> None:
+    def enter(self, trial: _TimedRoute, check: bool) -> None:
         self.trials[trial.route.name], outputs = trial, []
         try:
             trial.first = timing.seconds(lambda: outputs.append(self._forward(trial)), trial.probe.q.device)
@@ -78,19 +78,19 @@ class _Timing:
         except Exception as error:
             self._reject(trial, error)
 
-    def _reject(self, trial: _Trial, error: Exception) -> None:
+    def _reject(self, trial: _TimedRoute, error: Exception) -> None:
         self.rejected[trial.route.name] = why_failed(trial.route, error)
         self.short_of_memory |= is_out_of_memory(error)
         self.trials.pop(trial.route.name, None)
 
-    def _forward(self, trial: _Trial) -> Tensor:
+    def _forward(self, trial: _TimedRoute) -> Tensor:
         out, errors, densities = trial.route(trial.probe, trial.layout, trial.context)
         if errors is None and not trial.route.exact:
             self.checker.measure(trial.probe, out, trial.context)  # every call will pay for it
         trial.density = statistics.fmean(densities or [1.0])
         return out
 
-    def _step(self, trial: _Trial) -> None:
+    def _step(self, trial: _TimedRoute) -> None:
         try:
             out, probe = self._forward(trial), trial.probe
             if probe.needs_grad:
@@ -101,7 +101,7 @@ class _Timing:
     def run(self, device: torch.device) -> None:
         start, own_start = time.perf_counter(), time.thread_time()
         works = {name: partial(partial, self._step, trial) for name, trial in self.trials.items()}
-        for finished, samples in enumerate(timing.in_turns(works, device, 2, _ROUNDS, _SECONDS)):
+        for finished, samples in enumerate(timing.in_turns(works, device, 2, _ROUNDS, allowed_seconds=_SECONDS)):
             samples = {name: times for name, times in samples.items() if name in self.trials}
             for name, times in samples.items():
                 self.trials[name].best = min(times)
@@ -151,9 +151,15 @@ def tune(
 
 
 def _time(
-    call: Call, layout: Layout, routes: Sequence[Route], device: Device, checker: Checker, context: Context,
-    all_queries: bool = False, earlier: _Timing | None = None,
-) -> tuple[Choice, _Timing]:  # fmt: skip
+    call: Call,
+    layout: Layout,
+    routes: Sequence[Route],
+    device: Device,
+    checker: Checker,
+    context: Context,
+    all_queries: bool = False,
+    earlier: _Timing | None = None,
+) -> tuple[Choice, _Timing]:
     """After an `earlier` timing, times stock and its best three routes on every batch item."""
     result = _Timing(checker)
     if earlier is not None:
@@ -168,7 +174,10 @@ def _time(
             scale = slices.work(call, layout) / slices.work(probe, lowered)
             probe = _for_stock(probe, call, device) if route.name == STOCK and route.exact else probe
             result.enter(
-                _Trial(route, probe, lowered, scale, context._replace(run=Run(), tuning=True, early=False)), not earlier
+                _TimedRoute(
+                    route, probe, lowered, scale, context=context._replace(run=Run(), tuning=True, early=False)
+                ),
+                not earlier,
             )
         result.run(call.q.device)
     lowering = timing.seconds(lambda: lower(call), call.q.device) if call.mask is not None else 0.0
@@ -179,9 +188,9 @@ def _time(
         seconds[name] = trial.best * trial.scale + planning + (lowering if name != STOCK else 0.0)
     if any(is_sparse(route.name) for route in routes):
         densities = {name: trial.density for name, trial in result.trials.items() if is_sparse(name)}
-        rival = next(route.name for route in routes if not is_sparse(route.name))
-        return policy.decide_sparse(rival, seconds, densities, result.rejected), result
-    return policy.decide(routes, seconds, result.rejected, lowered, device.kind == "cpu"), result
+        dense_route = next(route.name for route in routes if not is_sparse(route.name))
+        return policy.decide_sparse(dense_route, seconds, densities, result.rejected), result
+    return policy.decide(routes, seconds, result.rejected, lowered, on_cpu=device.kind == "cpu"), result
 
 
 def _for_stock(probe: Call, call: Call, device: Device) -> Call:

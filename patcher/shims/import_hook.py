@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Collection
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,30 +22,43 @@ from ..routing.router import Router
 from . import distribution, flash_attn, provider, sageattention, xformers
 
 _LIBRARY = __name__.removesuffix("shims.import_hook")
+
+
+class _Package(NamedTuple):
+    provide: Callable[[], bool]  # puts the shim in place if the real package does not work, and says so
+    modules: tuple[str, ...]  # where the real package keeps its attention functions
+    functions: dict[str, Any]  # ours, by their names there
+    # (the real function, ours) -> what takes the real one's place
+    replacement: Callable[[Any, Any], Any] = lambda real, ours: ours
+
+
 # xformers comes first, since it must not find a shim for flash_attn.
-_PROVIDERS = {
-    "xformers": provider.provide_xformers,
-    "flash_attn": provider.provide_flash_attn,
-    "sageattention": provider.provide_sageattention,
-}
-_FUNCTIONS: dict[str, dict[str, Any]] = {
-    "xformers": {"memory_efficient_attention": xformers.memory_efficient_attention},
-    "flash_attn": {name: getattr(flash_attn, name) for name in flash_attn.__all__ if name.endswith("_func")},
-    "sageattention": sageattention.FUNCTIONS,
-}
-_HOMES = {
-    "xformers": ("xformers.ops", "xformers.ops.fmha"),
-    "flash_attn": ("flash_attn", "flash_attn.flash_attn_interface"),
-    "sageattention": ("sageattention", "sageattention.core"),
+_PACKAGES = {
+    "xformers": _Package(
+        provide=provider.provide_xformers,
+        modules=("xformers.ops", "xformers.ops.fmha"),
+        functions={"memory_efficient_attention": xformers.memory_efficient_attention},
+    ),
+    "flash_attn": _Package(
+        provide=provider.provide_flash_attn,
+        modules=("flash_attn", "flash_attn.flash_attn_interface"),
+        functions={name: getattr(flash_attn, name) for name in flash_attn.__all__ if name.endswith("_func")},
+    ),
+    "sageattention": _Package(
+        provide=provider.provide_sageattention,
+        modules=("sageattention", "sageattention.core"),
+        functions=sageattention.FUNCTIONS,
+        replacement=sageattention.with_baseline,
+    ),
 }
 
 
 class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def __init__(self, router: Router, without: Collection[str]) -> None:
-        self.stood_in: list[str] = []  # the shims that the script has imported
+        self.shimmed: list[str] = []  # the shims that the script has imported
         self._held: dict[str, dict[str, ModuleType]] = {}  # the modules of the others
         self._router = router
-        self._waiting = [name for name in _PROVIDERS if name not in without]
+        self._waiting = [name for name in _PACKAGES if name not in without]
         self._searching = threading.local()
 
     def install(self) -> None:
@@ -72,20 +85,21 @@ class ImportHook(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._provide()
         if modules := self._held.pop(module.__name__, None):
             sys.modules.update(modules)
-            self.stood_in.append(module.__name__)
+            self.shimmed.append(module.__name__)
 
     def _provide(self) -> None:
-        """Settles all the packages at once, since they import one another."""
+        """Deals with all the packages at once, since they import one another."""
         names, self._waiting = self._waiting, []
         shimmed = []
         for name in names:
-            if _PROVIDERS[name]():
+            package = _PACKAGES[name]
+            if package.provide():
                 shimmed.append(name)
                 continue
-            for home in filter(None, map(sys.modules.get, _HOMES[name])):
-                for function, ours in _FUNCTIONS[name].items():
+            for home in filter(None, map(sys.modules.get, package.modules)):
+                for function, ours in package.functions.items():
                     if callable(real := getattr(home, function, None)):
-                        routed = sageattention.with_baseline(real, ours) if name == "sageattention" else ours
+                        routed = package.replacement(real, ours)
                         setattr(home, function, self._rerouted(f"{name}'s {function}", real, routed))
         self._held |= {name: provider.withdraw(name) for name in shimmed}
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .. import ops, torch_private
 from ..call import Call
-from ..context import Host
+from ..context import Baseline
 from ..errors import InputError, Unsupported
 from ..execution.log_sum_exp import dense_log_sum_exp
-from . import calls
+from ..hosts import shim_calls
 
 # These tune the quantisation, and do not change what is asked for.
 _KERNEL_OPTIONS = {"smooth_k", "smooth_v", "qk_quant_gran", "pv_accum_dtype", "quantization_backend"}
@@ -29,10 +29,21 @@ def _refuse_unknown(options: dict[str, Any]) -> None:
 
 
 def sageattn(
-    q: Tensor, k: Tensor, v: Tensor, tensor_layout: str = "HND", is_causal: bool = False, sm_scale: float | None = None,
-    *, return_lse: bool = False, attn_mask: Tensor | None = None, dropout_p: float = 0.0, scale: float | None = None,
-    enable_gqa: bool = False, host: str = "", **options: Any,
-) -> Any:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    *,
+    return_lse: bool = False,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    baseline: str = "",
+    **options: Any,
+) -> Any:
     """Attention in the layout "HND" or "NHD". Programs put it in SDPA's place, so it honours SDPA's keywords too."""
     _refuse_unknown(options)
     if tensor_layout not in ("HND", "NHD") or not q.ndim == k.ndim == v.ndim == 4:
@@ -45,22 +56,40 @@ def sageattn(
     if return_lse and (attn_mask is not None or (is_causal and q.shape[2] != k.shape[2])):
         raise Unsupported("attnswitch's sageattention shim cannot honour return_lse with this mask.")
     scale = scale if sm_scale is None else sm_scale
-    out = calls.dense(q, k, v, attn_mask, dropout_p, is_causal, scale, q.shape[1] != k.shape[1], host=host)
+    out = shim_calls.dense(
+        q,
+        k,
+        v,
+        attn_mask,
+        dropout_p=dropout_p,
+        is_causal=is_causal,
+        scale=scale,
+        enable_gqa=q.shape[1] != k.shape[1],
+        baseline=baseline,
+    )
     out = (out.transpose(1, 2) if tensor_layout == "NHD" else out).contiguous()
     if not return_lse:
         return out
-    return out, dense_log_sum_exp(q.transpose(1, 2), k.transpose(1, 2), scale, is_causal, (-1, -1), 0.0)
+    return out, dense_log_sum_exp(q.transpose(1, 2), k.transpose(1, 2), scale, is_causal, window=(-1, -1), softcap=0.0)
 
 
 def sageattn_varlen(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int,
-    is_causal: bool = False, sm_scale: float | None = None, smooth_k: bool = True, **options: Any,
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    **options: Any,
+) -> Tensor:
     """Attention within each sequence of packed [tokens, heads, head size] tensors."""
     _refuse_unknown(options)
-    return calls.packed(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, is_causal, None, None, sm_scale, max_seqlen_q, max_seqlen_k, 0.0, False
-    ).contiguous()
+    offsets, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    return shim_calls.packed(q, k, v, offsets, causal=is_causal, scale=sm_scale, max_seqlens=longest).contiguous()
 
 
 def with_baseline(real: Callable[..., Any], shim: Callable[..., Any]) -> Callable[..., Any]:
@@ -77,7 +106,7 @@ def with_baseline(real: Callable[..., Any], shim: Callable[..., Any]) -> Callabl
         if given.get("return_lse"):
             return checked(q, k, v, *args, **named)
         options = tuple((name, value) for name, value in sorted(given.items()) if name in _KERNEL_OPTIONS)
-        return shim(q, k, v, **given, host=_host(real, given.get("tensor_layout", "HND"), options))
+        return shim(q, k, v, **given, baseline=_baseline(real, given.get("tensor_layout", "HND"), options))
 
     def checked(q: Tensor, k: Tensor, v: Tensor, *args: Any, **named: Any) -> Any:
         """For the calls that cannot be a route: packed ones, and those that return their log-sum-exp."""
@@ -85,14 +114,14 @@ def with_baseline(real: Callable[..., Any], shim: Callable[..., Any]) -> Callabl
         out = result[0] if isinstance(result, tuple) else result
         heads_first = q.ndim == 4 and (args[0] if args else named.get("tensor_layout", "HND")) == "HND"
         tensors = (x if heads_first else x[(None,) * (4 - x.ndim)].transpose(1, 2) for x in (q, k, v, out))
-        return result if calls.guard(*tensors) else shim(q, k, v, *args, **named)
+        return result if shim_calls.guard(*tensors) else shim(q, k, v, *args, **named)
 
     return dense if shim is sageattn else checked
 
 
 @torch_private.at_trace_time
-def _host(real: Callable[..., Any], layout: str, options: tuple[tuple[str, Any], ...]) -> str:
-    """Its name in `ops.HOSTS`."""
+def _baseline(real: Callable[..., Any], layout: str, options: tuple[tuple[str, Any], ...]) -> str:
+    """Its name in `ops.BASELINES`."""
 
     def run(call: Call) -> Tensor:
         # Version 1 takes the keys' mean off in place, and a race runs it many times.
@@ -103,7 +132,7 @@ def _host(real: Callable[..., Any], layout: str, options: tuple[tuple[str, Any],
         return out.transpose(1, 2) if layout == "NHD" else out
 
     name = " ".join([real.__name__, layout, *(f"{name}={value}" for name, value in options)])
-    ops.HOSTS.setdefault(name, Host(run, lambda call: None, name, exact=False))
+    ops.BASELINES.setdefault(name, Baseline(run, lambda call: None, name, exact=False))
     return name
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError, Unsupported
-from . import calls
+from ..hosts import shim_calls
 
 
 class AttentionBias:
@@ -76,9 +76,16 @@ def _offsets(lengths: Sequence[int]) -> list[int]:
 
 
 def memory_efficient_attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_bias: Any = None, p: float = 0.0, scale: float | None = None,
-    *, op: Any = None, output_dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_bias: Any = None,
+    p: float = 0.0,
+    scale: float | None = None,
+    *,
+    op: Any = None,
+    output_dtype: torch.dtype | None = None,
+) -> Tensor:
     """Attention on [batch, tokens, heads, size], with no axis for heads or with two. `op` only names a kernel."""
     if not (query.ndim == key.ndim == value.ndim and 3 <= query.ndim <= 5):
         raise InputError(
@@ -88,11 +95,13 @@ def memory_efficient_attention(
     q, k, v = (x.unsqueeze(2) if x.ndim == 3 else x.flatten(2, -2) for x in (query, key, value))
     kind = type(attn_bias).__name__  # by name, since an installed xformers has classes of its own
     if kind in ("BlockDiagonalMask", "BlockDiagonalCausalMask", "BlockDiagonalPaddedKeysMask"):
-        out = _packed(q, k, v, attn_bias, kind == "BlockDiagonalCausalMask", p, scale)
+        out = _packed(q, k, v, attn_bias, causal=kind == "BlockDiagonalCausalMask", p=p, scale=scale)
     else:
         causal = kind == "LowerTriangularMask"
         bias = None if causal or attn_bias is None else _tensor_bias(attn_bias, len(q))
-        out = calls.dense(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, p, causal, scale, False)
+        out = shim_calls.dense(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, dropout_p=p, is_causal=causal, scale=scale
+        )
         out = out.transpose(1, 2)
     return out.reshape(*query.shape[:-1], value.shape[-1]).contiguous().to(output_dtype or out.dtype)
 
@@ -115,4 +124,4 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, p: float, 
         starts_k = _offsets(lengths)
     if causal and starts_q != starts_k:  # it is aligned top-left, and packed calls bottom-right
         raise Unsupported("attnswitch's xformers shim needs as many keys as queries in causal blocks.")
-    return calls.packed(q[0], k[0], v[0], starts_q, starts_k, causal, None, None, scale, None, None, p, False)
+    return shim_calls.packed(q[0], k[0], v[0], (starts_q, starts_k), causal=causal, scale=scale, dropout_p=p)

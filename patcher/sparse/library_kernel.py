@@ -9,9 +9,9 @@ from torch import Tensor
 from ..backends.base import SPARSE_KERNEL_BLOCK, SparseKernel
 from ..backends.stages import Heads, Order, Regrouping, RowStats, Stages
 from ..call import head_chunks
-from . import sampling, steering
+from . import chunk_attention, sampling
+from .chunk_attention import HeadChunk, to_device
 from .regrouping import of_heads, regroup
-from .steering import Job, to_device
 from .thresholds import LEAST_DENSITY, HeadOutcome
 from .torch_stages import norm_limit
 
@@ -23,7 +23,9 @@ def _density(threshold: float) -> float:
     return max(LEAST_DENSITY, 0.17 * math.exp(2 - threshold / 2) - 0.05)
 
 
-def _launch(kernel: SparseKernel, job: Job, orders: Regrouping, wanted: dict[int, tuple[float, int, int]]) -> None:
+def _launch(
+    kernel: SparseKernel, job: HeadChunk, orders: Regrouping, wanted: dict[int, tuple[float, int, int]]
+) -> None:
     """`wanted` has, for each head to run, its density and how many of its queries and keys are inliers."""
     heads = job.heads
     at_once = max(1, job.workspace // (6 * heads.k[0].nbytes))  # four copies, and the kernel's own workspace
@@ -49,14 +51,16 @@ def _row_stats(stages: Stages, heads: Heads, order: Order, ran: Tensor) -> RowSt
     return stats
 
 
-def run(kernel: SparseKernel, job: Job) -> list[HeadOutcome]:
-    """The kernel can only be measured after it has run, so heads that miss run again. The host waits three times."""
+def run(kernel: SparseKernel, job: HeadChunk) -> list[HeadOutcome]:
+    """The kernel can only be measured after it has run, so heads that miss run again. That takes three GPU syncs."""
     stages, goal, (count, tokens, _), device = job.stages, job.goal, job.heads.q.shape, job.heads.q.device
     # The kernel always attends to the blocks beside a query's own, so one order errs less than two.
     keys = job.heads.k.shape[1]
-    regrouping = regroup(stages, job.heads, job.exact, SPARSE_KERNEL_BLOCK, job.workspace, one_order=keys == tokens)
+    regrouping = regroup(
+        stages, job.heads, job.exact, SPARSE_KERNEL_BLOCK, workspace=job.workspace, one_order=keys == tokens
+    )
     counts = regrouping.of_q.inliers, regrouping.of_k.inliers
-    limits = torch.cat([steering.highest_densities(job, regrouping), *counts], 1).tolist()
+    limits = torch.cat([chunk_attention.highest_densities(job, regrouping), *counts], 1).tolist()
     thresholds, densities = job.history.thresholds(count, goal), torch.zeros(count, 1, device="cpu").float()
     chunks = head_chunks(count, job.workspace // (64 * tokens))
 
@@ -78,7 +82,7 @@ def run(kernel: SparseKernel, job: Job) -> list[HeadOutcome]:
     def errors_of(some: slice) -> Tensor:
         heads, stats = measured(some)
         sample = sampling.after_attending(stages, heads, stats)
-        return stages.fit(heads, of_heads(regrouping, some), stats, sample, goal.budget).estimate[:, :2]
+        return stages.fit(heads, of_heads(regrouping, some), stats, sample, budget=goal.budget).estimate[:, :2]
 
     launch(list(range(count)))
     if not goal.fixed:
@@ -89,5 +93,11 @@ def run(kernel: SparseKernel, job: Job) -> list[HeadOutcome]:
     redo, estimates = job.heads.q.new_empty(count, tokens, dtype=torch.bool), []
     for some in chunks:
         (heads, stats), own = measured(some), of_heads(regrouping, some)
-        estimates.append(steering.correct(job, heads, own, stats, norm_limit(heads.v), heads.out, redo[some]))
-    return steering.finish(job, to_device(thresholds, device), torch.cat(estimates), to_device(densities, device), redo)
+        estimates.append(
+            chunk_attention.correct(
+                job, heads, own, stats, limit=norm_limit(heads.v), target=heads.out, redo=redo[some]
+            )
+        )
+    return chunk_attention.finish(
+        job, to_device(thresholds, device), torch.cat(estimates), to_device(densities, device), redo=redo
+    )

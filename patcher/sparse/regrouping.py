@@ -56,7 +56,7 @@ def _projections(stages: Stages, heads: Heads) -> Projection:
     landmarks = centred[:, :: _SAMPLED // LANDMARKS].contiguous()
     norms = landmarks.square().sum(2)
     distances = torch.baddbmm(norms[:, None], landmarks, landmarks.mT, alpha=-2).topk(3, largest=False).values[..., 2]
-    return Projection(mean, gain, matrix, landmarks, norms.add(distances + norms, alpha=_ISOLATION))
+    return Projection(mean, gain, matrix, landmarks, offsets=norms.add(distances + norms, alpha=_ISOLATION))
 
 
 def _order(
@@ -84,7 +84,9 @@ def regroup(
     """`block` is the queries' block size. With `one_order`, the keys take the queries' order."""
     both, count = _projections(stages, heads), len(heads.q)
     projection = of_heads(both, slice(count))
-    of_q = of_k = _order(stages, heads.q, projection, block, exact[0], workspace)
+    of_q = of_k = _order(stages, heads.q, projection, block, exact=exact[0], workspace=workspace)
     if not one_order:
-        of_k = _order(stages, heads.k, of_heads(both, slice(count, None)), KEY_BLOCK, exact[1], workspace)
+        of_k = _order(
+            stages, heads.k, of_heads(both, slice(count, None)), KEY_BLOCK, exact=exact[1], workspace=workspace
+        )
     return Regrouping(of_q, of_k, projection)

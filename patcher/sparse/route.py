@@ -14,13 +14,13 @@ from ..call import Call
 from ..context import Context, TokenRanges
 from ..device import Device
 from ..execution import strategies
-from ..execution.offers import casts, has_long_block, is_long, sparse_obstacle
-from ..execution.pieces import Place, fill, new_output, take
+from ..execution.available_routes import casts, has_long_block, is_long, why_never_sparse
+from ..execution.indexing import Index, fill, new_output, take
 from ..execution.rows import any_kernel
 from ..masks.layout import Block, Layout, Tokens, count
 from ..reasons import Reason
-from ..route import SPARSE, Result
-from . import library_kernel, regrouping, steering
+from ..route import SPARSE, RouteOutput
+from . import chunk_attention, library_kernel, regrouping
 from .thresholds import Goal, HeadOutcome, History
 from .torch_stages import TorchStages
 
@@ -33,7 +33,7 @@ _CPU_BYTES = 5 * 2**21  # small tensors stay in a CPU's cache, and need no fresh
 
 
 @dataclass
-class _Layer:
+class _LayerHistory:
     histories: dict[tuple[int, ...], History] = field(default_factory=dict)  # by block and range of heads
     failures: int = 0
 
@@ -67,32 +67,36 @@ class SparseRoute:
         return ""
 
     @torch.no_grad()
-    def __call__(self, call: Call, layout: Layout, context: Context) -> Result:
+    def __call__(self, call: Call, layout: Layout, context: Context) -> RouteOutput:
         batch, heads = call.q.shape[:2]
-        layer = context.run.state(_Layer, self.name, context.layer, context.branch, call.q.shape, call.k.shape)
+        layer = context.run.state(_LayerHistory, self.name, context.layer, context.branch, call.q.shape, call.k.shape)
         if not context.tuning and _backs_off(layer, call):
             layer.failures += 1
-            return Result(call.q, [math.inf] * batch * heads)
+            return RouteOutput(call.q, [math.inf] * batch * heads)
         call.overwrote_q = self._can_overwrite_q(call, layout)
         out = call.q if call.overwrote_q else new_output(call.q, call.v.shape[3], call.by_token)
         errors, saved, any_kept = [0.0] * batch * heads, [0.0] * batch * heads, False
         for index, block in enumerate(_long_blocks(call, layout)):
             for some in self._head_chunks(call, block):
                 history = layer.histories.setdefault((index, some.start, some.stop), History())
-                outcomes = self._run(call, block, some, out, context, history)
+                outcomes = self._run(call, block, some, out, context=context, history=history)
                 for entry, outcome in enumerate(outcomes, block.items.start * heads + some.start):
                     errors[entry] = max(errors[entry], outcome.error)
                     saved[entry] += max(0.0, 1 - outcome.density) * _scores(block) / _live_scores(layout, block)
                     any_kept |= math.isfinite(outcome.error)
         if not (any_kept or context.tuning or self.density):
             layer.failures, layer.histories, call.overwrote_q = layer.failures + 1, {}, False
-            return Result(call.q, [math.inf] * batch * heads)
+            return RouteOutput(call.q, [math.inf] * batch * heads)
         layer.failures = 0
         for block in (block for block in layout.blocks if not is_long(block)):
             for some in self._head_chunks(call, block):
-                q, k, v = _piece(call, block, some, self.cast)
-                fill(out, [Place(block.items, some, block.queries)], [any_kernel(q, k, v, None, call.options.scale)])
-        return Result(strategies.fill_dead(call, layout, out), errors, [1 - gain for gain in saved])
+                q, k, v = _chunk(call, block, some, self.cast)
+                fill(
+                    out,
+                    [Index(block.items, some, block.queries)],
+                    [any_kernel(q, k, v, None, scale=call.options.scale)],
+                )
+        return RouteOutput(strategies.fill_fully_masked(call, layout, out), errors, [1 - gain for gain in saved])
 
     def stages(self) -> Stages:
         own = (self.stages_of or self.backend).stages
@@ -106,7 +110,7 @@ class SparseRoute:
         return each * (queries * count(block.queries) + (0 if keys_in_place else 2) * count(block.keys))
 
     def _head_chunks(self, call: Call, block: Block) -> list[slice]:
-        """The heads that are regrouped together. The host waits once for each chunk."""
+        """The heads that are regrouped together. Each chunk takes one GPU sync."""
         copied = self._copied_bytes(call, block)
         most = _KEPT_BYTES // _kept_bytes(call, block)
         if copied:
@@ -123,7 +127,7 @@ class SparseRoute:
         dtype, sides = self.cast or call.q.dtype, (block.queries, block.keys, block.keys)
         shapes = ((1, count(tokens), x.shape[3]) for x, tokens in zip((call.q, call.k, call.v), sides, strict=True))
         q, k, v = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
-        return steering.head_bytes(self.stages(), Heads(q, k, v, q, 1.0), in_place)
+        return chunk_attention.head_bytes(self.stages(), Heads(q, k, v, q, scale=1.0), in_place)
 
     def _can_overwrite_q(self, call: Call, layout: Layout) -> bool:
         q = call.q
@@ -144,7 +148,7 @@ class SparseRoute:
     def _run(
         self, call: Call, block: Block, some: slice, out: Tensor, context: Context, history: History
     ) -> list[HeadOutcome]:
-        (q, k, v), is_span = (x[0] for x in _piece(call, block, some, self.cast)), isinstance(block.queries, slice)
+        (q, k, v), is_span = (x[0] for x in _chunk(call, block, some, self.cast)), isinstance(block.queries, slice)
         if out is call.q:
             target = q
         else:
@@ -159,10 +163,17 @@ class SparseRoute:
             _flags(context.exact_tokens, call.k, block.keys),
         )
         workspace = _CPU_BYTES if q.is_cpu else self._workspace(call, block, len(q))
-        job = steering.Job(self.stages(), Heads(q, k, v, target, call.options.scale), exact, goal, history, workspace)
-        outcomes = library_kernel.run(self.backend.sparse, job) if self.backend.sparse else steering.run(job)
+        job = chunk_attention.HeadChunk(
+            self.stages(),
+            Heads(q, k, v, target, scale=call.options.scale),
+            exact,
+            goal,
+            history=history,
+            workspace=workspace,
+        )
+        outcomes = library_kernel.run(self.backend.sparse, job) if self.backend.sparse else chunk_attention.run(job)
         if not is_span:
-            fill(out, [Place(block.items, some, block.queries)], [target[None]])
+            fill(out, [Index(block.items, some, block.queries)], [target[None]])
         return outcomes
 
 
@@ -188,11 +199,11 @@ def _live_scores(layout: Layout, block: Block) -> int:
     return sum(_scores(b) for b in layout.blocks if b.items.start <= item < b.items.stop) or _scores(block)
 
 
-def _piece(call: Call, block: Block, heads: slice, cast: torch.dtype | None) -> list[Tensor]:
+def _chunk(call: Call, block: Block, heads: slice, cast: torch.dtype | None) -> list[Tensor]:
     """Some heads' q, k and v within a block, with a key head for each query head."""
     part = call.part(block.items, heads)
     sides = zip((part.q, part.k, part.v), (block.queries, block.keys, block.keys), strict=True)
-    q, k, v = (next(take(tensor, [Place(tokens=tokens)])).to(cast or tensor.dtype) for tensor, tokens in sides)
+    q, k, v = (next(take(tensor, [Index(tokens=tokens)])).to(cast or tensor.dtype) for tensor, tokens in sides)
     group = q.shape[1] // k.shape[1]
     return [q, *(x.repeat_interleave(group, 1) if group > 1 else x for x in (k, v))]
 
@@ -206,7 +217,7 @@ def _flags(ranges: TokenRanges, tensor: Tensor, tokens: Tokens) -> Tensor | None
     return flags[tokens]
 
 
-def _backs_off(layer: _Layer, call: Call) -> bool:
+def _backs_off(layer: _LayerHistory, call: Call) -> bool:
     """Whether a layer that failed in its latest call is not worth trying in this one."""
     if layer.failures >= _PATIENCE and (layer.failures + 1) % _RETRY_EVERY:
         return True
@@ -215,12 +226,12 @@ def _backs_off(layer: _Layer, call: Call) -> bool:
     return all(regrouping.looks_like_noise(q, k) for q, k in zip(call.q, call.k, strict=True))
 
 
-def offers(
+def routes_for(
     backend: Backend, device: Device, spec: CallSpec, budget: float, works: Callable[[str], bool] = lambda _: False
 ) -> tuple[list[SparseRoute], str]:
     """The backend's sparse route for such a call, or why it has none. `works` tells a self-test's result."""
-    if obstacle := sparse_obstacle(spec):
-        return [], obstacle
+    if why_not := why_never_sparse(spec):
+        return [], why_not
     gathers = not (backend.sparse or backend.stages)
     if gathers and not (backend.exact and backend.dense and not backend.replans):
         return [], "it cannot run gathered blocks"

@@ -30,12 +30,12 @@ class TorchCorrection(TorchRegrouping):
     def attend_rows(self, heads: Heads, rows: Tensor, counts: Tensor | None = None) -> Tensor:
         q, k, v = (x[None] for x in (_rows(heads.q, rows), heads.k, heads.v))
         if counts is None:
-            return attend_rows(q, k, v, None, heads.scale)[0]
+            return attend_rows(q, k, v, None, scale=heads.scale)[0]
         found = q.new_empty(*rows.shape, v.shape[3], dtype=torch.float32)
         for head, count in enumerate(counts.flatten().tolist()):
             if count > 0:
                 one = slice(head, head + 1)
-                found[one, :count] = attend_rows(q[:, one, :count], k[:, one], v[:, one], None, heads.scale)[0]
+                found[one, :count] = attend_rows(q[:, one, :count], k[:, one], v[:, one], None, scale=heads.scale)[0]
         return found
 
     def fit(self, heads: Heads, regrouping: Regrouping, stats: RowStats, sample: Sample, budget: float) -> Fit:

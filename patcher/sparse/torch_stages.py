@@ -16,7 +16,7 @@ from .torch_correction import TorchCorrection
 from .torch_regrouping import spans, take_rows
 
 
-class Tables(NamedTuple):
+class KeyBlocks(NamedTuple):
     """One head's blocks: the pooled keys, then the keys after the last whole block, then the whole blocks."""
 
     k: Tensor  # [blocks, KEY_BLOCK, size], less the keys' mean, so that half precision keeps small scores' digits
@@ -55,10 +55,13 @@ class TorchStages(TorchCorrection):
     def score_blocks(self, heads: Heads, of_q: Order, of_k: Order, rounding: float) -> Blocks:
         centres, distances = self.centre(heads, of_q)
         importance = centres.new_empty(*centres.shape[:2], heads.k.shape[1] // KEY_BLOCK)
-        tables = [_score(heads, head, of_q, of_k, centres[head], importance[head]) for head in range(len(centres))]
+        tables = [
+            _score(heads, head, of_q, of_k, centres=centres[head], importance=importance[head])
+            for head in range(len(centres))
+        ]
         spreads = F.pad(distances, (0, -distances.shape[1] % of_q.block)).unflatten(1, (-1, of_q.block)).mean(2)
         importance.add_(spreads.clamp_(min=1e-15).log_()[..., None], alpha=stages.SPREAD_POWER)
-        return Blocks(of_q, of_k, importance, distances, norm_limit(heads.v), tables)
+        return Blocks(of_q, of_k, importance, distances, norm_limit=norm_limit(heads.v), packed=tables)
 
     def probe(self, heads: Heads, blocks: Blocks, thresholds: Tensor, indices: Tensor, stats: RowStats) -> None:
         for head, tables in enumerate(blocks.packed):
@@ -66,9 +69,9 @@ class TorchStages(TorchCorrection):
             for span in spans(indices.shape[1], len(k) // 4, k.device):
                 chosen, rows = indices[head, span] // blocks.of_q.block, blocks.of_q.tokens[head, indices[head, span]]
                 q, bias = heads.q[head, rows], _bias(tables.mass[chosen], exact[chosen], exact[chosen], heads.k)
-                result = gather.on_kernel(self.backend, q[None], k[None], v[None], bias[None], heads.scale)
+                result = gather.on_kernel(self.backend, q[None], k[None], v[None], bias=bias[None], scale=heads.scale)
                 heads.out[head, rows] = result[0].to(heads.out.dtype)
-                stats.pooled[head, rows] = _pooled(tables, q[:, None], chosen, exact, heads.scale)[0][:, 0]
+                stats.pooled[head, rows] = _pooled(tables, q[:, None], chosen, exact, scale=heads.scale)[0][:, 0]
 
     def attend(self, heads: Heads, blocks: Blocks, thresholds: Tensor, active: Tensor, stats: RowStats) -> Tensor:
         counts = blocks.of_q.inliers.new_zeros(blocks.importance.shape[:2])
@@ -81,12 +84,12 @@ class TorchStages(TorchCorrection):
             for chosen, k, v, bias in _gathered(tables, exact, counts[head], heads.k):
                 rows = tokens[chosen]
                 result = gather.on_kernel(
-                    self.backend, take_rows(heads.q[head], rows), k, v, bias[:, None], heads.scale
+                    self.backend, take_rows(heads.q[head], rows), k, v, bias=bias[:, None], scale=heads.scale
                 )
                 heads.out[head].index_copy_(0, rows.flatten(), result.flatten(0, 1).to(heads.out.dtype))
             for span in spans(len(tokens), tokens.shape[1] * exact.shape[1], exact.device):
                 rows = tokens[span]
-                found = _pooled(tables, take_rows(heads.q[head], rows), span, exact, heads.scale)
+                found = _pooled(tables, take_rows(heads.q[head], rows), span, exact, scale=heads.scale)
                 stats.pooled[head, rows], stats.risks[head, rows] = found
             squares = torch.linalg.vector_norm(heads.out[head], dim=1, dtype=torch.float32).square_()[tokens]
             stats.levels[head, tokens] = squares.lerp_(squares.mean(1, keepdim=True), stages.BLOCK_LEVEL).sqrt_()
@@ -120,7 +123,7 @@ def _pack(tokens: Tensor, order: Tensor, centred: bool) -> Tensor:
     return table
 
 
-def _score(heads: Heads, head: int, of_q: Order, of_k: Order, centres: Tensor, importance: Tensor) -> Tables:
+def _score(heads: Heads, head: int, of_q: Order, of_k: Order, centres: Tensor, importance: Tensor) -> KeyBlocks:
     """Packs one head's keys and values, and writes its importance."""
     (query_blocks, whole), device = importance.shape, importance.device
     k, v = _pack(heads.k[head], of_k.tokens[head], True), _pack(heads.v[head], of_k.tokens[head], False)
@@ -140,7 +143,7 @@ def _score(heads: Heads, head: int, of_q: Order, of_k: Order, centres: Tensor, i
         loudness = (weights.mean(1) @ powers).clamp_(min=1e-30)
         importance[span] = weights.square_().mean(1) / loudness[:, None]
     importance.log_().mul_(0.5).add_(spreads.clamp(min=1e-15).mul_(whole).log_())
-    return Tables(k, v, mass, spreads)
+    return KeyBlocks(k, v, mass, spreads)
 
 
 def _log_sum_exp(scores: Tensor) -> Tensor:
@@ -155,7 +158,7 @@ def _pooled_weights(q: Tensor, pooled_k: Tensor, mass: Tensor, scale: float) -> 
     return scores.softmax(2).clamp_(min=1e-13)  # their squares must not be denormal
 
 
-def _pooled(tables: Tables, q: Tensor, chosen: Tensor | slice, exact: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def _pooled(tables: KeyBlocks, q: Tensor, chosen: Tensor | slice, exact: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Each query's pooled share, and the norm of its pooled weights times their spreads.
 
     Not every kernel returns its sum of weights, so the exact blocks count as their pooled keys here.
@@ -184,7 +187,7 @@ def _bias(mass: Tensor, exact: Tensor, seen: Tensor, k: Tensor) -> Tensor:
     return bias.flatten(1)
 
 
-def _gathered(tables: Tables, exact: Tensor, counts: Tensor, all_k: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def _gathered(tables: KeyBlocks, exact: Tensor, counts: Tensor, all_k: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Yields some query blocks, with the keys, values and bias of each."""
     extra, device = len(tables.k) - exact.shape[1], exact.device
     counts, order = counts.sort(descending=True, stable=True)

@@ -26,7 +26,7 @@ from app_browser import (
     type_model,
 )
 from attnswitch import Plan
-from attnswitch.measure.calls import Result
+from attnswitch.measure.calls import Measurement
 from attnswitch.measure.candidates import Candidates
 from attnswitch.measure.capture import Capture
 from attnswitch.measure.job import Job, compare_job
@@ -265,7 +265,7 @@ def test_several_budgets_are_plotted_with_their_pictures_side_by_side(open_tab, 
     choose(page, "Sparse")
     pick(page, "Compare stock with", "auto", "cpu")  # in place of auto, whose choice would hang on a timing
     generate(page, tmp_path, Width=48, Height=48, **{"Error budget, %": "2, 5, 20"})
-    expect(page.locator(".tradeoff g text")).to_contain_text(["fast", "2%", "5%", "20%"])
+    expect(page.locator(".tradeoff g text")).to_contain_text(["2%", "5%", "20%", "fast"])
     pictures = page.locator(".pictures").first.locator("img").all()
     assert [picture.get_attribute("alt") for picture in pictures] == [
         "stock",
@@ -336,7 +336,7 @@ def test_the_headline_says_what_auto_is(browser):
     """With figures that are given, since measured ones would differ from run to run."""
     page = browser.new_page()
     rows = [
-        Result("w", name, detail="cpu/split", ms=1 / gain, spread_ms=0, speedup=gain)
+        Measurement("w", name, detail="cpu/split", ms=1 / gain, spread_ms=0, speedup=gain)
         for name, gain in (("auto", 2), ("cpu", 3))
     ]
     sections = [Section("w", "w", results=rows, finished=True)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 from attnswitch import InputError
 from attnswitch.measure.benchmarks import workloads
-from attnswitch.measure.calls import Result, measure_case, notes_on
+from attnswitch.measure.calls import Measurement, measure_case, notes_on
 from attnswitch.measure.candidates import settings_to_try
 from attnswitch.measure.quality import Quality
 from attnswitch.measure.results import Comparison
@@ -125,7 +125,7 @@ def section(*rows, budget=None, precision="fast", dense_steps=None, **more):
     if budget:
         more["settings"] = parse(precision=precision, error_budget=budget, exact_steps=dense_steps)
     results = [
-        Result("w", name, detail=route, ms=1 / gain, spread_ms=0, speedup=gain, error=error)
+        Measurement("w", name, detail=route, ms=1 / gain, spread_ms=0, speedup=gain, error=error)
         for name, route, gain, error in rows
     ]
     return Section("w", "w", results=results, **more)
@@ -214,7 +214,7 @@ def test_a_machine_whose_speed_changed_is_pointed_out():
 @quick
 @given(st.sampled_from(["=", "+", "-", "@", "\t=", "\r="]), st.text('a|\n",<`é', max_size=12))
 def test_exported_names_are_neither_formulas_nor_markup(start, rest):
-    files = exports([Section("w", "w", results=[Result(start + rest, "cpu")])], CPU)
+    files = exports([Section("w", "w", results=[Measurement(start + rest, "cpu")])], CPU)
     assert list(csv.reader(io.StringIO(files["csv"], newline="")))[1][0] == f"'{start}{rest}"
     header, _, row = files["md"].splitlines()[2:]
     assert row.replace("\\|", "").count("|") == header.count("|") and "<" not in row.replace("\\<", "")
@@ -222,14 +222,16 @@ def test_exported_names_are_neither_formulas_nor_markup(start, rest):
 
 def test_exports_hold_no_user_name_or_home_path(monkeypatch):
     monkeypatch.setattr(Path, "home", lambda: Path("/home/ada"))
-    result = Result("Ada_test", "flash2", "failed", r"/home/ada/lib.so, \home\ada\lib.dll, /tmp/cache_ada, adapter")
+    result = Measurement(
+        "Ada_test", "flash2", "failed", r"/home/ada/lib.so, \home\ada\lib.dll, /tmp/cache_ada, adapter"
+    )
     files = exports([Section("w", "w", results=[result])], CPU)
     assert r"~/lib.so, ~\lib.dll, /tmp/cache_USER, adapter" in files["csv"]
     assert not any("ada" in text.lower().replace("adapter", "") for text in files.values())
 
 
 def test_a_sweep_puts_equal_ratios_at_equal_distances_and_leaves_out_refusals():
-    results = {n: [Result("w", "cpu", ms=n * n), Result("w", "flash2", "refused")] for n in (10, 100, 1000)}
+    results = {n: [Measurement("w", "cpu", ms=n * n), Measurement("w", "flash2", "refused")] for n in (10, 100, 1000)}
     chart = sweep_chart(results, "ms")
     first, middle, last = chart.lines["cpu"]
     assert list(chart.lines) == ["cpu"] and (first.y, "100") in chart.y_ticks and last.y < first.y

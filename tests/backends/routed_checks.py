@@ -7,8 +7,8 @@ from attnswitch.patcher import device as devices
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.call import Options, from_sdpa
 from attnswitch.patcher.errors import BackendUnavailable
-from attnswitch.patcher.execution import kinds, strategies
-from attnswitch.patcher.execution.offers import chain, offers
+from attnswitch.patcher.execution import call_keys, strategies
+from attnswitch.patcher.execution.available_routes import chain, routes_for
 from attnswitch.patcher.masks.lowering import lower
 from exact import exact, exact_varlen, tensors
 
@@ -46,7 +46,7 @@ def mask_of(form, device):
     return torch.randn(2, 1, QUERIES, KEYS, generator=torch.Generator().manual_seed(3)).to(device, torch.float16)
 
 
-def offered(name, description, **spec):
+def available(name, description, **spec):
     return name in chain(description, CallSpec(**spec), fast=not ADAPTERS[name].exact)
 
 
@@ -56,7 +56,7 @@ def form_cases(names, description_of):
         for name in names
         for form in ("none", "padding", "segments", "groups", "bias")
         for grad in (False, True)
-        if offered(name, description_of(name), form=form, grad=grad)
+        if available(name, description_of(name), form=form, grad=grad)
     ]
 
 
@@ -70,8 +70,8 @@ def check_form(name, form, grad, device):
     # The router takes one of a backend's routes, and another card could make it take another.
     layout = lower(call(*inputs))
     assert layout.form == form
-    spec = kinds.spec_of(call(*inputs), layout)._replace(grad=grad)
-    for route in offers(backend, devices.describe(inputs[0].device), spec, layout.whole, True)[0]:
+    spec = call_keys.spec_of(call(*inputs), layout)._replace(grad=grad)
+    for route in routes_for(backend, devices.describe(inputs[0].device), spec, layout.whole, True)[0]:
         compare(
             lambda *qkv, route=route: strategies.run(route, call(*qkv), layout),
             lambda *qkv: exact(*qkv, mask, scale=SCALE),
@@ -97,7 +97,7 @@ def varlen_cases(names, description_of):
         for name in names
         for option, (_, spec) in VARLEN_OPTIONS.items()
         for grad in (False, True)
-        if offered(name, description_of(name), form="segments", grad=grad, **spec)
+        if available(name, description_of(name), form="segments", grad=grad, **spec)
     ]
 
 
@@ -216,7 +216,7 @@ def fault_cases(names, description_of):
         pytest.param(name, check, id=f"{name}-{label}")
         for name in names
         for label, (check, spec) in FAULTS.items()
-        if offered(name, description_of(name), **spec)
+        if available(name, description_of(name), **spec)
     ]
 
 

@@ -19,7 +19,7 @@ from attnswitch.patcher.execution.launch import dense
 from backends.adapter_checks import ADAPTERS, Case, assert_near, cases_for, check_dropout, check_kernel
 from backends.references import CARD, Stream
 from exact import exact, tensors
-from standins import card, posing_as
+from fake_devices import card, fake_device
 
 FLASH_FAMILY = ["flash", "flash2", "flash3", "flash4"]
 
@@ -28,7 +28,7 @@ FLASH_FAMILY = ["flash", "flash2", "flash3", "flash4"]
     ("name", "case", "grad"), [each for name in ADAPTERS for each in cases_for(name, card("H100", name))]
 )
 def test_kernel_agrees_with_fp64(name, case, grad):
-    with posing_as(card("H100", name)) as launches:
+    with fake_device(card("H100", name)) as launches:
         check_kernel(name, case, grad, "cpu")
     if ADAPTERS[name].exact:
         assert {launch.kernel for launch in launches} == {"efficient" if name == "xformers" else name}
@@ -37,7 +37,7 @@ def test_kernel_agrees_with_fp64(name, case, grad):
 
 @pytest.mark.parametrize("name", [name for name, backend in ADAPTERS.items() if "dropout" in backend.features])
 def test_dropout_reaches_both_passes(name):
-    with posing_as(card("H100", name)), torch.random.fork_rng(devices=[]):
+    with fake_device(card("H100", name)), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         check_dropout(name, "cpu")
 
@@ -45,7 +45,7 @@ def test_dropout_reaches_both_passes(name):
 @pytest.mark.parametrize("name", FLASH_FAMILY)
 def test_any_window_on_any_lengths(name):
     rng = random.Random(0)
-    with posing_as(card("H100", name)):
+    with fake_device(card("H100", name)):
         for _ in range(40):
             queries, keys = (tuple(rng.randint(1, 12) for _ in range(3)) for _ in "qk")
             window = tuple(rng.choice([-1, 0, rng.randint(1, 14)]) for _ in "lr")
@@ -59,7 +59,7 @@ def test_any_window_on_any_lengths(name):
 def test_a_deterministic_backward_pass_is_asked_for(name, by_option, by_torch, monkeypatch):
     q, k, v = (x.requires_grad_() for x in tensors(1, 2, 8, 8, 16, torch.float16))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: by_torch)
-    with posing_as(card("H100", name)) as launches:
+    with fake_device(card("H100", name)) as launches:
         ADAPTERS[name].dense(q, k, v, None, Options(1.0, deterministic=by_option)).sum().backward()
     assert launches[-1].backward and launches[-1].deterministic == (by_option or by_torch)
 
@@ -67,7 +67,7 @@ def test_a_deterministic_backward_pass_is_asked_for(name, by_option, by_torch, m
 @pytest.mark.parametrize(("grad", "tokens"), [(False, [109]), (True, [75, 34])])
 def test_many_packed_sequences_are_split_for_the_backward_workspace(grad, tokens, monkeypatch):
     monkeypatch.setattr(flash_family, "WORKSPACE_LIMIT", 4 * 128 * 4 * 64)
-    with posing_as(card("H100")) as launches:
+    with fake_device(card("H100")) as launches:
         check_kernel("flash", Case((5, 70, 1, 33), (40, 9, 17, 33)), grad, "cpu")
     assert [launch.shape[0] for launch in launches if not launch.backward] == tokens
 
@@ -84,7 +84,7 @@ def test_many_packed_sequences_are_split_for_the_backward_workspace(grad, tokens
     ],
 )
 def test_blocks_that_a_quantised_kernel_would_get_wrong_run_exactly(name, keys, quantised):
-    with posing_as(card("RTX 4090", name)) as launches:
+    with fake_device(card("RTX 4090", name)) as launches:
         check_kernel(name, Case(8, keys), False, "cpu")
     assert bool(launches) == quantised
 
@@ -108,7 +108,7 @@ def install_sage_2():
 @pytest.mark.parametrize(("version", "quantised"), [("2.0.1", False), ("2.2.0+cu128torch2.9.1", True)])
 def test_sage_2_gets_the_callers_keys_and_no_argument_that_it_would_swallow(version, quantised):
     q, k, v = tensors(1, 2, 8, 300, 64, torch.float16)
-    with posing_as(card("RTX 4090", "sage", versions={"sageattention": version})):
+    with fake_device(card("RTX 4090", "sage", versions={"sageattention": version})):
         calls = install_sage_2()
         out = ADAPTERS["sage"].dense(q, k, v, None, Options(0.3))
     assert_near(out, exact(q, k, v, scale=0.3))
@@ -118,7 +118,7 @@ def test_sage_2_gets_the_callers_keys_and_no_argument_that_it_would_swallow(vers
 def test_sage_2_runs_on_the_default_stream_in_order_with_the_callers():
     inputs, side = tensors(1, 2, 8, 320, 64, torch.float16), Stream(7)
     with (
-        posing_as(card("RTX 4090", "sage", versions={"sageattention": "2.2.0"})),
+        fake_device(card("RTX 4090", "sage", versions={"sageattention": "2.2.0"})),
         mock.patch.object(torch.Tensor, "record_stream") as record_stream,
     ):
         calls, default = install_sage_2(), torch.cuda.default_stream()
@@ -133,7 +133,7 @@ def test_sage_2_runs_on_the_default_stream_in_order_with_the_callers():
 @pytest.mark.parametrize("by_token", [False, True])
 def test_sage_writes_its_output_in_qs_layout(by_token):
     q, k, v = (x if by_token else x.contiguous() for x in tensors(2, 2, 8, 256, 64, torch.float16))
-    with posing_as(card("RTX 4090", "sage")):
+    with fake_device(card("RTX 4090", "sage")):
         out = ADAPTERS["sage"].dense(q, k, v, None, Options(0.3))
     assert out.stride() == q.stride()
     assert_near(out, exact(q, k, v, scale=0.3))
@@ -153,7 +153,7 @@ def test_cudnns_backward_plan_never_meets_a_gradient_of_another_layout(order):
     inputs = [x.requires_grad_() for x in tensors(2, 4, 24, 32, 64, torch.float16)]
     upstream = tensors(2, 4, 24, 24, 64, torch.float16, seed=1)[0]
     expected = torch.autograd.grad(exact(*inputs, scale=0.1), inputs, upstream.double())
-    with posing_as(card("RTX 4090", torch=(2, 13))):
+    with fake_device(card("RTX 4090", torch=(2, 13))):
         for caller in order:
             if caller.startswith("ours"):
                 out = ADAPTERS["cudnn"].dense(*inputs, None, Options(0.1))
@@ -182,7 +182,7 @@ def test_a_card_is_described_though_torch_objects_to_its_cudnn(objection, versio
 
 def test_stand_ins_leave_nothing_behind():
     q, k, v = tensors(1, 1, 4, 4, 8, torch.float16)
-    with posing_as(card("H100", "flash2")):
+    with fake_device(card("H100", "flash2")):
         assert "flash_attn" in sys.modules
     assert "flash_attn_2_cuda" not in sys.modules
     with pytest.raises(NotImplementedError):

@@ -4,9 +4,9 @@ import pytest
 import torch
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.device import EXAMPLES
-from attnswitch.patcher.execution.offers import chain
+from attnswitch.patcher.execution.available_routes import chain
 from backends.adapter_checks import ADAPTERS
-from standins import LIBRARIES, card
+from fake_devices import LIBRARIES, card
 
 WINDOWS = "RTX 4090 (Ada), Windows"
 HUGE_MASK = {"bias": True, "queries": 65537, "keys": 65537}

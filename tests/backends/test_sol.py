@@ -12,10 +12,11 @@ import pytest
 import torch
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.backends.sol import BACKEND
-from attnswitch.patcher.execution.offers import offers
+from attnswitch.patcher.checks import self_test
+from attnswitch.patcher.execution.available_routes import routes_for
 from exact import exact, scene, tensors
+from fake_devices import card, fake_device
 from fakes import Attend
-from standins import card, posing_as
 
 H100 = card("H100", "kitchen")
 
@@ -23,7 +24,7 @@ H100 = card("H100", "kitchen")
 @pytest.fixture
 def launches():
     """What reached the kernel. The library's own operator runs before it."""
-    with posing_as(H100), ExitStack() as stack:
+    with fake_device(H100), ExitStack() as stack:
         kitchen, seen = BACKEND.load(), []
 
         def kernel(*inputs, **options):
@@ -52,6 +53,11 @@ def test_it_keeps_the_budget_and_the_exact_tokens_on_scattered_tokens(launches):
     assert error(out[:, :, text], expected[:, :, text]) < 2e-3
     as_they_lie = BACKEND.sparse(*inputs, 128**-0.5, launches[-1]["topk_ratio"], (2304, 2304))
     assert error(as_they_lie, expected) > 3 * error(out, expected)
+
+
+def test_it_passes_its_own_self_test(launches):
+    assert self_test.run_here("sol", torch.device("cpu"))[1:3] == ("working", "")
+    assert launches
 
 
 @pytest.mark.parametrize("density", [0.0, 1.0])
@@ -118,7 +124,7 @@ def test_it_takes_self_attention_but_fast_mode_never_turns_sparse(machine):
     device = card(machine, "kitchen")
     assert BACKEND.refusals(device, CallSpec()) == []
     for fast in (False, True):
-        assert offers(BACKEND, device, CallSpec(), True, fast) == (
+        assert routes_for(BACKEND, device, CallSpec(), True, fast) == (
             [],
             'it is sparse, so pass precision="sparse" to allow it',
         )

@@ -94,6 +94,7 @@ if __name__ == "__main__":
             page.screenshot(path=comfy_server.PROJECT / "docs" / "images" / f"{stem}.png")
         for name in VIDEO:
             load_example(page, name)
+            page.mouse.move(20, 700)  # off the tabs, which show a preview
             page.wait_for_timeout(2000)
             page.evaluate("document.querySelectorAll('.p-dialog-mask, .p-toast').forEach((box) => box.remove())")
             clip = {"x": 650 if name == SPARSE else 480, "y": 110, "width": 560, "height": 480}

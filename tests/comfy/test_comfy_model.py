@@ -3,7 +3,7 @@ import time
 
 import numpy
 import pytest
-from attnswitch.patcher.routing.tally import _FEWEST_TIMINGS
+from attnswitch.patcher.routing.counts import _FEWEST_TIMINGS
 from comfy_graphs import difference, node, run, sparse, switch, workflow
 from comfy_server import ComfyError
 

@@ -6,7 +6,7 @@ import urllib.parse
 
 import pytest
 from attnswitch import nodes
-from attnswitch.patcher.execution.offers import NAMES
+from attnswitch.patcher.execution.available_routes import NAMES
 from comfy_server import PACK, PROJECT
 
 IDS = ["AttnSwitchModel", "AttnSwitchSparse", "AttnSwitchVAE", "AttnSwitchReport", "AttnSwitchBenchmark"]

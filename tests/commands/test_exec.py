@@ -33,9 +33,12 @@ def run(tmp_path):
         paths = [*map(str, folders), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
         done = subprocess.run(
             [sys.executable, *launcher, "exec", "--report", "report.json", *(arguments or ["job.py"])],
-            cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
-            capture_output=True, text=True, timeout=300,
-        )  # fmt: skip
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
         assert (tmp_path / "report.json").exists(), done.stderr
         done.report = json.loads((tmp_path / "report.json").read_text())
         return done

@@ -75,7 +75,7 @@ def test_several_budgets_are_each_measured_against_one_stock_picture(capsys):
 @pytest.mark.parametrize("options", [{}, {"exact_last_steps": 1}, {"fast_steps": (6, 8)}])
 def test_the_warm_up_leaves_the_run_nothing_to_tune(options, monkeypatch):
     tuned_in, stage, tune = [], [], tuner.tune
-    monkeypatch.setattr(tuner, "tune", lambda *arguments: tuned_in.append(stage[-1].seed) or tune(*arguments))
+    monkeypatch.setattr(tuner, "tune", lambda *given, **named: tuned_in.append(stage[-1].seed) or tune(*given, **named))
     job, candidates = Job(steps=10, width=48, height=48), settings_to_try(precision="sparse", **options)
     with racing(lambda name, probe: probe.flops * (0.1 if "sparse" in name else 1)):
         (trial,) = compare_job(tiny_pipelines.ddpm(), job, candidates, progress=stage.append).rows

@@ -10,7 +10,7 @@ import torch
 from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Options, from_sdpa
-from attnswitch.patcher.execution import block_sparse, kinds
+from attnswitch.patcher.execution import block_sparse, call_keys
 from attnswitch.patcher.execution.strategies import KernelRoute
 from attnswitch.patcher.masks.lowering import lower
 from exact import assert_exact, exact, tensors
@@ -85,7 +85,7 @@ def test_auto_races_the_lists_against_stock(first_head_sees_all, tmp_path):
 def test_a_timing_is_shared_only_by_like_blocks_and_like_shares():
     def key(seed, block, share):
         call = call_of(*tensors(1, 2, 1024, 1024, 8), block_mask(seed, (1, 2, 1024, 1024), block, share))
-        return kinds.key_of(call, lower(call), kinds.spec_of(call, lower(call)))
+        return call_keys.key_of(call, lower(call), call_keys.spec_of(call, lower(call)))
 
     assert key(0, (32, 16), 0.25) == key(1, (32, 16), 0.27) == "float32 1x2x1024x1024x8 masked groups~32x16 live=0.25"
     assert len({key(0, (32, 16), 0.25), key(0, (32, 16), 0.5), key(0, (64, 16), 0.25)}) == 3

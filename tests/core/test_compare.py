@@ -105,7 +105,7 @@ def test_the_search_ends_near_the_target_in_a_few_tries():
         slope, best = rng.uniform(12, 35), math.exp(rng.uniform(math.log(0.02), math.log(0.4)))
         points, budget = [], 0.1
         while budget and len(points) < search.MOST_TRIES:
-            points.append(search.Point(budget, 35 - slope * math.log10(budget / best)))
+            points.append(search.TriedBudget(budget, 35 - slope * math.log10(budget / best)))
             budget = search.next_budget(points, 35)
         assert max(point.budget for point in points if point.psnr >= 35) > best / 1.5
 

@@ -7,7 +7,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.execution import call_keys
 from exact import assert_exact, exact, tensors
 from fakes import Attend, keep, racing, rows
 from families import build, output
@@ -120,7 +120,7 @@ def test_an_exact_patch_never_reads_a_timestep():
         return len(seen)
 
     stock = generate([3, 2, 1])
-    with mock.patch.object(kinds, "is_small", return_value=False), racing({"stock": 0.1}, others=10.0):
+    with mock.patch.object(call_keys, "is_small", return_value=False), racing({"stock": 0.1}, others=10.0):
         attnswitch.patch(model)
         generate([3, 2, 1])
         assert generate([3, 2, 1]) == stock

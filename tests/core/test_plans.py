@@ -12,7 +12,7 @@ import pytest
 import torch
 from attnswitch.patcher import settings
 from attnswitch.patcher.device import describe
-from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.execution import call_keys
 from attnswitch.patcher.plan import Choice
 from attnswitch.patcher.routing import policy, tuner
 from attnswitch.patcher.routing.router import Router
@@ -51,7 +51,8 @@ def test_a_version_1_plan_loads_however_windows_saved_it(tmp_path, encoding):
 
 def test_a_version_2_plan_as_first_written_opens_whole_and_pins_sparse_attention():
     data = json.loads((Path(__file__).parent / "plan-v2.json").read_text().replace("HARDWARE", HERE))
-    assert attnswitch.Plan.from_dict(data).to_dict() == data
+    in_use = json.loads(json.dumps(data), object_hook=lambda table: {k: v for k, v in table.items() if k != "planning"})
+    assert attnswitch.Plan.from_dict(data).to_dict() == in_use != data
     handle = attnswitch.patch(model := Attend(), plan=attnswitch.Plan.from_dict(data))
     for step in range(3):
         handle.set_step(step, 3)
@@ -194,7 +195,7 @@ def test_a_plan_repeats_a_pipeline_with_its_steps_and_its_vae(tmp_path, monkeypa
     pipe = sd_pipeline()
 
     def generate(**options):
-        with attnswitch.patch(pipe, **options) as handle, mock.patch.object(kinds, "is_small", return_value=False):
+        with attnswitch.patch(pipe, **options) as handle, mock.patch.object(call_keys, "is_small", return_value=False):
             image = pipe("a", num_inference_steps=3, generator=torch.Generator().manual_seed(0), output_type="pt")
         return image.images, handle, [(row.component, row.route, row.count) for row in handle.report().calls]
 
@@ -232,7 +233,7 @@ def test_objects_that_were_pickled_without_the_newer_fields_still_work():
     plan = attnswitch.Plan.from_dict(json.loads(VERSION_1))
     old = settings.Settings(plan=plan)
     (choice,) = plan.choices[HERE].values()
-    for owner, names in [(plan, ["settings"]), (choice, ["planning", "expires"]), (old, ["sparse", "sparse_share"])]:
+    for owner, names in [(plan, ["settings"]), (choice, ["expires"]), (old, ["sparse", "sparse_share"])]:
         for name in names:
             del vars(owner)[name]
     loaded = pickle.loads(pickle.dumps(Router(old)))

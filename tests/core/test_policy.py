@@ -21,9 +21,9 @@ def route(name):
     return KernelRoute(BACKENDS[backend], strategy, *(getattr(torch, dtype) for dtype in cast))
 
 
-def case(chain, races=(), *, asked=(), offered=EXACT, winners=(), facts=(), **settings):
-    """`races` holds each race's entrants, and `winners` its result: a name or a Choice."""
-    return Settings(asked, **settings), Facts(**dict(facts)), offered, list(winners), chain, list(races)
+def case(chain, races=(), *, asked=(), available=EXACT, winners=(), facts=(), **settings):
+    """`races` holds each race's candidates, and `winners` its result: a name or a Choice."""
+    return Settings(asked, **settings), Facts(**dict(facts)), available, list(winners), chain, list(races)
 
 
 ALL = [FLASH, CUDNN, STOCK]
@@ -45,19 +45,19 @@ CASES = {
     ),
     "small": case([STOCK, *EXACT], facts={"small": True}),
     "dropout": case([STOCK, *EXACT], facts={"dropout": True}),
-    "the caller chose math": case([STOCK, CHUNKED], offered=[CHUNKED], facts={"math_chosen": True}),
+    "the caller chose math": case([STOCK, CHUNKED], available=[CHUNKED], facts={"math_chosen": True}),
     "small and packed": case(EXACT, facts={"small": True, "packed": True}),
     "packed": case([CUDNN, *EXACT], [[FLASH, CUDNN]], winners=[CUDNN], facts={"packed": True}),
     "stock is unsafe": case([FLASH, *EXACT], [[FLASH, CUDNN]], winners=[FLASH], facts={"stock_is_unsafe": True}),
-    "chunked races where it is alone": case([STOCK, CHUNKED], [[CHUNKED, STOCK]], offered=[CHUNKED], winners=[STOCK]),
+    "chunked races where it is alone": case([STOCK, CHUNKED], [[CHUNKED, STOCK]], available=[CHUNKED], winners=[STOCK]),
     "chunked races where sdpa is math": case(
-        [CHUNKED, "sdpa/dense", CHUNKED], [["sdpa/dense", CHUNKED]], offered=["sdpa/dense", CHUNKED],
+        [CHUNKED, "sdpa/dense", CHUNKED], [["sdpa/dense", CHUNKED]], available=["sdpa/dense", CHUNKED],
         winners=[CHUNKED], facts={"stock_is_unsafe": True, "sdpa_is_math": True},
     ),
     "named, however small": case([CUDNN, CHUNKED], asked=("cudnn",), facts={"small": True}),
     "the first name that takes it": case([CUDNN, CHUNKED], asked=("flash2", "cudnn", "flash")),
     "a name's routes race": case(
-        [SPLIT, CHUNKED], [[FLASH, SPLIT]], asked=("flash",), offered=[FLASH, SPLIT, CHUNKED], winners=[SPLIT]
+        [SPLIT, CHUNKED], [[FLASH, SPLIT]], asked=("flash",), available=[FLASH, SPLIT, CHUNKED], winners=[SPLIT]
     ),
     "a refusal falls to auto": case([CUDNN, STOCK, *EXACT], [ALL], asked=("flash2",), winners=[CUDNN]),
     "strict has no fallback": case([CUDNN], asked=("cudnn",), strict=True),
@@ -65,30 +65,30 @@ CASES = {
     "stock by name": case([STOCK, CHUNKED], asked=("stock",), facts={"stock_is_unsafe": True}),
     "stock by name, where it is wrong": case([CUDNN, CHUNKED], asked=("stock", "cudnn"), facts=WRONG),
     "fast races the exact winner": case(
-        [SAGE, CUDNN, STOCK, *EXACT], [ALL, [SAGE, CUDNN, STOCK]], offered=[SAGE, *EXACT],
+        [SAGE, CUDNN, STOCK, *EXACT], [ALL, [SAGE, CUDNN, STOCK]], available=[SAGE, *EXACT],
         winners=[CUDNN, SAGE], fast=True,
     ),
     "fast loses": case(
-        [CUDNN, STOCK, *EXACT], [ALL, [SAGE, CUDNN, STOCK]], offered=[SAGE, *EXACT], winners=[CUDNN, CUDNN], fast=True
+        [CUDNN, STOCK, *EXACT], [ALL, [SAGE, CUDNN, STOCK]], available=[SAGE, *EXACT], winners=[CUDNN, CUDNN], fast=True
     ),
     "strict and approximate keeps an exact route": case(
-        [SAGE, STOCK, *EXACT], [ALL], asked=("sage",), offered=[SAGE, *EXACT], winners=[STOCK], fast=True, strict=True
+        [SAGE, STOCK, *EXACT], [ALL], asked=("sage",), available=[SAGE, *EXACT], winners=[STOCK], fast=True, strict=True
     ),
     "downcast": case(
-        [HALF, STOCK, *EXACT], [ALL], asked=("downcast",), offered=[HALF, *EXACT], winners=[STOCK], fast=True
+        [HALF, STOCK, *EXACT], [ALL], asked=("downcast",), available=[HALF, *EXACT], winners=[STOCK], fast=True
     ),
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("settings,facts,offered,winners,chain,races", CASES.values(), ids=CASES)
-def test_the_fallback_chain(settings, facts, offered, winners, chain, races):
+@pytest.mark.parametrize("settings,facts,available,winners,chain,races", CASES.values(), ids=CASES)
+def test_the_fallback_chain(settings, facts, available, winners, chain, races):
     held, results = [], iter(winners)
 
     def routes(names):
-        return [found for found in map(route, offered) if names is None or found.backend.name in names]
+        return [found for found in map(route, available) if names is None or found.backend.name in names]
 
-    def race(ending, entrants, with_stock, others):
-        held.append([entrant.name for entrant in entrants] + [STOCK] * with_stock)
+    def race(ending, candidates, with_stock, others):
+        held.append([entrant.name for entrant in candidates] + [STOCK] * with_stock)
         return Choice(winner) if isinstance(winner := next(results), str) else winner
 
     candidates = Policy(settings, facts, routes, race).chain()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from attnswitch.patcher import settings
 from attnswitch.patcher.call import Call, Options
-from attnswitch.patcher.context import Host
+from attnswitch.patcher.context import Baseline
 from attnswitch.patcher.execution.stock import run_sdpa
 from attnswitch.patcher.routing.router import Router
 from core.test_host_waits import waits
@@ -20,7 +20,7 @@ def sample(factors, **options):
     router, outputs = Router(settings.parse(**options)), []
     for step, factor in enumerate(factors):
         router.set_step(step, len(factors))
-        host = Host(lambda call, factor=factor: run_sdpa(call) * factor, lambda _: None, "sage", exact=False)
+        host = Baseline(lambda call, factor=factor: run_sdpa(call) * factor, lambda _: None, "sage", exact=False)
         outputs.append(router.attend(CALL, host, router.context("model", "blocks.3")))
     return outputs, router.report()
 

@@ -14,7 +14,7 @@ from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher import torch_private
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.execution import slices, strategies
-from attnswitch.patcher.execution.offers import stock_hazard
+from attnswitch.patcher.execution.available_routes import why_stock_is_unsafe
 from attnswitch.patcher.masks import recent
 from attnswitch.patcher.routing import tuner
 from exact import assert_exact, exact, exact_varlen, tensors
@@ -192,10 +192,10 @@ def test_the_environment_sets_the_default_backend(monkeypatch):
 
 def test_stock_is_avoided_where_it_is_known_to_go_wrong():
     card, mac = EXAMPLES["H100 (Hopper)"], EXAMPLES["Apple silicon (MPS)"]
-    assert stock_hazard(card, (65536, 8, 4, 4), False, None)
-    assert stock_hazard(replace(card, torch=(2, 12)), (1, 1, 70000, 70000), True, None)
-    assert stock_hazard(mac, (2, 8, 11600, 11600), False, None)
-    assert not stock_hazard(card, (1, 1, 70000, 70000), True, "efficient")
+    assert why_stock_is_unsafe(card, (65536, 8, 4, 4), False, None)
+    assert why_stock_is_unsafe(replace(card, torch=(2, 12)), (1, 1, 70000, 70000), True, None)
+    assert why_stock_is_unsafe(mac, (2, 8, 11600, 11600), False, None)
+    assert not why_stock_is_unsafe(card, (1, 1, 70000, 70000), True, "efficient")
 
 
 def test_a_limit_on_scores_is_kept_by_splitting():

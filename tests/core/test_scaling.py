@@ -9,7 +9,7 @@ import torch
 from attnswitch.cli.main import main
 from attnswitch.measure.benchmarks import scaling
 from attnswitch.measure.benchmarks.workloads import custom, frame_causal
-from attnswitch.measure.calls import Result
+from attnswitch.measure.calls import Measurement
 from attnswitch.measure.meters import with_peak_memory
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
@@ -101,7 +101,7 @@ def test_blocks_that_share_keys_do_not_all_hold_their_gradients_at_once():
 def test_the_benchmark_flags_growth(ours, stock, flagged):
     small, large, *_ = (case.name for case in scaling.cases(CPU))
     results = [
-        Result(name, backend, ms=figure, peak_mb=1)
+        Measurement(name, backend, ms=figure, peak_mb=1)
         for backend, figures in (("auto", ours), ("stock", stock))
         for name, figure in zip((small, large), figures, strict=True)
     ]

@@ -19,8 +19,8 @@ from attnswitch.patcher.routing.router import Router
 from attnswitch.patcher.sparse import regrouping, route
 from attnswitch.patcher.sparse.torch_stages import TorchStages
 from exact import assert_exact, exact, scene, tensors
+from fake_devices import card
 from fakes import REAL, Attend, backend_as, keep
-from standins import card
 
 BUDGET = 0.10
 sparse = partial(attnswitch.attention, backend="cpu", precision="sparse")
@@ -129,7 +129,7 @@ def steps_of(model, handle, inputs):
 def test_a_layer_that_fails_in_one_step_is_sparse_in_the_next_and_noise_is_not_tried_twice():
     handle = attnswitch.patch(model := Attend(), "cpu", "sparse", error_budget=0.1, fast_steps=(0, None))
     noise, picture = tensors(1, 1, 2048, 2048, 64), scene(1, 1, 2048, 64)
-    with mock.patch.object(route.steering, "regroup", wraps=regrouping.regroup) as tried:
+    with mock.patch.object(route.chunk_attention, "regroup", wraps=regrouping.regroup) as tried:
         rows = steps_of(model, handle, [noise, picture, noise, noise, picture])
     assert [row.route == "cpu/sparse" for row in rows] == [False, True, False, False, True]
     assert tried.call_count == 4
@@ -227,11 +227,9 @@ def test_a_stretch_that_misses_the_budget_is_made_dense():
     inputs, bad = scene(1, 1, 8192, 16), slice(4000, 4512)
     attend = TorchStages.attend
 
-    def spoiling(stages, heads, *arguments):
-        counts, noise = (
-            attend(stages, heads, *arguments),
-            torch.randn(512, 16, generator=torch.Generator().manual_seed(0)),
-        )
+    def spoiling(stages, heads, *given, **named):
+        counts = attend(stages, heads, *given, **named)
+        noise = torch.randn(512, 16, generator=torch.Generator().manual_seed(0))
         heads.out[0, bad] += 0.3 * heads.out[0, bad].std() * noise
         return counts
 
@@ -259,17 +257,17 @@ def test_a_call_whose_q_was_overwritten_is_never_run_again():
     inputs = scene(1, 2, 2100, 32)
     for own, noise in zip(inputs, tensors(1, 1, 2100, 2100, 32), strict=True):
         own[:, 1:] = noise
-    expected, finish = exact(*inputs), route.steering.finish
+    expected, finish = exact(*inputs), route.chunk_attention.finish
     # The kernel for the head that misses turns out to be wrong, once the other head's q is gone.
     with backend_as("cpu", lambda q, k, v, bias, options: REAL(q, k, v, bias, options) * (176 if bias is None else 1)):
         out, _, _ = handed_over(inputs)
     assert errors(out, expected).max() <= BUDGET
 
-    def failing(*arguments):
-        finish(*arguments)
+    def failing(*given, **named):
+        finish(*given, **named)
         raise torch.OutOfMemoryError
 
-    with mock.patch.object(route.steering, "finish", failing), pytest.raises(torch.OutOfMemoryError):
+    with mock.patch.object(route.chunk_attention, "finish", failing), pytest.raises(torch.OutOfMemoryError):
         handed_over(inputs)
 
 
@@ -363,7 +361,9 @@ def test_it_runs_under_torch_compile():
 
 def test_a_very_long_head_stays_within_the_workspace():
     inputs = scene(1, 1, 119000, 128)
-    with mock.patch.object(gather, "on_kernel", lambda backend, q, *rest: torch.ones_like(q)):  # it would take minutes
+    with mock.patch.object(
+        gather, "on_kernel", lambda backend, q, *_, **__: torch.ones_like(q)
+    ):  # it would take minutes
         own, call = route.SparseRoute(BACKENDS["cpu"], None, BUDGET, density=0.15), Call(*inputs, None, Options(0.1))
         result, peak = with_peak_memory(lambda: own(call, NONE, Context(Run())), torch.device("cpu"))
     assert 100 < peak - result.out.nbytes / 2**20 < 256
@@ -384,5 +384,7 @@ def test_a_very_long_head_stays_within_the_workspace():
     ],
 )
 def test_every_device_has_a_sparse_route(device, dtype, expected):
-    routes = [own for backend in BACKENDS.values() for own in route.offers(backend, device, CallSpec(dtype), 0.1)[0]]
+    routes = [
+        own for backend in BACKENDS.values() for own in route.routes_for(backend, device, CallSpec(dtype), 0.1)[0]
+    ]
     assert sorted(own.name for own in routes) == sorted(expected.split())

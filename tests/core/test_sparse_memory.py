@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 from attnswitch.measure.benchmarks import cost
-from attnswitch.measure.benchmarks.tracing import posing_as_a_card, tracing
+from attnswitch.measure.benchmarks.tracing import fake_rtx_4090, tracing
 from attnswitch.patcher import device, settings
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.checks.checker import Checker
 from attnswitch.patcher.context import Context, Run
 from attnswitch.patcher.execution import slices
-from attnswitch.patcher.execution.stock import TORCH, Stock
+from attnswitch.patcher.execution.stock import TORCH, StockRoute
 from attnswitch.patcher.masks.layout import NONE
 from attnswitch.patcher.routing import tuner
 from attnswitch.patcher.routing.router import Router
@@ -29,7 +29,7 @@ def call_of(batch, heads, key_heads, queries, keys, size=128, hands_over=False):
 
 
 def traced(call):
-    with posing_as_a_card():
+    with fake_rtx_4090():
         router = Router(settings.parse("triton", "sparse"))
         with tracing(last_column=call.q.shape[2] // 4) as trace:
             out = router.attend(call, TORCH, router.context())
@@ -61,7 +61,7 @@ def test_with_q_handed_over_a_call_takes_less_than_its_output_would():
 
 
 def test_a_head_that_could_not_fit_stays_dense_and_says_why():
-    with posing_as_a_card():
+    with fake_rtx_4090():
         router, call = Router(settings.parse("triton", "sparse")), call_of(1, 2, 2, 900_000, 900_000)
         chain = router._planner.chain(call, NONE, TORCH, router.context(), device.describe(call.q.device), None)
     assert "900,000 tokens" in chain.refused["triton/sparse"] and "sparse" not in chain.candidates[0].route.name
@@ -75,12 +75,12 @@ def test_the_race_does_not_multiply_one_heads_launches_by_the_number_of_heads():
         with tracing(last_column=0) as trace:
             work()
         if any(launch.name == "attend" for launch in trace.launches):
-            return cost._seconds(trace.launches, 104_000, card, cost.Step(0.01, 0, 0))
+            return cost._seconds(trace.launches, 104_000, card, cost.StepDensity(0.01, 0, 0))
         return sum(4 * 128 * cost._scores(launch, 104_000) for launch in trace.launches) / card.sage
 
-    routes = [SparseRoute(BACKENDS["triton"], None, 0.1), Stock(TORCH)]
+    routes = [SparseRoute(BACKENDS["triton"], None, 0.1), StockRoute(TORCH)]
     with (
-        posing_as_a_card(),
+        fake_rtx_4090(),
         mock.patch.object(cost, "_HOST_LAUNCH", 40e-6),
         mock.patch.object(tuner.timing, "seconds", seconds),
         mock.patch.object(slices, "unobserved", contextlib.nullcontext),

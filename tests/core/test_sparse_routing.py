@@ -11,7 +11,7 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.patcher.execution.stock import run_sdpa
-from attnswitch.patcher.route import Result
+from attnswitch.patcher.route import RouteOutput
 from attnswitch.patcher.routing import tuner
 from attnswitch.patcher.sparse.route import SparseRoute
 from exact import assert_exact, exact, scene, tensors
@@ -163,7 +163,7 @@ def missing(heads):
         out, errors = run_sdpa(call), [0.01] * call.q.shape[:2].numel()
         for head, error in heads.items():
             out[divmod(head, call.q.shape[1])], errors[head] = torch.nan, error
-        return Result(out, errors, [0.1] * len(errors))
+        return RouteOutput(out, errors, [0.1] * len(errors))
 
     with mock.patch.object(SparseRoute, "__call__", run):
         yield

@@ -114,7 +114,7 @@ def test_retune_times_again_in_live_patches_and_spares_pinned_plans_and_other_fi
     assert [path.name for path in cache.glob("plan*.json")] == ["plan1-mine.json"]
 
 
-@pytest.mark.parametrize("kind", ["plan2", "proofs"])
+@pytest.mark.parametrize("kind", ["plan2", "self-tests"])
 def test_a_new_version_or_backend_starts_a_new_cache(kind):
     device = describe(torch.device("cpu"))
     paths = {cache.path_for(kind, device)}
@@ -173,7 +173,7 @@ def test_a_slice_is_a_sound_call_of_the_same_form(seed):
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("faster", ["sdpa", "chunked"])
 def test_without_aotriton_no_route_builds_the_whole_score_matrix(faster, training):
-    from standins import card, posing_as
+    from fake_devices import card, fake_device
 
     scores, sdpa = [0], torch_private.sdpa
 
@@ -183,7 +183,7 @@ def test_without_aotriton_no_route_builds_the_whole_score_matrix(faster, trainin
 
     inputs = [x.requires_grad_(training) for x in tensors(1, 1, 4200, 4200, 96)]
     with (
-        posing_as(card("Radeon")),
+        fake_device(card("Radeon")),
         mock.patch.object(torch_private, "fused_sdp_choice", return_value=0),
         mock.patch.object(torch_private, "sdpa", counting),
         racing({faster: 0.1}, others=1.0),

@@ -4,7 +4,7 @@ from unittest import mock
 import attnswitch
 import pytest
 import torch
-from attnswitch.patcher.masks.offsets import masked_attention
+from attnswitch.patcher.masks.offsets import masked_attention, packed_options
 from exact import assert_exact, exact, exact_varlen, tensors
 from fakes import REAL, backend_as
 from hypothesis import given, settings
@@ -59,7 +59,8 @@ def test_any_packing_matches_float64_forward_and_backward(
             attnswitch.varlen_attention(*inputs, cu_q, cu_k, causal, window, softcap, 0.3, backend=backend), expected
         )
         offsets = torch.tensor(cu_q), torch.tensor(cu_k)
-        assert_exact(masked_attention(*inputs, *offsets, 0.3, band or (-1, -1), softcap or 0, 0), expected)
+        options = packed_options(inputs[0], 0.3, band or (-1, -1), softcap=softcap or 0)
+        assert_exact(masked_attention(*inputs, offsets, longest=(-1, -1), options=options), expected)
 
 
 @pytest.mark.parametrize("options,share", [({"window": (128, 128)}, 0.1), ({"causal": True}, 0.6)])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from attnswitch.patcher import settings, timing, verdict
 from attnswitch.patcher.reasons import COMMAND_LINE, Reason
 from attnswitch.patcher.report import Report, Row
-from attnswitch.patcher.routing import tally
+from attnswitch.patcher.routing import counts
 from exact import scene, tensors
 from fakes import Attend, keep, racing
 
@@ -28,7 +28,7 @@ def judged(*rows, sampling=20.0, precision="exact"):
 
 def test_the_share_is_of_the_sampling_loop_alone(monkeypatch):
     clock = types.SimpleNamespace(now=0.0)
-    for module in (tally, timing):
+    for module in (counts, timing):
         monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
 
     class Slow(torch.utils._python_dispatch.TorchDispatchMode):

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from attnswitch.patcher.checks import proof
+from attnswitch.patcher.checks import self_test
 from attnswitch.patcher.device import describe
 from backends import adapter_checks, routed_checks
 from backends.adapter_checks import ADAPTERS
@@ -26,7 +26,7 @@ def here(_name):
 
 
 def offering(**spec):
-    return [name for name in INSTALLED if routed_checks.offered(name, CARD, **spec)]
+    return [name for name in INSTALLED if routed_checks.available(name, CARD, **spec)]
 
 
 def need_gigabytes(count):
@@ -36,8 +36,8 @@ def need_gigabytes(count):
 
 
 @pytest.mark.parametrize("name", [name for name in offering() if ADAPTERS[name].load])
-def test_an_installed_library_passes_its_proof(name):
-    result = proof.prove(name, GPU)
+def test_an_installed_library_passes_its_self_test(name):
+    result = self_test.result_of(name, GPU)
     assert result.status == "working", result.detail
 
 

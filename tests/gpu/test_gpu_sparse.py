@@ -3,13 +3,13 @@
 import pytest
 import torch
 from attnswitch.measure.benchmarks import wan
-from attnswitch.measure.benchmarks.sampler import Sampler
+from attnswitch.measure.benchmarks.sampler import CallReplay
 from attnswitch.measure.benchmarks.sparse import head_errors
 from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.backends.base import CallSpec
 from attnswitch.patcher.device import describe
 from attnswitch.patcher.execution.stock import run_sdpa
-from attnswitch.patcher.sparse.route import offers
+from attnswitch.patcher.sparse.route import routes_for
 from triton_kernel import kernel_cases, sparse_cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -26,10 +26,13 @@ def test_kernel_agrees_with_its_torch_version(case):
 @pytest.mark.parametrize("size", [wan.WAN_480P, wan.WAN_720P._replace(heads=4)], ids=lambda size: size.name)
 @pytest.mark.parametrize("backend", ["auto", "triton", "sol"])
 def test_sparse_attention_keeps_its_budget_at_wans_sizes_and_repeats(size, backend):
-    if backend != "auto" and not offers(BACKENDS[backend], describe(GPU), CallSpec(torch.float16, 128, 128), 0.1)[0]:
+    if (
+        backend != "auto"
+        and not routes_for(BACKENDS[backend], describe(GPU), CallSpec(torch.float16, 128, 128), 0.1)[0]
+    ):
         pytest.skip(f"{backend} has no sparse route here")
     call = wan.scene(size, GPU)
-    sampler, expected = Sampler([call], backend=backend, precision="sparse"), [run_sdpa(call)]
+    sampler, expected = CallReplay([call], backend=backend, precision="sparse"), [run_sdpa(call)]
     first = sampler.first_step()
     assert head_errors(first, expected).max() <= 0.0625 and head_errors(sampler.next_step(), expected).max() <= 0.125
     routes, density = sampler.latest()

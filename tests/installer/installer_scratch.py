@@ -122,7 +122,7 @@ class Scratch:
             shutil.copytree(ROOT / package, self.clone / package)
         for file in ("__init__.py", "install.py"):
             shutil.copy(ROOT / file, self.clone / file)
-        (self.clone / "patcher/checks/proof.py").write_text(SELF_TEST)
+        (self.clone / "patcher/checks/self_test.py").write_text(SELF_TEST)
         (folder / "tmp dir").mkdir()
         self.env = {
             "HOME": str(folder),

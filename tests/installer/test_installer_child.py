@@ -1,4 +1,4 @@
-"""The proof launcher, against children that misbehave."""
+"""The launcher of self-tests, against children that misbehave."""
 
 import pytest
 from attnswitch.installer import self_test_process
@@ -30,7 +30,7 @@ def misbehaving_child(monkeypatch):
 
 
 def test_sound_backends_share_one_process():
-    assert len({verdict["detail"] for verdict in self_test_process.run_proofs(["a", "b", "c"])}) == 1
+    assert len({verdict["detail"] for verdict in self_test_process.run_self_tests(["a", "b", "c"])}) == 1
 
 
 @pytest.mark.parametrize(
@@ -43,11 +43,11 @@ def test_sound_backends_share_one_process():
     ],
 )
 def test_only_the_backend_at_fault_is_broken(names, statuses, words):
-    verdicts = self_test_process.run_proofs(names.split())
+    verdicts = self_test_process.run_self_tests(names.split())
     assert [(v["backend"], v["status"]) for v in verdicts] == list(zip(names.split(), statuses.split(), strict=True))
     assert words in verdicts[1]["detail"]
 
 
 def test_a_timeout_or_a_missing_python_says_nothing_about_the_kernel(tmp_path):
-    assert self_test_process.run_proofs(["hang"], seconds_each=0.5)[0]["status"] == "unknown"
-    assert self_test_process.run_proofs(["a"], python=str(tmp_path / "none"))[0]["status"] == "unknown"
+    assert self_test_process.run_self_tests(["hang"], seconds_each=0.5)[0]["status"] == "unknown"
+    assert self_test_process.run_self_tests(["a"], python=str(tmp_path / "none"))[0]["status"] == "unknown"

@@ -57,7 +57,7 @@ def test_installs_the_matching_wheel_once_and_uninstalls_it(scratch):
     assert before.items() <= after.items() and (scratch.site / "einops").is_dir()
 
     scratch.index.asked.clear()
-    (scratch.clone / "patcher/checks/proof.py").unlink()
+    (scratch.clone / "patcher/checks/self_test.py").unlink()
     code, said = scratch.install()
     assert code == 0 and "kept        flash-attn 2.8.3: on the A100, matches" in said
     assert scratch.contents() == after and not scratch.index.asked

@@ -9,7 +9,7 @@ from unittest import mock
 import attnswitch
 import torch
 import torch.distributed as dist
-from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.execution import call_keys
 from diffusers import ContextParallelConfig
 from diffusers.models import attention_dispatch
 from families import build, distance, output
@@ -70,7 +70,7 @@ if __name__ == "__main__":
     rank = int(sys.argv[1])
     dist.init_process_group("gloo", Path(sys.argv[2]).as_uri(), timedelta(seconds=120), world_size=2, rank=rank)
     # Only rank 0 tunes. A collective call in there would find no partner, and time out.
-    with mock.patch.object(kinds, "is_small", lambda *_: rank == 1):
+    with mock.patch.object(call_keys, "is_small", lambda *_: rank == 1):
         results = {
             f"{work.__name__} {backend}": work(backend)
             for work in (context_parallel, tensor_parallel)

@@ -10,7 +10,7 @@ import attnswitch
 import attnswitch.flash_compat
 import pytest
 import torch
-from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.execution import call_keys
 from attnswitch.patcher.hosts import discovery
 from attnswitch.patcher.masks import recent
 from diffusers.hooks import LayerSkipConfig, apply_layer_skip
@@ -32,7 +32,7 @@ def routes_win_where_much_is_hidden():
             120.0 if probe.mask is None else 120 * float((probe.mask.float() > (probe.mask.min() + 0.5)).float().mean())
         )
 
-    with mock.patch.object(kinds, "is_small", return_value=False), racing(seconds):
+    with mock.patch.object(call_keys, "is_small", return_value=False), racing(seconds):
         yield
 
 

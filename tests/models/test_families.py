@@ -4,7 +4,7 @@ import attnswitch
 import pytest
 import torch
 import torch.nn.functional as F
-from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.execution import call_keys
 from fakes import REAL, backend_as, racing
 from families import FAMILIES, build, distance, output, text_mask
 from torch.overrides import TorchFunctionMode
@@ -52,7 +52,7 @@ def test_auto_routes_every_family_and_matches_stock(name):
     with EveryCall() as calls:
         stock = output(model, inputs)
     with (
-        mock.patch.object(kinds, "is_small", return_value=False),
+        mock.patch.object(call_keys, "is_small", return_value=False),
         backend_as("flash", REAL),
         racing({"flash": 0.1}, others=1.0),
         attnswitch.patch(model) as handle,

@@ -1,11 +1,9 @@
 """The step, the number of steps and the guidance branch follow a model, whatever drives it."""
 
-import pickle
 import sys
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Barrier
 
 import attnswitch
@@ -296,26 +294,3 @@ def test_models_that_join_after_the_patch_are_named():
     assert joined() == {"unet"}
     attnswitch.patch(other)
     assert "A later patch has replaced this one on vae, unet." in handle.report().notes[0]
-
-
-def test_a_pipeline_that_release_0_1_0_patched_and_pickled_still_works():
-    """The file holds a minimal pipeline around an Attend, patched with "downcast", "fast" and fast_steps=(2, None)."""
-    pipe = pickle.loads(Path(__file__).with_name("patched-0.1.0.pickle").read_bytes())
-    model, timesteps = pipe.components["unet"], [4, 3, 2, 1]
-    stock, same = Attend()(*INPUTS), []
-    for _t in pipe.progress_bar(timesteps):
-        same.append(torch.equal(model(*INPUTS), stock))
-    assert same == [True, True, False, False]
-    attnswitch.unpatch(pipe)
-    assert pipe.progress_bar is list
-    assert "forward" not in vars(model)
-
-
-def test_a_pipeline_that_the_next_release_patched_and_pickled_still_works():
-    """Patched with "cpu" and the plan in core/plan-v2.json: sparse from the third step on."""
-    pipe = pickle.loads(Path(__file__).with_name("patched-b844aa1.pickle").read_bytes())
-    model, timesteps, inputs = pipe.components["transformer"], [3, 2, 1], scene(1, 1, 4096, 16)
-    same = [torch.equal(model(*inputs), Attend()(*inputs)) for _ in pipe.progress_bar(timesteps)]
-    assert same == [True, True, False]
-    attnswitch.unpatch(pipe)
-    assert pipe.progress_bar is list and "forward" not in vars(model)

@@ -6,7 +6,7 @@ import attnswitch
 import pytest
 import torch
 from attnswitch.patcher import torch_private
-from attnswitch.patcher.execution import kinds
+from attnswitch.patcher.execution import call_keys
 from attnswitch.patcher.routing import tuner
 from exact import assert_exact, exact, tensors
 from fakes import REAL, Attend, backend_as, keep
@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 @pytest.fixture
 def nothing_is_small():
     """So that tiny models are tuned like real ones."""
-    with mock.patch.object(kinds, "is_small", lambda *_: False):
+    with mock.patch.object(call_keys, "is_small", lambda *_: False):
         yield
 
 

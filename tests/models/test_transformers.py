@@ -52,9 +52,16 @@ def test_packed_samples_keep_a_models_window_softcap_and_gqa():
     def gemma(kind):
         torch.manual_seed(0)
         config = Gemma2Config(
-            vocab_size=20, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=4,
-            num_key_value_heads=2, head_dim=8, sliding_window=3, attn_logit_softcapping=0.5,
-        )  # fmt: skip
+            vocab_size=20,
+            hidden_size=32,
+            intermediate_size=32,
+            num_hidden_layers=2,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            head_dim=8,
+            sliding_window=3,
+            attn_logit_softcapping=0.5,
+        )
         return randomise(AutoModel.from_config(config, attn_implementation=kind))
 
     check_packed(gemma("attnswitch"), gemma("eager"), [list(range(1, 10)), [4, 9, 2, 7, 7]], with_offsets=True)

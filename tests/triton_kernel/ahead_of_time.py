@@ -22,7 +22,7 @@ from attnswitch.patcher.backends.triton import triton_stages
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.masks.block_lists import BlockLists, ExtraKeys
 from attnswitch.patcher.masks.layout import BIAS, NONE, Block, Layout
-from attnswitch.patcher.sparse import steering
+from attnswitch.patcher.sparse import chunk_attention
 from attnswitch.patcher.sparse.thresholds import Goal, History
 from exact import tensors
 from triton.backends.compiler import GPUTarget
@@ -99,13 +99,15 @@ def compiled_sparse(sm, size, dtype=torch.bfloat16, *, heads=40, queries=75600, 
     """Each different kernel of a sparse call, and then of a dense int8 one."""
     q, k = (torch.empty(tokens, heads, size, dtype=dtype, device="meta").transpose(0, 1) for tokens in (queries, keys))
     inputs = Heads(q, k, k, torch.empty_like(q), size**-0.5)
-    job = steering.Job(triton_stages.TritonStages(), inputs, (None, None), Goal(0.1, 0.5), History(), 2**28)
+    job = chunk_attention.HeadChunk(
+        triton_stages.TritonStages(), inputs, (None, None), Goal(0.1, 0.5), History(), 2**28
+    )
     # What the host reads back makes it redo some rows of each head.
     with (
         card(sm) as kernels,
         mock.patch.object(torch.Tensor, "tolist", lambda table: [[4, 0.1, 0.1, 0.2, 9]] * len(table)),
     ):
-        steering.run(job)
+        chunk_attention.run(job)
         if dense:
             triton_stages.attend_densely(inputs)
     return list({kernel.hash: kernel for kernel in kernels}.values())

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy
 import torch
 from attnswitch.patcher import device
-from attnswitch.patcher.checks import proof
+from attnswitch.patcher.checks import self_test
 
 
 def start():
@@ -27,7 +27,7 @@ def run(sm, check, *arguments):
     card = device.Device("nvidia", "interpreter", sm, libraries=device.installed_libraries())
     with (
         mock.patch.object(device, "describe", lambda _: card),
-        mock.patch.object(proof, "prove", lambda name, _: proof.Proof(name, "working")),
+        mock.patch.object(self_test, "result_of", lambda name, _: self_test.SelfTestResult(name, "working")),
     ):
         return check(torch.device("cpu"), *arguments)
 

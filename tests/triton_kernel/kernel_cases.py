@@ -66,20 +66,20 @@ def draw_keys(draw, keys, device, spans):
 
 def draw_layout(draw, batch, queries, keys, device, *, spans, biased):
     """Items and queries are cut at random, and each part gets its own keys or none."""
-    blocks, dead = [], []
+    blocks, fully_masked = [], []
     for items in pairwise(sorted({0, draw.randint(0, batch), batch})):
         shuffled = not spans and draw.random() < 0.7
         order = draw.sample(range(queries), queries)
         for start, stop in pairwise(sorted({0, queries, *(draw.randrange(queries) for _ in range(2))})):
             own = torch.tensor(sorted(order[start:stop]), device=device) if shuffled else slice(start, stop)
             if blocks and draw.random() < 0.2:
-                dead.append(Block(slice(*items), own, slice(0, 0)))
+                fully_masked.append(Block(slice(*items), own, slice(0, 0)))
                 continue
             seen, bias = draw_keys(draw, keys, device, spans), None
             if biased and (not blocks or draw.random() < 0.7):
                 bias = torch.tensor([[[[draw.gauss(0, 2) for _ in range(count(seen))]]]], device=device)
             blocks.append(Block(slice(*items), own, seen, bias))
-    return Layout("groups", tuple(blocks), tuple(dead))
+    return Layout("groups", tuple(blocks), tuple(fully_masked))
 
 
 def draw_band(draw):
@@ -145,6 +145,15 @@ def hidden_tiles(device, hidden):
         tensor.masked_fill_(~keep[:, :, 0, :, None], torch.nan)
     mask = keep if hidden is False else torch.zeros_like(keep, dtype=q.dtype).masked_fill(~keep, hidden)
     check(q, k, v, BIAS, mask, want=want)
+
+
+def score_above_a_finite_mask(device):
+    """-10000 hides no key whose score is higher still, so its tile must not be skipped."""
+    q, k, v = tensors(1, 1, 4, 128, 16, torch.float16, device=device)
+    q[..., 0], k[..., 100, 0] = 250, 250
+    mask = torch.zeros(1, 1, 4, 128, dtype=q.dtype, device=device)
+    mask[..., 64:] = -10000
+    check(q, k, v, BIAS, mask, want=v[:, :, [100] * 4].double())
 
 
 def lowest_finite_rows(device, dtype, mask_dtype):
@@ -269,7 +278,8 @@ CASES = [
     *((random_band, seed) for seed in range(24)),
     *((packed_window, window) for window in ((-1, 0), (70, 3))),
     *((random_bias, seed) for seed in range(18)),
-    *((hidden_tiles, hidden) for hidden in (False, -torch.inf, -10000.0)),
+    *((hidden_tiles, hidden) for hidden in (False, -torch.inf)),
+    (score_above_a_finite_mask,),
     *((lowest_finite_rows, dtype, mask) for dtype in HALVES for mask in (dtype, torch.float32)),
     (nan_in_a_hidden_tile,),
     *((any_scale, scale) for scale in (0.0, -0.3, 2.0)),

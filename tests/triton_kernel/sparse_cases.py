@@ -5,7 +5,7 @@ import torch
 from attnswitch.patcher.backends import BACKENDS, stages
 from attnswitch.patcher.backends.stages import Correction, Heads, RowStats
 from attnswitch.patcher.backends.triton import backend
-from attnswitch.patcher.sparse import regrouping, sampling, steering
+from attnswitch.patcher.sparse import chunk_attention, regrouping, sampling
 from attnswitch.patcher.sparse.thresholds import Goal, History
 from attnswitch.patcher.sparse.torch_stages import TorchStages
 from exact import exact, scene, tensors
@@ -174,7 +174,11 @@ def in_q(device):
     )
     apart, shared = on(device, half), on(device, half)
     for heads in (apart, shared._replace(out=shared.q)):
-        outcomes.append(steering.run(steering.Job(backend.stages(), heads, (None, None), Goal(0.1, 0.5), History(), 1)))
+        outcomes.append(
+            chunk_attention.run(
+                chunk_attention.HeadChunk(backend.stages(), heads, (None, None), Goal(0.1, 0.5), History(), 1)
+            )
+        )
     assert outcomes[0][0] == outcomes[1][0] and outcomes[1][1].error == torch.inf
     assert torch.equal(shared.q[0], apart.out[0]) and torch.equal(shared.q[1], apart.q[1])
 

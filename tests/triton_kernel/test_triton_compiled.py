@@ -26,7 +26,7 @@ def entries(*more):
 
 
 HEAVIEST = entries("index+bias") + entries("float32")  # the variants that need the most shared memory
-# The other variants, and heads in two pieces.
+# The other variants, and heads in two parts.
 OTHERS = [
     (80, 40, "spans"),
     (80, 72, "half"),
@@ -60,7 +60,9 @@ def test_the_blocks_of_a_mask_fit_too(sm, size, block):
     assert_fits_and_is_fast(compiled_blocks(sm, size, block=block), sm, MOST_SPILLED)
 
 
-@pytest.mark.parametrize("sm", [*DISTINCT, pytest.param(86, marks=pytest.mark.exhaustive), "gfx1100", "gfx1201"])
+@pytest.mark.parametrize(
+    "sm", [89, 90, 120, "gfx1201", *(pytest.param(sm, marks=pytest.mark.exhaustive) for sm in (80, 86, "gfx1100"))]
+)
 def test_sparse_and_int8_attention_fit_each_card_and_take_the_fast_paths(sm):
     kernels = compiled_sparse(sm, 128, dense=sm in (89, "gfx1201"))
     assert all(usage(kernel).shared <= SHARED_KIB.get(sm, 64) * 1024 for kernel in kernels)
@@ -112,9 +114,9 @@ def test_new_lengths_batches_and_strides_cause_no_compile(sm, size, variant):
 
 
 @pytest.mark.parametrize(
-    ("size", "pieces"),
+    ("size", "head_parts"),
     [(8, (16, 0)), (24, (32, 0)), (40, (32, 16)), (64, (64, 0)), (72, (64, 16)), (80, (64, 16))]
     + [(96, (64, 32)), (112, (128, 0)), (160, (128, 32)), (256, (128, 128))],
 )
-def test_heads_are_split_rather_than_padded(size, pieces):
-    assert triton_tiles.pieces(size) == pieces
+def test_heads_are_split_rather_than_padded(size, head_parts):
+    assert triton_tiles.head_parts(size) == head_parts

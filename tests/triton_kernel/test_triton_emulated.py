@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from attnswitch.patcher import device
-from attnswitch.patcher.checks import proof
+from attnswitch.patcher.checks import self_test
 from backends.libraries import folder_of
 
 pytest.importorskip("triton", reason="Triton is not installed")
@@ -33,7 +33,7 @@ def emulate(case, backwards=False):
     card = device.Device("nvidia", "emulator", 89, libraries=device.installed_libraries())
     with (
         mock.patch.object(device, "describe", lambda _: card),
-        mock.patch.object(proof, "prove", lambda name, _: proof.Proof(name, "working")),
+        mock.patch.object(self_test, "result_of", lambda name, _: self_test.SelfTestResult(name, "working")),
         emulated(89, backwards) as launches,
     ):
         check(torch.device("cpu"), *arguments)

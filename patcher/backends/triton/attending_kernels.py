@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import LOG2_E, store_piece, unspecialised
+from .kernel import LOG2_E, store_part, unspecialised
 from .packing_kernels import (
     BALANCE,
     KEY_BLOCK,
@@ -182,7 +182,7 @@ def attend(
                 tiles,
             )
             result = _unpacked(sums, total, channels, head)
-            store_piece(out + (head * out_head + tokens.to(tl.int64) * out_token) * 8, real, result, 0, HEAD)
+            store_part(out + (head * out_head + tokens.to(tl.int64) * out_token) * 8, real, result, 0, HEAD)
             powers = tl.sum(result * result, 1)
             level = tl.sqrt((1 - BLOCK_LEVEL) * powers + BLOCK_LEVEL / TILE_Q * tl.sum(powers))
             risk = tl.sqrt(tl.sqrt(squares) / (level + 1e-18)) * tl.load(
@@ -229,7 +229,7 @@ def attend_densely(
                 peak, origin, total, sums, numbers, factors, k, values, steps, tiles * TILE_K, block, block + 1, None
             )
         rows = out + (head * out_head + tokens.to(tl.int64) * out_token) * 8
-        store_piece(rows, tokens < queries, _unpacked(sums, total, channels, head), 0, HEAD)
+        store_part(rows, tokens < queries, _unpacked(sums, total, channels, head), 0, HEAD)
 
 
 @triton.jit
@@ -347,6 +347,6 @@ def probe(
             some_q, balance, k8, values, steps, mass, importance, own_thresholds, inlier_blocks, key_tiles, tiles, True
         )
     entries += tl.program_id(1) * tl.num_programs(2) * sampled
-    store_piece(parts + entries * HEAD, own >= 0, _unpacked(out, total, channels, head), 0, HEAD)
+    store_part(parts + entries * HEAD, own >= 0, _unpacked(out, total, channels, head), 0, HEAD)
     tl.store(log_sums + entries, (origin + tl.log2(total)) / LOG2_E)
     tl.store(shares + entries, pooled / total)

@@ -46,10 +46,10 @@ def _int8(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options
     from .triton_stages import attend_densely
 
     if k.shape[2] < MIN_KEYS:
-        return exactly(q, k, v, bias, options)
+        return exactly(q, k, v, bias, options=options)
     out = torch.empty_like(q)
     for item in range(len(q)):
-        attend_densely(Heads(q[item], k[item], v[item], out[item], options.scale))
+        attend_densely(Heads(q[item], k[item], v[item], out[item], scale=options.scale))
     return out
 
 
@@ -78,7 +78,7 @@ BACKEND = Backend(
     summary="attnswitch's own Triton kernels, for lowered masks and sparse attention",
     devices=("nvidia", "rocm"),
     dtypes=HALF,
-    features=frozenset({"bias", "any_bias", "dead_rows", "causal", "window", "gqa"}),
+    features=frozenset({"bias", "any_bias", "fully_masked_rows", "causal", "window", "gqa"}),
     fused=fused,
     blocks=blocks,
     stages=stages,

@@ -1,6 +1,6 @@
 """A full bias made ready for the Triton kernel: aligned, and with a list of the tiles that are not hidden.
 
-The list is made on the GPU beforehand, with no host sync, because a branch in the key loop would stop its
+The list is made on the GPU beforehand, with no sync, because a branch in the key loop would stop its
 loads from being pipelined. Making it reads the bias at its stored size, not once a head.
 """
 
@@ -36,10 +36,18 @@ class Bias(NamedTuple):
 
 @unspecialised
 def tile_peaks(
-    bias: tl.tensor, bias_item: tl.int64, bias_head: tl.int64, bias_query: tl.int64, peaks: tl.tensor,
-    heads: tl.int32, queries: tl.int32, vectors: tl.int32, key_tiles: tl.int32,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
-) -> None:  # fmt: skip
+    bias: tl.tensor,
+    bias_item: tl.int64,
+    bias_head: tl.int64,
+    bias_query: tl.int64,
+    peaks: tl.tensor,
+    heads: tl.int32,
+    queries: tl.int32,
+    vectors: tl.int32,
+    key_tiles: tl.int32,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
     """Each row's largest value in each key tile, as [items x heads x query tiles, key tiles, TILE_Q]."""
     program = tl.program_id(0)
     tiles = (queries + TILE_Q - 1) // TILE_Q
@@ -60,24 +68,30 @@ def tile_peaks(
 
 @unspecialised
 def list_tiles(
-    peaks: tl.tensor, live: tl.tensor, key_tiles: tl.int32, whole_tiles: tl.int32, key_step: tl.int32,
-    stored_tiles: tl.int32, TILE_Q: tl.constexpr, CHUNK: tl.constexpr,
-) -> None:  # fmt: skip
+    peaks: tl.tensor,
+    live: tl.tensor,
+    key_tiles: tl.int32,
+    whole_tiles: tl.int32,
+    key_step: tl.int32,
+    stored_tiles: tl.int32,
+    TILE_Q: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
     """Fills one query tile's row of `Bias.live` from its peaks."""
     strip = tl.program_id(0).to(tl.int64)
     peaks += strip * stored_tiles * TILE_Q
     live += strip * (key_tiles + 2)
-    places = tl.arange(0, TILE_Q)[None, :]
+    indices = tl.arange(0, TILE_Q)[None, :]
     row_peaks = tl.full((TILE_Q,), -float("inf"), tl.float32)
     for start in range(0, stored_tiles, CHUNK):
         tiles = tl.minimum(start + tl.arange(0, CHUNK), stored_tiles - 1)
-        row_peaks = tl.maximum(row_peaks, tl.max(tl.load(peaks + tiles[:, None] * TILE_Q + places), 0))
+        row_peaks = tl.maximum(row_peaks, tl.max(tl.load(peaks + tiles[:, None] * TILE_Q + indices), 0))
     floor = tl.where(row_peaks >= NEAR_ZERO, HIDDEN, -float("inf"))[None, :]
     listed = 0
     partial = 0
     for start in range(0, key_tiles, CHUNK):
         tiles = start + tl.arange(0, CHUNK)
-        levels = tl.load(peaks + tl.minimum(tiles, key_tiles - 1)[:, None] * key_step * TILE_Q + places)
+        levels = tl.load(peaks + tl.minimum(tiles, key_tiles - 1)[:, None] * key_step * TILE_Q + indices)
         needed = tl.max((levels > floor).to(tl.int32), 1)
         whole = tl.where(tiles < whole_tiles, needed, 0)
         tl.store(live + 1 + listed + tl.cumsum(whole, 0), tiles, whole != 0)
@@ -129,4 +143,14 @@ def prepare(mask: Tensor, keys: int, tiles: Tiles) -> Bias:
     )
     list_tiles[(strips,)](peaks, live, key_tiles, keys // tiles.keys, key_step, stored_tiles, tiles.queries, 32)
     live_item, live_head, live_tile = _steps(live)
-    return Bias(values, item, head, query, key_step, live, live_item, live_head, live_tile)
+    return Bias(
+        values,
+        item,
+        head,
+        query,
+        key=key_step,
+        live=live,
+        live_item=live_item,
+        live_head=live_head,
+        live_tile=live_tile,
+    )

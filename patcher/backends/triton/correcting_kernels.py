@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import fold_tile, load_piece, store_piece, unspecialised
+from .kernel import fold_tile, load_part, store_part, unspecialised
 from .packing_kernels import load_tokens
 from .regrouping_kernels import FEATURES, features_of, inverse_root
 
@@ -47,7 +47,7 @@ def attend_rows(
     if first < (sampled if counts is None else tl.load(counts + head)):
         indices = first + tl.arange(0, TILE_Q)
         tokens = tl.load(rows + head * sampled + tl.minimum(indices, sampled - 1))
-        some_q = load_piece(q + (head * q_head + tokens * q_token) * 8, None, 0, WIDTH, HEAD)
+        some_q = load_part(q + (head * q_head + tokens * q_token) * 8, None, 0, WIDTH, HEAD)
         peak, total = tl.full((TILE_Q,), -float("inf"), tl.float32), tl.zeros((TILE_Q,), tl.float32)
         out = tl.zeros((TILE_Q, WIDTH), tl.float32)
         for start in range(tl.program_id(1) * TILE_K, keys, tl.num_programs(1) * TILE_K):
@@ -73,7 +73,7 @@ def attend_rows(
                 True,
             )
         entries = (tl.program_id(1) * tl.num_programs(2) + head) * sampled + indices
-        store_piece(parts + entries * HEAD, indices < sampled, out / total[:, None], 0, HEAD)
+        store_part(parts + entries * HEAD, indices < sampled, out / total[:, None], 0, HEAD)
         tl.store(log_sums + entries, peak + tl.log(total), indices < sampled)
 
 
@@ -111,7 +111,7 @@ def join_splits(
     if shares is not None:
         rows = tl.load(order + head * queries + tl.load(indices + head * sampled + rows, real, 0))
         tl.store(pooled + head * tl.cdiv(queries, STRETCH) * STRETCH + rows, share / total, real)
-    store_piece(out + (head * out_head + rows.to(tl.int64) * out_token) * 8, real, result / total[:, None], 0, HEAD)
+    store_part(out + (head * out_head + rows.to(tl.int64) * out_token) * 8, real, result / total[:, None], 0, HEAD)
 
 
 @triton.jit
@@ -216,7 +216,7 @@ def fit(
     ridge = (tl.sum(tl.where(on_diagonal, gram, 0.0)) / FEATURES + queries * LEAST_VARIANCE) * (RIDGE / SAMPLED_ROWS)
     root = inverse_root(gram + tl.where(on_diagonal, ridge, 0.0))
     solution = tl.dot(tl.dot(root, root, input_precision="ieee"), moments, input_precision="ieee")
-    store_piece(weights + (head * FEATURES + lanes) * HEAD, lanes >= 0, solution, 0, HEAD)
+    store_part(weights + (head * FEATURES + lanes) * HEAD, lanes >= 0, solution, 0, HEAD)
 
     choices = tl.arange(0, CUTOFFS)
     cutoffs = tl.where(choices < CUTOFFS - 1, LOWEST_CUTOFF * tl.exp2(choices / CUTOFFS_IN_A_DOUBLING), float("inf"))
@@ -340,7 +340,7 @@ def correct(
         gains = shares * tl.load(levels + first + tokens)
         result += tl.where((gains > 0)[:, None], change * gains[:, None], 0.0)
         result = tl.minimum(tl.maximum(result, -largest), largest)
-        store_piece(
+        store_part(
             target + (head * target_head + tokens.to(tl.int64) * target_token) * 8, real & ~flagged, result, 0, HEAD
         )
     tl.store(redo + head * queries + tokens, flagged, real)

@@ -1,6 +1,6 @@
 """Flash attention's forward pass over blocks of queries and keys. One program is one query tile of one head.
 
-A head is held as a wide piece and, unless NARROW is 0, a narrow one. Tensors that a variant does not use are
+A head is held as a wide part and, unless NARROW is 0, a narrow one. Tensors that a variant does not use are
 None. Strides come in units of 8 elements (16 for a bias): the compiler then knows that rows are aligned
 without specialising on any number, so no length, batch or stride causes a compile.
 """
@@ -34,7 +34,7 @@ def unspecialised(function: Callable[..., None]) -> Any:
 
 
 @triton.jit
-def load_piece(
+def load_part(
     rows: tl.tensor, real: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, HEAD: tl.constexpr
 ) -> tl.tensor:
     """WIDTH columns of some rows, with zeros past the head and in rows that are not `real`."""
@@ -42,33 +42,45 @@ def load_piece(
     pointers = rows[:, None] + columns
     if START + WIDTH > HEAD:
         if real is None:
-            piece = tl.load(pointers, columns < HEAD, 0.0)
+            part = tl.load(pointers, columns < HEAD, 0.0)
         else:
-            piece = tl.load(pointers, real[:, None] & (columns < HEAD), 0.0)
+            part = tl.load(pointers, real[:, None] & (columns < HEAD), 0.0)
     elif real is None:
-        piece = tl.load(pointers)
+        part = tl.load(pointers)
     else:
-        piece = tl.load(pointers, real[:, None], 0.0)
-    return piece
+        part = tl.load(pointers, real[:, None], 0.0)
+    return part
 
 
 @triton.jit
-def store_piece(rows: tl.tensor, real: tl.tensor, piece: tl.tensor, START: tl.constexpr, HEAD: tl.constexpr) -> None:
-    columns = START + tl.arange(0, piece.shape[1])[None, :]
-    tl.store(rows[:, None] + columns, piece.to(rows.dtype.element_ty), real[:, None] & (columns < HEAD))
+def store_part(rows: tl.tensor, real: tl.tensor, part: tl.tensor, START: tl.constexpr, HEAD: tl.constexpr) -> None:
+    columns = START + tl.arange(0, part.shape[1])[None, :]
+    tl.store(rows[:, None] + columns, part.to(rows.dtype.element_ty), real[:, None] & (columns < HEAD))
 
 
 @triton.jit
 def fold_tile(
-    peak: tl.tensor, total: tl.tensor, out_wide: tl.tensor, out_narrow: tl.tensor,
-    q_wide: tl.tensor, q_narrow: tl.tensor, k_rows: tl.tensor, v_rows: tl.tensor,
-    real: tl.tensor, seen: tl.tensor, bias: tl.tensor, scale: tl.tensor,
-    HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, ADDED: tl.constexpr,
-) -> Any:  # fmt: skip
+    peak: tl.tensor,
+    total: tl.tensor,
+    out_wide: tl.tensor,
+    out_narrow: tl.tensor,
+    q_wide: tl.tensor,
+    q_narrow: tl.tensor,
+    k_rows: tl.tensor,
+    v_rows: tl.tensor,
+    real: tl.tensor,
+    seen: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDE: tl.constexpr,
+    NARROW: tl.constexpr,
+    ADDED: tl.constexpr,
+) -> Any:
     """One online softmax step. `real` marks keys that exist and `seen` scores that count; None is all."""
-    k_wide = load_piece(k_rows, real, 0, WIDE, HEAD)
+    k_wide = load_part(k_rows, real, 0, WIDE, HEAD)
     if NARROW:
-        k_narrow = load_piece(k_rows, real, WIDE, NARROW, HEAD)
+        k_narrow = load_part(k_rows, real, WIDE, NARROW, HEAD)
     scores = tl.dot(q_wide, tl.trans(k_wide))
     if NARROW:
         scores = tl.dot(q_narrow, tl.trans(k_narrow), scores)
@@ -90,10 +102,10 @@ def fold_tile(
     total = total * decay + tl.sum(weights, 1)
     weights = weights.to(q_wide.dtype)
     out_wide *= decay[:, None]
-    v_wide = load_piece(v_rows, real, 0, WIDE, HEAD)
+    v_wide = load_part(v_rows, real, 0, WIDE, HEAD)
     if NARROW:
         out_narrow *= decay[:, None]
-        v_narrow = load_piece(v_rows, real, WIDE, NARROW, HEAD)
+        v_narrow = load_part(v_rows, real, WIDE, NARROW, HEAD)
     out_wide = tl.dot(weights, v_wide, out_wide)
     if NARROW:
         out_narrow = tl.dot(weights, v_narrow, out_narrow)
@@ -102,22 +114,57 @@ def fold_tile(
 
 @unspecialised
 def attention(
-    q: tl.tensor, q_item: tl.int64, q_head: tl.int64, q_token: tl.int64,
-    k: tl.tensor, k_item: tl.int64, k_head: tl.int64, k_token: tl.int64,
-    v: tl.tensor, v_item: tl.int64, v_head: tl.int64, v_token: tl.int64,
-    out: tl.tensor, out_item: tl.int64, out_head: tl.int64, out_token: tl.int64,
+    q: tl.tensor,
+    q_item: tl.int64,
+    q_head: tl.int64,
+    q_token: tl.int64,
+    k: tl.tensor,
+    k_item: tl.int64,
+    k_head: tl.int64,
+    k_token: tl.int64,
+    v: tl.tensor,
+    v_item: tl.int64,
+    v_head: tl.int64,
+    v_token: tl.int64,
+    out: tl.tensor,
+    out_item: tl.int64,
+    out_head: tl.int64,
+    out_token: tl.int64,
     # tables.Tables
-    rows: tl.tensor, owners: tl.tensor, query_index: tl.tensor, key_index: tl.tensor, key_bias: tl.tensor,
+    rows: tl.tensor,
+    owners: tl.tensor,
+    query_index: tl.tensor,
+    key_index: tl.tensor,
+    key_bias: tl.tensor,
     # bias.Bias
-    bias: tl.tensor, bias_item: tl.int64, bias_head: tl.int64, bias_query: tl.int64, bias_key: tl.int32,
-    live: tl.tensor, live_item: tl.int64, live_head: tl.int64, live_tile: tl.int64,
-    heads: tl.int32, group: tl.int32, queries: tl.int32, keys: tl.int32, scale: tl.float32,
+    bias: tl.tensor,
+    bias_item: tl.int64,
+    bias_head: tl.int64,
+    bias_query: tl.int64,
+    bias_key: tl.int32,
+    live: tl.tensor,
+    live_item: tl.int64,
+    live_head: tl.int64,
+    live_tile: tl.int64,
+    heads: tl.int32,
+    group: tl.int32,
+    queries: tl.int32,
+    keys: tl.int32,
+    scale: tl.float32,
     # Keys seen before and after a query's own, and 1 to align the last query with the last key.
-    before: tl.int32, after: tl.int32, from_end: tl.int32,
+    before: tl.int32,
+    after: tl.int32,
+    from_end: tl.int32,
     # Whether those apply, and whether the bias or key bias is one of floats.
-    BANDED: tl.constexpr, ADDED: tl.constexpr, HEAD: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr,
-    TILE_Q: tl.constexpr, TILE_K: tl.constexpr, EDGE_STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+    BANDED: tl.constexpr,
+    ADDED: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDE: tl.constexpr,
+    NARROW: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr,
+    EDGE_STAGES: tl.constexpr,
+) -> None:
     program = tl.program_id(0)
     first_item = 0
     query_start = 0
@@ -145,17 +192,17 @@ def attention(
     v += (item * v_item + head // group * v_head) * 8
 
     # Places past the block's end repeat its last query, and are not stored.
-    places = tile * TILE_Q + tl.arange(0, TILE_Q)
-    tokens = query_start + tl.minimum(places, queries - 1)
+    indices = tile * TILE_Q + tl.arange(0, TILE_Q)
+    tokens = query_start + tl.minimum(indices, queries - 1)
     if query_index is not None:
         tokens = tl.load(query_index + tokens)
     q_rows = q + (item * q_item + head * q_head + tokens.to(tl.int64) * q_token) * 8
-    q_wide = load_piece(q_rows, None, 0, WIDE, HEAD)
+    q_wide = load_part(q_rows, None, 0, WIDE, HEAD)
     out_wide = tl.zeros((TILE_Q, WIDE), tl.float32)
     q_narrow = 0.0
     out_narrow = 0.0
     if NARROW:
-        q_narrow = load_piece(q_rows, None, WIDE, NARROW, HEAD)
+        q_narrow = load_part(q_rows, None, WIDE, NARROW, HEAD)
         out_narrow = tl.zeros((TILE_Q, NARROW), tl.float32)
     peak = tl.full((TILE_Q,), -float("inf"), tl.float32)
     total = tl.zeros((TILE_Q,), tl.float32)
@@ -195,10 +242,23 @@ def attention(
         if key_bias is not None:
             terms = tl.load(key_bias + key_entry + start + lanes)[None, :]
         peak, total, out_wide, out_narrow = fold_tile(
-            peak, total, out_wide, out_narrow, q_wide, q_narrow,
-            k_tile + tl.cast(start, tl.int64) * k_token * 8, v_tile + tl.cast(start, tl.int64) * v_token * 8,
-            None, None, terms, scale, HEAD, WIDE, NARROW, ADDED,
-        )  # fmt: skip
+            peak,
+            total,
+            out_wide,
+            out_narrow,
+            q_wide,
+            q_narrow,
+            k_tile + tl.cast(start, tl.int64) * k_token * 8,
+            v_tile + tl.cast(start, tl.int64) * v_token * 8,
+            None,
+            None,
+            terms,
+            scale,
+            HEAD,
+            WIDE,
+            NARROW,
+            ADDED,
+        )
 
     # The tiles on both sides of the inner ones, in one loop.
     for step in tl.range(first, last - (inner_last - inner_first), num_stages=EDGE_STAGES):
@@ -207,7 +267,7 @@ def attention(
         real = columns < keys
         seen = real[None, :]
         if BANDED:
-            ahead = columns[None, :] - (places + shift)[:, None]
+            ahead = columns[None, :] - (indices + shift)[:, None]
             seen = seen & (ahead >= -before) & (ahead <= after)
         terms = None
         if bias is not None:
@@ -220,13 +280,26 @@ def attention(
         else:
             sources = (key_start + columns).to(tl.int64)
         peak, total, out_wide, out_narrow = fold_tile(
-            peak, total, out_wide, out_narrow, q_wide, q_narrow,
-            k + sources * k_token * 8, v + sources * v_token * 8,
-            real, seen, terms, scale, HEAD, WIDE, NARROW, ADDED,
-        )  # fmt: skip
+            peak,
+            total,
+            out_wide,
+            out_narrow,
+            q_wide,
+            q_narrow,
+            k + sources * k_token * 8,
+            v + sources * v_token * 8,
+            real,
+            seen,
+            terms,
+            scale,
+            HEAD,
+            WIDE,
+            NARROW,
+            ADDED,
+        )
 
     share = 1.0 / tl.where(total == 0, 1.0, total)[:, None]  # a row that saw no key gives zeros
     out_rows = out + (item * out_item + head * out_head + tokens.to(tl.int64) * out_token) * 8
-    store_piece(out_rows, places < queries, out_wide * share, 0, HEAD)
+    store_part(out_rows, indices < queries, out_wide * share, 0, HEAD)
     if NARROW:
-        store_piece(out_rows, places < queries, out_narrow * share, WIDE, HEAD)
+        store_part(out_rows, indices < queries, out_narrow * share, WIDE, HEAD)

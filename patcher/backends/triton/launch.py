@@ -50,7 +50,7 @@ def _with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
 
 
 def attend(call: Call, layout: Layout, output: Tensor) -> None:
-    if layout.dead and not layout.blocks:
+    if layout.fully_masked and not layout.blocks:
         return
     options, device = call.options, output.device
     q, scale = _with_positive_scale(call.q, float(options.scale))
@@ -73,11 +73,28 @@ def attend(call: Call, layout: Layout, output: Tensor) -> None:
         bias = triton_bias.Bias() if mask is None else triton_bias.prepare(mask, keys, tiles)
         # One grid axis: only the first goes past 65,535.
         triton_kernel.attention[(units * heads,)](
-            *_strided(q), *_strided(k), *_strided(v), *_strided(out), *tables, *bias,
-            heads, heads // k.shape[1], queries, keys, scale, *_band(options),
-            banded, added, size, *triton_tiles.pieces(size), tiles.queries, tiles.keys, edge_stages,
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
+            *_strided(q),
+            *_strided(k),
+            *_strided(v),
+            *_strided(out),
+            *tables,
+            *bias,
+            heads,
+            heads // k.shape[1],
+            queries,
+            keys,
+            scale,
+            *_band(options),
+            banded,
+            added,
+            size,
+            *triton_tiles.head_parts(size),
+            tiles.queries,
+            tiles.keys,
+            edge_stages,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
     if out is not output:
         output.copy_(out[..., : output.shape[3]])
 
@@ -102,10 +119,25 @@ def attend_blocks(q: Tensor, k: Tensor, v: Tensor, lists: BlockLists, scale: flo
         extras = (*map(_contiguous_vectors, (extra.k, extra.v)), extra.bias.contiguous(), extra.k.shape[1])
     with torch.cuda.device_of(q):
         block_kernel.attention[(lists.counts.numel() * -(-lists.query_block // tiles.queries),)](
-            q, k, v, out, lists.blocks.contiguous(), lists.counts.contiguous(), lists.blocks.shape[2], *extras,
-            lists.counts.shape[1], lists.query_block, k.shape[1], scale,
-            lists.key_block, size, *triton_tiles.pieces(size), tiles.queries, tiles.keys,
+            q,
+            k,
+            v,
+            out,
+            lists.blocks.contiguous(),
+            lists.counts.contiguous(),
+            lists.blocks.shape[2],
+            *extras,
+            lists.counts.shape[1],
+            lists.query_block,
+            k.shape[1],
+            scale,
+            lists.key_block,
+            size,
+            *triton_tiles.head_parts(size),
+            tiles.queries,
+            tiles.keys,
             max(triton_tiles.SMALLEST_TILE, tiles.keys // 2),
-            num_warps=tiles.warps, num_stages=tiles.stages,
-        )  # fmt: skip
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
     return out if size == head_size else out[..., :head_size].contiguous()

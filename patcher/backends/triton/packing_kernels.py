@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import LOG2_E, load_piece, unspecialised
+from .kernel import LOG2_E, load_part, unspecialised
 
 KEY_BLOCK = tl.constexpr(stages.KEY_BLOCK)
 TILE_K = tl.constexpr(2 * stages.KEY_BLOCK)
@@ -33,7 +33,7 @@ SPREAD, POWER, NORM_LIMIT = (tl.constexpr(row) for row in range(3))
 def load_tokens(
     head: tl.tensor, stride: tl.tensor, tokens: tl.tensor, real: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return load_piece(head + tokens.to(tl.int64) * stride * 8, real, 0, WIDTH, HEAD).to(tl.float32)
+    return load_part(head + tokens.to(tl.int64) * stride * 8, real, 0, WIDTH, HEAD).to(tl.float32)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import store_piece, unspecialised
+from .kernel import store_part, unspecialised
 from .packing_kernels import load_tokens
 
 FEATURES, LANDMARKS = tl.constexpr(stages.FEATURES), tl.constexpr(stages.LANDMARKS)
@@ -55,16 +55,27 @@ def features_of(
 
 @unspecialised
 def project(
-    x: tl.tensor, x_head: tl.int64, x_token: tl.int64, length: tl.int32,
-    mean: tl.tensor, gain: tl.tensor, matrix: tl.tensor, landmarks: tl.tensor, offsets: tl.tensor,
-    features: tl.tensor, buckets: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
+    x: tl.tensor,
+    x_head: tl.int64,
+    x_token: tl.int64,
+    length: tl.int32,
+    mean: tl.tensor,
+    gain: tl.tensor,
+    matrix: tl.tensor,
+    landmarks: tl.tensor,
+    offsets: tl.tensor,
+    features: tl.tensor,
+    buckets: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
     head, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)
     real = tokens < length
     points = load_tokens(x + head * x_head * 8, x_token, tokens, real, HEAD, WIDTH)
     points, own = features_of(points, mean, gain, matrix, head, HEAD)
     own = tl.minimum(tl.maximum(own / FEATURE_STEP, -127.0), 127.0)
-    store_piece(features + (head * length + tokens) * FEATURES, real, own + tl.where(own < 0, -0.5, 0.5), 0, FEATURES)
+    store_part(features + (head * length + tokens) * FEATURES, real, own + tl.where(own < 0, -0.5, 0.5), 0, FEATURES)
     distances, halves = tl.sum(points * points, 1), points.to(tl.float16)
     nearest = tl.full((TILE,), 1e30, tl.float32)
     for start in range(0, LANDMARKS, 32):
@@ -93,9 +104,14 @@ def _running_counts(buckets: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -
 
 @triton.jit
 def _partition(
-    buckets: tl.tensor, source: tl.tensor, target: tl.tensor, length: tl.tensor, cut: tl.tensor, running: tl.tensor,
+    buckets: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    length: tl.tensor,
+    cut: tl.tensor,
+    running: tl.tensor,
     TILE: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     """Moves the `cut` tokens of the lowest buckets to the front, with no sort. `running` counts up to each bucket."""
     pivot = tl.sum((running < cut).to(tl.int32))
     ties = cut - tl.max(tl.where(running < cut, running, 0))  # how many of the pivot's bucket go to the front
@@ -129,9 +145,16 @@ def split_off_outliers(
 
 @unspecialised
 def split_in_two(
-    features: tl.tensor, source: tl.tensor, target: tl.tensor, inliers: tl.tensor, buckets: tl.tensor,
-    tokens: tl.int32, size: tl.int32, TILE: tl.constexpr, SCAN: tl.constexpr,
-) -> None:  # fmt: skip
+    features: tl.tensor,
+    source: tl.tensor,
+    target: tl.tensor,
+    inliers: tl.tensor,
+    buckets: tl.tensor,
+    tokens: tl.int32,
+    size: tl.int32,
+    TILE: tl.constexpr,
+    SCAN: tl.constexpr,
+) -> None:
     """One program is one set. `buckets` is scratch space."""
     head, first = tl.program_id(1).to(tl.int64), tl.program_id(0) * size
     features += head * tokens * FEATURES

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .. import stages
 from .attending_kernels import LOG2_BLOCK
-from .kernel import store_piece, unspecialised
+from .kernel import store_part, unspecialised
 from .packing_kernels import (
     BALANCE,
     KEY_BLOCK,
@@ -103,7 +103,7 @@ def weigh(
         found = _weigh(own, balance, k16, steps, whole, False)
     else:
         found = _weigh(own, balance, k8, steps, whole, True)
-    store_piece(mass + (rows * tl.num_programs(1) + tl.program_id(1)) * TILE_K, real, found, 0, TILE_K)
+    store_part(mass + (rows * tl.num_programs(1) + tl.program_id(1)) * TILE_K, real, found, 0, TILE_K)
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from .tiles import Tiles
 HOST = torch.device("cpu")
 
 
-class Row(NamedTuple):
+class BlockEntry(NamedTuple):
     """One block, as the kernel reads it. A unit is one query tile of one batch item."""
 
     first_unit: int
@@ -72,7 +72,18 @@ def build(layout: Layout, tiles: Tiles, in_order: bool, device: torch.device) ->
             key_bias.append(F.pad(bias.flatten().float().roll(-skipped), filler))
         query_start = query_entry if index_queries else _span_start(block.queries)
         key_start = int(key_index[-1][0]) if index_keys else _span_start(block.keys)
-        rows.append(Row(first_unit, block.items.start, queries, query_start, keys, key_start, run, key_entry))
+        rows.append(
+            BlockEntry(
+                first_unit,
+                block.items.start,
+                queries,
+                query_start,
+                keys=keys,
+                key_start=key_start,
+                run=run,
+                key_entry=key_entry,
+            )
+        )
         units.append(count(block.items) * -(-queries // tiles.queries))
         first_unit += units[-1]
         query_entry += queries
@@ -82,5 +93,5 @@ def build(layout: Layout, tiles: Tiles, in_order: bool, device: torch.device) ->
         torch.repeat_interleave(torch.tensor(units, device=HOST)).to(device, torch.int32),
         torch.cat(query_index).to(device, torch.int32) if index_queries else None,
         torch.cat(key_index).to(device, torch.int32) if index_keys else None,
-        torch.cat(key_bias).to(device) if biased else None,
+        key_bias=torch.cat(key_bias).to(device) if biased else None,
     )

@@ -15,7 +15,7 @@ class Tiles(NamedTuple):
 
 
 # The widest head of a class -> its tiles without and with a full bias, which takes shared memory too.
-# With mma, fewer queries than a piece is wide send the weights through shared memory, and two stages leave
+# With mma, fewer queries than a part is wide send the weights through shared memory, and two stages leave
 # one buffer, so that no load overlaps. With wgmma, 8 warps on a head of 40 make ptxas serialise the products.
 _SMALL_CARDS = {
     64: (Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3)),
@@ -36,10 +36,10 @@ _HOPPER = {
 _CARDS = {80: _A100, 90: _HOPPER}
 
 
-def pieces(head_size: int) -> tuple[int, int]:
+def head_parts(head_size: int) -> tuple[int, int]:
     """Two powers of two that cover a head, as 32 + 16 covers 40. The second is 0 where one does as well.
 
-    No piece is wider than 128, the most queries in a tile.
+    No part is wider than 128, the most queries in a tile.
     """
     whole = max(16, 1 << (head_size - 1).bit_length())
     rest = max(16, 1 << (head_size - whole // 2 - 1).bit_length())
@@ -52,7 +52,7 @@ def classes(sm: int) -> dict[int, tuple[Tiles, Tiles]]:
 
 
 def choose(sm: int, head_size: int, full_bias: bool) -> Tiles:
-    width = sum(pieces(head_size))
+    width = sum(head_parts(head_size))
     return next(pair for widest, pair in classes(sm).items() if width <= widest)[full_bias]
 
 
@@ -63,7 +63,7 @@ def for_blocks(sm: int, head_size: int, query_block: int, key_block: int) -> Til
     tiles = choose(sm, head_size, full_bias=False)
     queries = min(tiles.queries, max(SMALLEST_TILE, 1 << (query_block - 1).bit_length()))
     keys = 2 * key_block if key_block.bit_count() == 1 else 1 << (key_block.bit_length() - 1)
-    if sum(pieces(head_size)) > 128 and classes(sm) is not _HOPPER:
+    if sum(head_parts(head_size)) > 128 and classes(sm) is not _HOPPER:
         keys = SMALLEST_TILE  # more would spill registers
     return Tiles(queries, min(tiles.keys, keys), tiles.warps if queries == tiles.queries else 4, tiles.stages)
 

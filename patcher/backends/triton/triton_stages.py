@@ -126,7 +126,7 @@ def _query_tile(q: Tensor) -> int:
 def attend_densely(heads: Heads) -> None:
     queries, all_tiles = heads.q.shape[1], _tiles(heads.k.shape[1], False)[1]
     for some in head_chunks(len(heads.q), _DENSE_BYTES // _table_bytes(heads.k, False)):
-        chunk = Heads(heads.q[some], heads.k[some], heads.v[some], heads.out[some], heads.scale)
+        chunk = Heads(heads.q[some], heads.k[some], heads.v[some], heads.out[some], scale=heads.scale)
         grid = -(-queries // _query_tile(heads.q)), len(chunk.q)
         table = _pack(chunk, None, None, _DENSE_ROUNDING)
         _in_each_precision(attending_kernels.attend_densely, grid, chunk, *table, queries, all_tiles)
@@ -219,7 +219,7 @@ class TritonStages:
         _launch(scoring_kernels.score, (blocks, count), *tensors, whole, key_tiles, all_tiles, *widths, num_stages=2)
         norm_limit = block_stats[:, packing_kernels.NORM_LIMIT.value].amax(1, keepdim=True)
         packed = _Packed(table, block_stats, mass, importance)
-        return Blocks(of_q, of_k, importance[..., :whole], distances, norm_limit, packed)
+        return Blocks(of_q, of_k, importance[..., :whole], distances, norm_limit=norm_limit, packed=packed)
 
     def probe(self, heads: Heads, blocks: Blocks, thresholds: Tensor, indices: Tensor, stats: RowStats) -> None:
         (table, _, mass, importance), of_q = blocks.packed, blocks.of_q

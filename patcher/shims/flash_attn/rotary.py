@@ -7,9 +7,15 @@ from ...errors import InputError, Unsupported
 
 
 def apply_rotary_emb(
-    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False, inplace: bool = False,
-    seqlen_offsets: int | Tensor = 0, cu_seqlens: Tensor | None = None, max_seqlen: int | None = None,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+) -> Tensor:
     """Rotates the first channels of x, [batch, tokens, heads, size], by cos and sin, [positions, channels / 2]."""
     if cu_seqlens is not None or isinstance(seqlen_offsets, Tensor):
         raise Unsupported("attnswitch's flash_attn shim cannot honour cu_seqlens or a tensor of offsets here.")

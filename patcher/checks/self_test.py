@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from ...installer import self_test_process
-from .. import cache
+from .. import cache, plan
 from .. import device as devices
 from ..backends import BACKENDS
 from ..route import SPARSE
-from .samples import Proof, is_the_machines_fault, run_here, try_device
-
-__all__ = ["Proof", "main", "of_stages", "prepare", "prove", "run_here"]
+from .self_test_calls import SelfTestResult, is_the_machines_fault, run_here, try_device
 
 _log = logging.getLogger("attnswitch")
-_proofs: dict[tuple[Path, str], Proof] = {}  # by cache file and backend, the verdicts that are not in that file
+_uncached: dict[
+    tuple[Path, str], SelfTestResult
+] = {}  # by cache file and backend, the verdicts that are not in that file
 
 
 def of_stages(name: str) -> str:
@@ -27,7 +27,7 @@ def of_stages(name: str) -> str:
     return f"{name}/{SPARSE}"
 
 
-def prove(name: str, device: torch.device, fresh: bool = False) -> Proof:
+def result_of(name: str, device: torch.device, fresh: bool = False) -> SelfTestResult:
     """The backend's verdict. It is worked out once for each card and set of library versions, unless `fresh`."""
     known = None if fresh else _recall(name, device)
     return known or _keep(_run_in_child([name], device, announce=not fresh)[0], device)
@@ -42,7 +42,7 @@ def prepare(device: torch.device, approximate: bool = True, sparse: bool = False
     names = [
         name
         for backend in BACKENDS.values()
-        for name in [backend.name, *[of_stages(backend.name)] * bool(sparse and backend.stages)]
+        for name in ([backend.name, of_stages(backend.name)] if sparse and backend.stages else [backend.name])
         if backend.load
         and any(map(described.version_of, backend.distributions))
         and (backend.exact or approximate)
@@ -61,46 +61,48 @@ def _described(device: torch.device) -> devices.Device:
     return devices.describe_unopened(device) if _is_unopened(device) else devices.describe(device)
 
 
-def _run_in_child(names: Sequence[str], device: torch.device, announce: bool = True) -> list[Proof]:
+def _run_in_child(names: Sequence[str], device: torch.device, announce: bool = True) -> list[SelfTestResult]:
     if announce:
         _log.warning("attnswitch: testing %s. This happens once, and can take a minute.", ", ".join(names))
-    return [Proof(**verdict) for verdict in self_test_process.run_proofs(names, str(device))]
+    return [SelfTestResult(**verdict) for verdict in self_test_process.run_self_tests(names, str(device))]
 
 
 def _path(device: torch.device) -> Path:
     """By the card's index, since learning its name would start CUDA. Each entry says which card it is for."""
-    return cache.path_for("proofs", (devices.describe_unopened if device.type == "cuda" else devices.describe)(device))
+    return cache.path_for(
+        "self-tests", (devices.describe_unopened if device.type == "cuda" else devices.describe)(device)
+    )
 
 
 def _entries(known: object) -> dict[str, Any]:
     return {name: entry for name, entry in known.items() if isinstance(entry, dict)} if isinstance(known, dict) else {}
 
 
-def _recall(name: str, device: torch.device) -> Proof | None:
+def _recall(name: str, device: torch.device) -> SelfTestResult | None:
     path = _path(device)
-    if (path, name) in _proofs:
-        return _proofs[path, name]
+    if (path, name) in _uncached:
+        return _uncached[path, name]
     entry = _entries(cache.read(path)).get(name)
     if entry is None or not (_is_unopened(device) or entry.get("card") in ("", devices.describe(device).name)):
         return None
-    hint = " (attnswitch's doctor tries it again)" * (entry.get("status") == "broken")
-    return Proof(name, str(entry.get("status")), f"{entry.get('detail')}{hint}")
+    hint = " (attnswitch's doctor tries it again)" if entry.get("status") == "broken" else ""
+    return SelfTestResult(name, str(entry.get("status")), f"{entry.get('detail')}{hint}")
 
 
-def _keep(result: Proof, device: torch.device) -> Proof:
+def _keep(result: SelfTestResult, device: torch.device) -> SelfTestResult:
     """Keeps a verdict for later processes if it is the kernel's own, and else for this one."""
     path, name, unopened = _path(device), result.backend, _is_unopened(device)
     if result.status == "unknown" or is_the_machines_fault(result.detail):  # such as a timeout or a full card
-        result = _proofs[path, name] = result._replace(status="refused")
+        result = _uncached[path, name] = result._replace(status="refused")
         return result
     earlier = _entries(cache.read(path)).get(name, {})
     if not unopened and result.status == "working" and earlier.get("status", "working") != "working":
-        cache.update(cache.path_for("plan2", devices.describe(device)), lambda _: {})  # tuned without this kernel
+        plan.forget(devices.describe(device))  # it was tuned without this kernel
     card = earlier.get("card", "") if unopened else devices.describe(device).name
     entry = {"card": card, "status": result.status, "detail": result.detail}
-    _proofs.pop((path, name), None)
+    _uncached.pop((path, name), None)
     if cache.update(path, lambda known: {**_entries(known), name: entry}):
-        _proofs[path, name] = result
+        _uncached[path, name] = result
     return result
 
 
@@ -114,7 +116,7 @@ def main() -> None:
         try:
             try_device(device)
         except RuntimeError:
-            result = Proof(name, "unknown", "an earlier kernel's fault left the GPU unusable in that process")
+            result = SelfTestResult(name, "unknown", "an earlier kernel's fault left the GPU unusable in that process")
         else:
             result = _keep(run_here(name, device), device)
         print("\n" + json.dumps(result._asdict()), flush=True)

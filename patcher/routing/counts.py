@@ -1,4 +1,4 @@
-"""Counts and times calls for the report. Nothing here steers a call, or makes the host wait for one."""
+"""Counts and times calls for the report. Nothing here steers a call, or takes a GPU sync."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from .. import torch_private
 from ..backends.base import dtype_name
 from ..call import Call
 from ..context import Context
-from ..execution import kinds
+from ..execution import call_keys
 from ..masks.layout import Layout
 from ..report import LayerRow, Report, Row
 from ..route import STOCK
@@ -27,7 +27,7 @@ _MOST_ROWS, _MOST_LAYER_ROWS = 200, 2**16
 _FEWEST_TIMINGS, _MOST_TIMINGS = 4, 512
 
 
-class Label(NamedTuple):
+class RowLabel(NamedTuple):
     """What the report says of some calls. Labels with one key share a row."""
 
     key: tuple[str, ...]
@@ -58,7 +58,7 @@ class _RowCount(_Count):
     timings: deque[Interval] = field(default_factory=lambda: deque(maxlen=_MOST_TIMINGS))
 
 
-class Tally:
+class Counts:
     def __init__(self) -> None:
         self.reset()
 
@@ -76,24 +76,30 @@ class Tally:
             if warn:
                 _log.warning("attnswitch: %s", text)
 
-    def label(self, call: Call, layout: Layout, component: str, by: Candidate, refused: Mapping[str, str]) -> Label:
+    def label(self, call: Call, layout: Layout, component: str, by: Candidate, refused: Mapping[str, str]) -> RowLabel:
         q, (backend, route) = call.q, (by.route.family, by.route.name) if by.route else (STOCK, STOCK)
-        shape, kind, options = [*q.shape[:3], call.k.shape[2], q.shape[3]], "", ""
+        shape, call_key, options = [*q.shape[:3], call.k.shape[2], q.shape[3]], "", ""
         if call.k.shape[1]:
-            spec = kinds.spec_of(call, layout)
-            kind, options = kinds.key_of(call, layout, spec), kinds.option_words(call, spec)
+            spec = call_keys.spec_of(call, layout)
+            call_key, options = call_keys.key_of(call, layout, spec), call_keys.option_words(call, spec)
         # Each size gets a row, but not each length of padded text or packed batch, and not without end.
         size = "" if call.offsets or len(self._rows) >= _MOST_ROWS else str(shape[: 4 if call.mask is None else 3])
         others = {name: why for name, why in refused.items() if name != route}
         about = dtype_name(q.dtype), str(q.device), options, layout.live, by.gain, by.reason, others, component
-        return Label(
-            (component, kind, size, str(q.device), route, by.reason), Row(backend, layout.form, 0, route, shape, *about)
+        return RowLabel(
+            (component, call_key, size, str(q.device), route, by.reason),
+            Row(backend, layout.form, 0, route, shape, *about),
         )
 
     def count(
-        self, label: Label, context: Context, timing: Interval | None = None,
-        live: float | None = None, error: float | None = None, density: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        label: RowLabel,
+        context: Context,
+        timing: Interval | None = None,
+        live: float | None = None,
+        error: float | None = None,
+        density: float | None = None,
+    ) -> None:
         count = self._rows.get(label.key) or self._rows.setdefault(label.key, _RowCount())
         count.add(error, density)
         count.row, count.live = label.row, label.row.live if live is None else live
@@ -107,7 +113,7 @@ class Tally:
         if cell is not None:
             cell.add(error, density)
 
-    def needs_timing(self, label: Label) -> bool:
+    def needs_timing(self, label: RowLabel) -> bool:
         """Whether such a call should still come through the router, where it can be timed."""
         return (count := self._rows.get(label.key)) is None or count.calls < _FEWEST_TIMINGS
 
@@ -131,17 +137,27 @@ class Tally:
     def report(self) -> Report:
         rows = [
             replace(
-                count.row, count=count.calls, live=count.live, error=count.error, density=count.density,
-                seconds=_seconds_a_call(count), sampling_count=count.in_loops,
+                count.row,
+                count=count.calls,
+                live=count.live,
+                error=count.error,
+                density=count.density,
+                seconds=_seconds_a_call(count),
+                sampling_count=count.in_loops,
             )
             for count in list(self._rows.values())
             if count.row
-        ]  # fmt: skip
+        ]
         layers = [LayerRow(*key, cell.density, cell.error, cell.calls) for key, cell in list(self._layers.items())]
         return Report(
-            rows, list(self._notes), {}, self.tuning_seconds,
-            sampling_seconds=self._loop_seconds or None, layers=layers, compile_seconds=self._compile_seconds,
-        )  # fmt: skip
+            rows,
+            list(self._notes),
+            {},
+            self.tuning_seconds,
+            sampling_seconds=self._loop_seconds or None,
+            layers=layers,
+            compile_seconds=self._compile_seconds,
+        )
 
 
 def _seconds_a_call(count: _RowCount) -> float | None:

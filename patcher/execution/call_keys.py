@@ -1,4 +1,4 @@
-"""Sorts calls into kinds: those that are alike enough to share one timing."""
+"""Gives each call a key. Calls with the same key are alike enough to share one timing."""
 
 import math
 from typing import Any
@@ -82,7 +82,7 @@ def option_words(call: Call, spec: CallSpec) -> str:
 
 
 def key_of(call: Call, layout: Layout, spec: CallSpec) -> str:
-    """Names the kind. Plans store this text, so a change here needs a new plan version and a migration."""
+    """The call's key. Plans store this text, so a change here needs a new plan version and a migration."""
     batch, heads, queries, size = call.q.shape
     form, _, blocks = shape_class(layout)
     source = "offsets" if call.offsets else "unmasked" if call.mask is None else "masked"

@@ -18,7 +18,7 @@ _PROBES = 2
 _ROUNDING = 1 / 3  # of the budget, which int8 scores may take. That adds a twentieth to the error.
 
 
-class Job(NamedTuple):
+class HeadChunk(NamedTuple):
     """Some heads of one block of a call. Their `out` may be their q."""
 
     stages: Stages
@@ -40,13 +40,13 @@ def _lattice(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Ten
     return steps * rows // _RANKED, steps * 2531 % _RANKED * columns // _RANKED
 
 
-def highest_densities(job: Job, regrouping: Regrouping) -> Tensor:
+def highest_densities(job: HeadChunk, regrouping: Regrouping) -> Tensor:
     """[heads, 1]: the share of the inliers' blocks that may be exact, for all that is computed to be in the goal."""
     skipped = (1 + 1 / KEY_BLOCK - job.goal.densest) * job.heads.q.shape[1] * job.heads.k.shape[1]
     return 1 - skipped / regrouping.of_q.inliers.float().mul_(regrouping.of_k.inliers)
 
 
-def _limit_ranks(job: Job, regrouping: Regrouping) -> Tensor:
+def _limit_ranks(job: HeadChunk, regrouping: Regrouping) -> Tensor:
     """[heads, 2]: the ranks among the lattice's blocks of the least and the highest density."""
     goal, inliers = job.goal, regrouping.of_q.inliers
     ranks = inliers.new_full((len(inliers), 2), int((goal.fixed or LEAST_DENSITY) * (_RANKED - 1)), dtype=torch.int64)
@@ -59,34 +59,36 @@ def _limit_ranks(job: Job, regrouping: Regrouping) -> Tensor:
 
 def _limits(importance: Tensor, ranks: Tensor) -> tuple[Tensor, ...]:
     """The thresholds of those ranks: the highest, and the lowest."""
-    rows, columns = _lattice(*importance.shape[1:], importance.device)
+    rows, columns = _lattice(importance.shape[1], importance.shape[2], importance.device)
     return importance[:, rows, columns].sort(descending=True).values.gather(1, ranks).split(1, 1)
 
 
 def _probe(
-    job: Job, heads: Heads, regrouping: Regrouping, blocks: Blocks, thresholds: Tensor, limits: tuple[Tensor, ...]
+    job: HeadChunk, heads: Heads, regrouping: Regrouping, blocks: Blocks, thresholds: Tensor, limits: tuple[Tensor, ...]
 ) -> None:
     """Tries each head's threshold on a sample of its rows, and adjusts it."""
     sample, indices, stats = sampling.before_attending(job.stages, heads, regrouping.of_q, blocks.distances)
     for _ in range(_PROBES):
-        job.stages.probe(heads, blocks, thresholds.clamp_(limits[1], limits[0]), indices, stats)
-        fit = job.stages.fit(heads, regrouping, stats, sample, job.goal.budget)
+        job.stages.probe(heads, blocks, thresholds.clamp_(limits[1], limits[0]), indices, stats=stats)
+        fit = job.stages.fit(heads, regrouping, stats, sample, budget=job.goal.budget)
         job.goal.adjust(thresholds, fit.estimate[:, :1])
 
 
 def correct(
-    job: Job, heads: Heads, regrouping: Regrouping, stats: RowStats, limit: Tensor, target: Tensor, redo: Tensor
+    job: HeadChunk, heads: Heads, regrouping: Regrouping, stats: RowStats, limit: Tensor, target: Tensor, redo: Tensor
 ) -> Tensor:
     """Measures `heads.out` and writes it to `target`, corrected. Returns `Fit.estimate`."""
     stages, budget = job.stages, job.goal.allowed_error
     sample = sampling.after_attending(stages, heads, stats)
-    fit = stages.fit(heads, regrouping, stats, sample, budget)
+    fit = stages.fit(heads, regrouping, stats, sample, budget=budget)
     sampling.put_in(sample, heads.out, stats)
-    stages.correct(heads, Correction(regrouping.projection, stats, sample, fit, limit), budget, target, redo)
+    stages.correct(
+        heads, Correction(regrouping.projection, stats, sample, fit, norm_limit=limit), budget, target, redo=redo
+    )
     return fit.estimate
 
 
-def _redo_rows(job: Job, redo: Tensor, counts: Tensor, most: int) -> None:
+def _redo_rows(job: HeadChunk, redo: Tensor, counts: Tensor, most: int) -> None:
     """Computes the flagged rows exactly. `counts` has their number in each head, which is at most `most`."""
     count, queries, size = job.heads.out.shape
     for some in head_chunks(count, job.workspace // 2 // (32 * queries)):
@@ -101,23 +103,23 @@ def _redo_rows(job: Job, redo: Tensor, counts: Tensor, most: int) -> None:
             heads.out.scatter_(1, index, result)
 
 
-def finish(job: Job, thresholds: Tensor, estimates: Tensor, densities: Tensor, redo: Tensor) -> list[HeadOutcome]:
+def finish(job: HeadChunk, thresholds: Tensor, estimates: Tensor, densities: Tensor, redo: Tensor) -> list[HeadOutcome]:
     """Waits for the device, and redoes the flagged rows. Each tensor has a row for each head."""
     counts, queries, outcomes = redo.sum(1, keepdim=True), redo.shape[1], []
     table = torch.cat([thresholds, estimates[:, :2], densities, counts], 1).tolist()
     for threshold, first_error, error, density, count in table:
         redone, error = count / queries, error if error <= job.goal.allowed_error else math.inf
-        outcomes.append(HeadOutcome(threshold, first_error, error, density + redone * (1 - density), redone))
+        outcomes.append(HeadOutcome(threshold, first_error, error, density + redone * (1 - density), redone=redone))
     if most := max(int(count) for *_, count in table):
         _redo_rows(job, redo, counts, most)
     job.history.heads = outcomes
     return outcomes
 
 
-def run(job: Job) -> list[HeadOutcome]:
-    """With the Triton stages, the host waits once."""
+def run(job: HeadChunk) -> list[HeadOutcome]:
+    """With the Triton stages, it takes one GPU sync."""
     stages, goal, (count, queries, _), keys = job.stages, job.goal, job.heads.q.shape, job.heads.k.shape[1]
-    regrouping = regroup(stages, job.heads, job.exact, stages.query_block(queries, keys), job.workspace)
+    regrouping = regroup(stages, job.heads, job.exact, stages.query_block(queries, keys), workspace=job.workspace)
     ranks, in_place = _limit_ranks(job, regrouping), job.heads.out is job.heads.q
     thresholds = to_device(job.history.thresholds(count, goal), ranks.device)
     redo, counts, estimates = ranks.new_empty(count, queries, dtype=torch.bool), [], []
@@ -129,15 +131,15 @@ def run(job: Job) -> list[HeadOutcome]:
         blocks = stages.score_blocks(heads, own.of_q, own.of_k, _ROUNDING * goal.budget)
         highest, lowest = limits = _limits(blocks.importance, ranks[some])
         if job.history.must_probe(some) and not goal.fixed:
-            _probe(job, heads, own, blocks, own_thresholds, limits)
+            _probe(job, heads, own, blocks, thresholds=own_thresholds, limits=limits)
         own_thresholds.clamp_(lowest if goal.fixed or goal.cap else None, highest)
         stats, norm_limit = sampling.new_stats(heads.q), blocks.norm_limit
-        counts.append(stages.attend(heads, blocks, own_thresholds, own_thresholds >= lowest, stats))
+        counts.append(stages.attend(heads, blocks, own_thresholds, own_thresholds >= lowest, stats=stats))
         del blocks
-        estimates.append(correct(job, heads, own, stats, norm_limit, target, redo[some]))
+        estimates.append(correct(job, heads, own, stats, limit=norm_limit, target=target, redo=redo[some]))
         del heads, stats  # before the next chunk's are made
     densities = torch.cat(counts).mean(1, keepdim=True, dtype=torch.float32).div_(keys // KEY_BLOCK)
-    return finish(job, thresholds, torch.cat(estimates), densities.add_(1 / KEY_BLOCK), redo)
+    return finish(job, thresholds, torch.cat(estimates), densities.add_(1 / KEY_BLOCK), redo=redo)
 
 
 def head_bytes(stages: Stages, heads: Heads, in_place: bool) -> int:

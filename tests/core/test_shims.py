@@ -127,7 +127,7 @@ def test_a_patched_model_goes_on_working_under_a_replacement_and_says_so(monkeyp
     assert_exact(model(*INPUTS, mask), exact(*INPUTS, mask))
     assert rows(handle.report()) == [("chunked", "padding", 1)]
     (note,) = handle.report().notes
-    assert "replaced by test_stand_ins.dense_calls_only" in note
+    assert "replaced by test_shims.dense_calls_only" in note
 
 
 def test_no_source_file_computes_with_the_replaceable_name():

@@ -1,4 +1,4 @@
-"""Which routes a described device offers for a described call. Nothing here touches a tensor."""
+"""Which routes can run a described call on a described device. Nothing here touches a tensor."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -50,7 +50,7 @@ def casts(backend: Backend, device: Device, dtype: torch.dtype, fast: bool) -> l
     return [None, torch.float16, torch.bfloat16] if fast and dtype == torch.float32 else [None]
 
 
-def offers(
+def routes_for(
     backend: Backend, device: Device, spec: CallSpec, whole: bool, fast: bool = False
 ) -> tuple[list[KernelRoute], str]:
     """The backend's routes for such a call, and if it has no route in the call's own precision, why."""
@@ -71,7 +71,7 @@ def offers(
     return routes, "; ".join(objections[0] if objections else ["it has no kernel for this form of mask"])
 
 
-def sparse_obstacle(spec: CallSpec) -> str:
+def why_never_sparse(spec: CallSpec) -> str:
     """Why no backend can make such a call sparse, if none can."""
     if min(spec.queries, spec.keys) < FEWEST_SPARSE_TOKENS:
         return Reason("too_short", tokens=FEWEST_SPARSE_TOKENS)
@@ -95,16 +95,16 @@ def chain(device: Device, spec: CallSpec, fast: bool = False) -> list[str]:
     """The backends that `auto` can use for such a call, in the order that it falls through them."""
     whole = spec.form in ("none", "bias")
     spec = spec._replace(bias=spec.bias or spec.form == "bias")
-    routes = [r for b in BACKENDS.values() if b.automatic for r in offers(b, device, spec, whole, fast)[0]]
+    routes = [r for b in BACKENDS.values() if b.automatic for r in routes_for(b, device, spec, whole, fast=fast)[0]]
     return list(dict.fromkeys(route.family for route in routes))
 
 
-def in_pieces(route: Any) -> Route:
+def with_small_launches(route: Any) -> Route:
     """The route with each launch kept small, for a kernel that builds all the scores that it is given."""
     return replace(route, backend=replace(route.backend, max_scores=_TOLERATED_SCORES))
 
 
-def stock_hazard(device: Device, sizes: tuple[int, int, int, int], masked: bool, kernel: str | None) -> str:
+def why_stock_is_unsafe(device: Device, sizes: tuple[int, int, int, int], masked: bool, kernel: str | None) -> str:
     """Why the host's own call must not run these (batch, heads, queries, keys), if it must not."""
     batch, heads, queries, keys = sizes
     scores = batch * heads * queries * keys

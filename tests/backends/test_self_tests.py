@@ -1,4 +1,4 @@
-"""Which verdicts are kept, when proofs run, and what they exercise."""
+"""Which verdicts are kept, when self-tests run, and what they exercise."""
 
 import logging
 from dataclasses import replace
@@ -10,16 +10,16 @@ import torch
 from attnswitch.installer import self_test_process
 from attnswitch.patcher import device as devices
 from attnswitch.patcher.backends import BACKENDS
-from attnswitch.patcher.checks import proof
+from attnswitch.patcher.checks import self_test
 from attnswitch.patcher.execution import gather
+from fake_devices import card
 from fakes import REAL, Attend, backend_as
-from standins import card
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def new_process():
-    proof._proofs.clear()
+    self_test._uncached.clear()
 
 
 @pytest.fixture
@@ -31,16 +31,16 @@ def children(monkeypatch):
         assert torch.cuda.is_initialized(), "this would start CUDA"
         return described
 
-    def run_proofs(names, device):
+    def run_self_tests(names, device):
         return [{"backend": name, "speedup": None, **launcher.verdict} for name in names]
 
-    launcher = mock.Mock(side_effect=run_proofs, verdict={"status": "working", "detail": ""})
-    monkeypatch.setattr(self_test_process, "run_proofs", launcher)
+    launcher = mock.Mock(side_effect=run_self_tests, verdict={"status": "working", "detail": ""})
+    monkeypatch.setattr(self_test_process, "run_self_tests", launcher)
     monkeypatch.setattr(devices, "describe", describe)
     monkeypatch.setattr(devices, "installed_libraries", lambda: described.libraries)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: launcher.opened is True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(proof, "_proofs", {})
+    monkeypatch.setattr(self_test, "_uncached", {})
     return launcher
 
 
@@ -56,7 +56,7 @@ def test_patching_proves_in_one_child_says_so_and_starts_no_cuda(children, caplo
     attnswitch.patch(Attend(), precision="fast")
     assert [set(names) for names in asked(children)[1:]] == [{"kitchen", "sol"}]
     children.opened = True
-    assert proof.prove("flash2", GPU).status == "working"
+    assert self_test.result_of("flash2", GPU).status == "working"
     new_process()
     children.opened = False
     attnswitch.patch(Attend(), precision="fast")
@@ -67,7 +67,7 @@ def test_another_card_in_the_same_slot_is_tested_again(children, monkeypatch):
     children.opened = True
     for name in ("RTX 4090", "RTX 4090", "RTX 5090"):
         monkeypatch.setattr(devices, "describe", lambda _, name=name: card(name, "flash2"))
-        proof.prove("flash2", GPU)
+        self_test.result_of("flash2", GPU)
     assert children.call_count == 2
 
 
@@ -80,19 +80,19 @@ def test_patching_proves_nothing_without_a_gpu_or_for_stock(children, monkeypatc
 
 def test_a_crash_before_the_card_was_opened_is_stored_once_it_is(children):
     children.verdict = {"status": "broken", "detail": "it ended its process with signal 11"}
-    proof.prepare(GPU)
+    self_test.prepare(GPU)
     children.opened = True
-    assert proof.prove("flash2", GPU).status == "broken"
+    assert self_test.result_of("flash2", GPU).status == "broken"
     new_process()
-    assert "signal 11" in proof.prove("flash2", GPU).detail
+    assert "signal 11" in self_test.result_of("flash2", GPU).detail
     assert children.call_count == 1
 
 
 @pytest.mark.parametrize(
     "status,detail",
     [
-        ("unknown", "its proof could not start (exit code 1: OSError: [WinError 1455])"),
-        ("unknown", "its proof did not finish within 300 s"),
+        ("unknown", "its self-test could not start (exit code 1: OSError: [WinError 1455])"),
+        ("unknown", "its self-test did not finish within 300 s"),
         ("broken", "it ended its process with signal 9"),
         ("broken", "it ended its process with exit code 3221225773"),
         ("broken", "it ended its process with signal 6: what(): std::bad_alloc"),
@@ -101,16 +101,16 @@ def test_a_crash_before_the_card_was_opened_is_stored_once_it_is(children):
 @pytest.mark.parametrize("opened", [False, True])
 def test_the_machines_troubles_are_not_held_against_a_kernel(children, status, detail, opened):
     children.opened, children.verdict = opened, {"status": status, "detail": detail}
-    proof.prepare(GPU)
+    self_test.prepare(GPU)
     children.opened = True
-    assert proof.prove("flash2", GPU).status == "refused"
+    assert self_test.result_of("flash2", GPU).status == "refused"
     assert children.call_count == 1  # not again in the middle of the job
     new_process()
     children.opened, children.verdict = opened, {"status": "working", "detail": ""}
-    proof.prepare(GPU)
+    self_test.prepare(GPU)
     assert children.call_count == 2
     children.opened = True
-    assert proof.prove("flash2", GPU).status == "working"
+    assert self_test.result_of("flash2", GPU).status == "working"
 
 
 @pytest.mark.parametrize(
@@ -124,16 +124,16 @@ def test_the_machines_troubles_are_not_held_against_a_kernel(children, status, d
 )
 def test_an_error_in_the_child_is_told_from_a_shortage(error, status):
     with backend_as("flash2", REAL, load=mock.Mock(side_effect=error)):
-        assert proof.run_here("flash2", CPU).status == status
+        assert self_test.run_here("flash2", CPU).status == status
 
 
-def test_the_installers_real_child_spares_a_later_job_its_proofs(monkeypatch):
-    assert [verdict["status"] for verdict in self_test_process.run_proofs(["flash2", "cpu"], "cpu")] == [
+def test_the_installers_real_child_spares_a_later_job_its_self_tests(monkeypatch):
+    assert [verdict["status"] for verdict in self_test_process.run_self_tests(["flash2", "cpu"], "cpu")] == [
         "broken",
         "working",
     ]
-    monkeypatch.setattr(self_test_process, "run_proofs", None)
-    assert [proof.prove(name, CPU).status for name in ("flash2", "cpu")] == ["broken", "working"]
+    monkeypatch.setattr(self_test_process, "run_self_tests", None)
+    assert [self_test.result_of(name, CPU).status for name in ("flash2", "cpu")] == ["broken", "working"]
 
 
 def gathering(q, k, v, lists, scale):
@@ -160,6 +160,6 @@ def within_spans(length, shift=0):
 )
 def test_sparse_kernels_are_proved_too(kernels, status):
     with mock.patch.dict(BACKENDS, only=replace(BACKENDS["cpu"], name="only", dense=None, **kernels)):
-        result = proof.run_here("only", CPU)
+        result = self_test.run_here("only", CPU)
     assert result.status == status, result.detail
     assert status == "working" or f"only/{next(iter(kernels))} failed its check" in result.detail

@@ -1,6 +1,6 @@
 """Makes the CPU pose as a described GPU, with references in place of the compiled kernels.
 
-with posing_as(card("H100", "flash3")) as launches:
+with fake_device(card("H100", "flash3")) as launches:
     attnswitch.attention(q, k, v, backend="flash3", strict=True)
 assert launches[-1].kernel == "flash3"
 """
@@ -10,7 +10,7 @@ from dataclasses import replace
 from unittest import mock
 
 import torch
-from attnswitch.patcher.checks.proof import Proof
+from attnswitch.patcher.checks.self_test import SelfTestResult
 from attnswitch.patcher.device import EXAMPLES
 from backends import aten_kernels, library_kernels
 from backends.libraries import VERSIONS
@@ -34,13 +34,17 @@ def card(name, *backends, versions=None, **changes):
     return replace(device, libraries=tuple((libraries | (versions or {})).items()), **changes)
 
 
-def _prove(name, device, fresh=False):
+def _self_test_result(name, device, fresh=False):
     """A child process would see the real CPU."""
-    return Proof(name, "working") if name in (*LIBRARIES, "sol") else Proof(name, "refused", "it has no stand-in")
+    return (
+        SelfTestResult(name, "working")
+        if name in (*LIBRARIES, "sol")
+        else SelfTestResult(name, "refused", "it has no stand-in")
+    )
 
 
 @contextmanager
-def posing_as(device):
+def fake_device(device):
     """Yields the list of kernel launches."""
     modules, default_stream = {}, Stream(0)
     for distribution, _ in device.libraries:
@@ -51,7 +55,9 @@ def posing_as(device):
             library_kernels.visible(modules),
             mock.patch.multiple(CARD, device=device, launches=[], cudnn_plans={}, stream=default_stream),
             mock.patch("attnswitch.patcher.device.describe", lambda _: device),
-            mock.patch.multiple("attnswitch.patcher.checks.proof", prove=_prove, prepare=mock.DEFAULT),
+            mock.patch.multiple(
+                "attnswitch.patcher.checks.self_test", result_of=_self_test_result, prepare=mock.DEFAULT
+            ),
             mock.patch.dict("attnswitch.patcher.hosts.functions._routers", clear=True),  # they remember the device
             mock.patch.object(torch.cuda, "get_device_capability", lambda *_: divmod(device.sm, 10)),
             mock.patch.multiple(

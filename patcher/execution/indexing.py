@@ -1,7 +1,7 @@
-"""Takes pieces out of q, k and v, and joins pieces into an output, at a cost that is linear in their sizes.
+"""Reads chunks of q, k and v, and writes chunks of an output, at a cost that is linear in their sizes.
 
 Autograd gives each slice a gradient as large as the whole tensor, so plain indexing would make the backward pass
-of n pieces n times too costly.
+of n chunks n times too costly.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,8 +16,8 @@ from ..masks.layout import Tokens, count
 _ALL = slice(None)
 
 
-class Place(NamedTuple):
-    """Where a piece lies in a tensor of [batch, heads, tokens, size]."""
+class Index(NamedTuple):
+    """Where a chunk lies in a tensor of [batch, heads, tokens, size]."""
 
     items: slice = _ALL
     heads: slice = _ALL
@@ -39,8 +39,8 @@ def _empty(like: Tensor, shape: Sequence[int], by_token: bool) -> Tensor:
     return like.new_empty_strided(shape, (heads * tokens * size, *strides, 1))
 
 
-def _read(tensor: Tensor, place: Place) -> Tensor:
-    items, heads, tokens = place
+def _read(tensor: Tensor, index: Index) -> Tensor:
+    items, heads, tokens = index
     if isinstance(tokens, slice):
         return narrowed(tensor, items, heads, tokens)
     if token_major(tensor):  # whole tokens are then single runs of memory
@@ -48,59 +48,59 @@ def _read(tensor: Tensor, place: Place) -> Tensor:
     return narrowed(tensor, items, heads).index_select(2, tokens)
 
 
-def _write(tensor: Tensor, place: Place, piece: Tensor) -> None:
-    items, heads, tokens = place
+def _write(tensor: Tensor, index: Index, chunk: Tensor) -> None:
+    items, heads, tokens = index
     if isinstance(tokens, slice):
-        tensor[items, heads, tokens] = piece
+        tensor[items, heads, tokens] = chunk
     else:
-        tensor[items, heads].transpose(1, 2)[:, tokens] = piece.transpose(1, 2).to(tensor.dtype)
+        tensor[items, heads].transpose(1, 2)[:, tokens] = chunk.transpose(1, 2).to(tensor.dtype)
 
 
-def take(tensor: Tensor, places: Sequence[Place]) -> Iterator[Tensor]:
-    """Yields the piece at each place. Places may overlap."""
+def take(tensor: Tensor, indices: Sequence[Index]) -> Iterator[Tensor]:
+    """Yields the chunk at each index. They may overlap."""
     if not needs_grad(tensor):
-        yield from (_read(tensor, place) for place in places)
+        yield from (_read(tensor, index) for index in indices)
         return
-    # Pieces that add up to the tensor's size share one gradient, so few of their own are held at once.
+    # Chunks that add up to the tensor's size share one gradient, so few of their own are held at once.
     batch, heads, length, _ = tensor.shape
     start = rows = 0
-    for stop, (some_items, some_heads, tokens) in enumerate(places, 1):
+    for stop, (some_items, some_heads, tokens) in enumerate(indices, 1):
         width = len(range(length)[tokens]) if isinstance(tokens, slice) else count(tokens)
         rows += len(range(batch)[some_items]) * len(range(heads)[some_heads]) * width
-        if rows >= batch * heads * length or stop == len(places):
-            yield from _Take.apply(tensor, places[start:stop]) if stop - start > 1 else [_read(tensor, places[start])]
+        if rows >= batch * heads * length or stop == len(indices):
+            yield from _Take.apply(tensor, indices[start:stop]) if stop - start > 1 else [_read(tensor, indices[start])]
             start, rows = stop, 0
 
 
-def fill(out: Tensor, places: Sequence[Place], pieces: Iterable[Tensor]) -> Tensor:
-    """Writes each piece to its place in a tensor that needs no gradient yet, and returns that tensor."""
-    trained, remaining = [], iter(pieces)
-    for place in places:
-        piece = next(remaining)
-        if needs_grad(piece):
-            trained.append((place, piece))
+def fill(out: Tensor, indices: Sequence[Index], chunks: Iterable[Tensor]) -> Tensor:
+    """Writes each chunk to its index in a tensor that needs no gradient yet, and returns that tensor."""
+    trained, remaining = [], iter(chunks)
+    for index in indices:
+        chunk = next(remaining)
+        if needs_grad(chunk):
+            trained.append((index, chunk))
         else:
-            _write(out, place, piece)
-        del piece  # before the next one is made
-    return _Fill.apply(out, [place for place, _ in trained], *(piece for _, piece in trained)) if trained else out
+            _write(out, index, chunk)
+        del chunk  # before the next one is made
+    return _Fill.apply(out, [index for index, _ in trained], *(chunk for _, chunk in trained)) if trained else out
 
 
-def join(q: Tensor, size: int, places: Sequence[Place], pieces: Iterable[Tensor]) -> Tensor:
-    """An output for q with each piece at its place."""
-    return fill(new_output(q, size), places, pieces)
+def join(q: Tensor, size: int, indices: Sequence[Index], chunks: Iterable[Tensor]) -> Tensor:
+    """An output for q with each chunk at its index."""
+    return fill(new_output(q, size), indices, chunks)
 
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, places: Sequence[Place]) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, tensor: Tensor, indices: Sequence[Index]) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.places, ctx.shape, ctx.by_token = places, tensor.shape, token_major(tensor)
-        return tuple(_read(tensor, place) for place in places)
+        ctx.indices, ctx.shape, ctx.by_token = indices, tensor.shape, token_major(tensor)
+        return tuple(_read(tensor, index) for index in indices)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None]:
         total = None
-        for (items, heads, tokens), grad in zip(ctx.places, grads, strict=True):
+        for (items, heads, tokens), grad in zip(ctx.indices, grads, strict=True):
             if grad is None:
                 continue
             total = _empty(grad, ctx.shape, ctx.by_token).zero_() if total is None else total
@@ -113,14 +113,14 @@ class _Take(torch.autograd.Function):
 
 class _Fill(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, out: Tensor, places: Sequence[Place], *pieces: Tensor) -> Tensor:
+    def forward(ctx: Any, out: Tensor, indices: Sequence[Index], *chunks: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(out)
-        ctx.places = places
-        for place, piece in zip(places, pieces, strict=True):
-            _write(out, place, piece)
+        ctx.indices = indices
+        for index, chunk in zip(indices, chunks, strict=True):
+            _write(out, index, chunk)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *([None] * len(ctx.places) if grad is None else take(grad, ctx.places))
+        return None, None, *([None] * len(ctx.indices) if grad is None else take(grad, ctx.indices))
