@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from groups import pytest_addoption, pytest_collection_modifyitems, pytest_itemcollected  # noqa: F401
 
 if importlib.util.find_spec("attnswitch") is None:  # the GPU command runs from a bare clone
     _spec = importlib.util.spec_from_file_location("attnswitch", Path(__file__).parents[1] / "__init__.py")
