@@ -140,9 +140,9 @@ class _Bench:
             if must_propagate(error):
                 raise
             if isinstance(error, BackendUnavailable):  # its remedy is for callers who chose `strict`
-                return Measurement(
-                    self.case.name, name, "refused", getattr(error.args[0], "facts", {}).get("reasons", str(error))
-                )
+                facts = getattr(error.args[0], "facts", {})
+                status = "failed" if facts.get("has_failed") else "refused"
+                return Measurement(self.case.name, name, status, facts.get("reasons", str(error)))
             return Measurement(
                 self.case.name,
                 name,
@@ -222,7 +222,7 @@ def notes_on(case: Case, is_random: bool) -> list[str]:
 
 
 def default_backends(device: torch.device, precision: str = "exact") -> list[str]:
-    """`auto`, and every backend made for this kind of device. On a CPU, flex needs a C++ compiler and minutes."""
+    """`auto`, and every backend made for this kind of device. On a CPU, none that has to compile."""
     kind, fast = describe(device).kind, precision != "exact"
     names = [
         name
@@ -230,7 +230,7 @@ def default_backends(device: torch.device, precision: str = "exact") -> list[str
         if (not backend.devices or kind in backend.devices)
         and (backend.exact or fast)
         and (precision == "sparse" or not backend.sparse)
-        and (backend.automatic or kind != "cpu")
+        and not (backend.compiles and kind == "cpu")
     ]
     return ["auto", *names, DOWNCAST] if fast else ["auto", *names]
 

@@ -42,7 +42,7 @@ def examine(device: torch.device, machine: Machine) -> Iterator[Finding]:
                 result = result if result.status == sparse_result.status else sparse_result
         elif refusal:
             result = self_test.SelfTestResult(name, "refused", refusal)
-        elif not backend.automatic and described.kind == "cpu":
+        elif backend.compiles and described.kind == "cpu":
             result = self_test.SelfTestResult(
                 name, "refused", "on a CPU it runs only by name; not tried here, as it compiles for a minute"
             )

@@ -44,7 +44,7 @@ def exactness_of(name: str) -> Exactness | None:
     return Exactness.EXACT if name in _EXACT else None
 
 
-class OwnAttention(NamedTuple):
+class ComfyAttention(NamedTuple):
     """What ComfyUI would have run for a call."""
 
     name: str
@@ -161,9 +161,9 @@ def _by_heads(run: Callable[[Call], Tensor], call: Call) -> Tensor:
 
 
 def attend(
-    router: Router, context: Context, stock: OwnAttention, args: tuple[Any, ...], kwargs: dict[str, Any]
+    router: Router, context: Context, stock: ComfyAttention, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Tensor:
-    """What `stock` means for these arguments, by the router's choice of route."""
+    """Computes a call that ComfyUI made to `stock`, on the route that the router picks."""
     if stock.exactness is Exactness.SPARSE and not router.settings.backends:
         # Tuning runs on slices, on which such a kernel would turn dense and seem slow.
         with contextlib.suppress(InputError):
@@ -181,7 +181,7 @@ def attend(
 
 
 def _route(
-    router: Router, context: Context, stock: OwnAttention, given: Arguments, as_called: Callable[[], Tensor]
+    router: Router, context: Context, stock: ComfyAttention, given: Arguments, as_called: Callable[[], Tensor]
 ) -> Tensor:
     q, mask = given.q, given.mask
     is_intercepted = stock.exactness is Exactness.EXACT and function_modes.others_are_active()

@@ -22,9 +22,9 @@ from ..patcher.hosts import swapping
 from ..patcher.hosts.function_modes import OwnMode
 from ..patcher.hosts.swapping import Slot
 from . import graphs
-from .attention import Attention, Exactness, OwnAttention, exactness_of
+from .attention import Attention, ComfyAttention, Exactness, exactness_of
 
-Handler = Callable[[OwnAttention, tuple[Any, ...], dict[str, Any], str], Tensor]
+Handler = Callable[[ComfyAttention, tuple[Any, ...], dict[str, Any], str], Tensor]
 
 
 class _Thread(threading.local):
@@ -51,7 +51,7 @@ def unhandled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         _thread.handler = handler
 
 
-def routed(stock: OwnAttention, original: Attention) -> Attention:
+def routed(stock: ComfyAttention, original: Attention) -> Attention:
     """What takes the place of stock's function, or of its form for containers."""
     if original in _routed:
         return _routed[original]
@@ -83,7 +83,7 @@ def _slots_of(wrapper: Any, maker: str = "") -> Iterator[Slot]:
     name = getattr(function, "__name__", "")
     if (exactness := exactness_of(name)) is None:
         return
-    stock = OwnAttention(f"{name} from {maker}" if maker else name, exactness, function, consuming)
+    stock = ComfyAttention(f"{name} from {maker}" if maker else name, exactness, function, consuming)
     replacement = routed(stock, function)
     yield Slot(wrapper, "__wrapped__", replacement)
     for cell in wrapper.__closure__:

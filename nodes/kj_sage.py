@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..patcher.hosts import swapping
 from ..patcher.hosts.swapping import Slot
 from . import interception
-from .attention import Exactness, OwnAttention
+from .attention import ComfyAttention, Exactness
 
 _KERNEL = "_sageattn_int8_fp8_nhd"  # it takes [q, k, v] as [batch, tokens, heads, size], and empties that list
 Kernel = Callable[[list[Tensor], torch.dtype], Tensor]
@@ -25,7 +25,7 @@ def _routed(kernel: Kernel) -> Kernel:
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 
     attend = interception.routed(
-        OwnAttention("sage from KJNodes", Exactness.QUANTISED, as_comfyui, as_comfyui), as_comfyui
+        ComfyAttention("sage from KJNodes", Exactness.QUANTISED, as_comfyui, as_comfyui), as_comfyui
     )
 
     def routed(qkv: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -46,7 +46,12 @@ class ModelPatch:
         self._reports: deque[tuple[list[float], Report]] = deque(maxlen=_REMEMBERED_RUNS)
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
-        return dict(zip(_KINDS, (self, self.sample, self.step, self.forward), strict=True))
+        return {
+            WrappersMP.OUTER_SAMPLE: self,
+            WrappersMP.SAMPLER_SAMPLE: self.sample,
+            WrappersMP.CALC_COND_BATCH: self.step,
+            WrappersMP.APPLY_MODEL: self.forward,
+        }
 
     def __call__(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """Around one sampler's whole run."""
@@ -111,7 +116,7 @@ class ModelPatch:
             this = Pass(self.run, "model", tuple(options.get("cond_or_uncond", ())), dense_keys)
             slots = itertools.chain(self._patches_slots, interception.override_slots(options.get(HOOK)))
             with self.routing(this, denoiser, slots):
-                out = executor(x, t, c_concat, c_crossattn, control, this.beside_others(options), **kwargs)
+                out = executor(x, t, c_concat, c_crossattn, control, this.watch_other_nodes(options), **kwargs)
             return out, this.kept_by
 
         return self._guarded(run_pass, x)

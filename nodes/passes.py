@@ -11,7 +11,7 @@ from torch import Tensor
 from ..patcher.context import Context, KeyRanges
 from ..patcher.hosts import sdpa
 from . import interception, watching
-from .attention import HOOK, Attention, Exactness, OwnAttention, attend, exactness_of, sharing_the_recording
+from .attention import HOOK, Attention, ComfyAttention, Exactness, attend, exactness_of, sharing_the_recording
 from .layers import Layers
 from .runs import NodeRun
 
@@ -29,7 +29,7 @@ class Pass:
         context = self.router.context(component, self._layers.current(path), self._branch)
         return context._replace(dense_keys=self._dense_keys, why_dense=self.run.why_dense)
 
-    def route(self, stock: OwnAttention, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Tensor:
+    def route(self, stock: ComfyAttention, args: tuple[Any, ...], kwargs: dict[str, Any], path: str = "") -> Tensor:
         """A call of an attention function."""
         component = self.component
         self.run.other_sparse |= stock.exactness is Exactness.SPARSE and not self.router.settings.backends
@@ -45,7 +45,7 @@ class Pass:
         with sharing_the_recording():
             return sdpa.route(self.router, self._context(self.component), *args, **kwargs)
 
-    def beside_others(self, options: dict[str, Any]) -> dict[str, Any]:
+    def watch_other_nodes(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options, with other nodes' override and block replacements watched for calls that they keep."""
         if torch.is_grad_enabled():
             return options | {HOOK: self._for_training(options.get(HOOK))}
@@ -92,7 +92,7 @@ class Pass:
             name = getattr(function, "__name__", "")
             if torch.compiler.is_compiling() or exactness_of(name) is not Exactness.EXACT:
                 return function(*args, **kwargs)
-            return interception.unhandled(self.route, OwnAttention(name, Exactness.EXACT, function), args, kwargs)
+            return interception.unhandled(self.route, ComfyAttention(name, Exactness.EXACT, function), args, kwargs)
 
         def override(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
             ours = functools.partial(routed, function)

@@ -18,7 +18,7 @@ from ..patcher.hosts.swapping import Slot
 from ..patcher.report import Report
 from ..patcher.settings import Settings
 from . import interception
-from .attention import Attention, Exactness, OwnAttention
+from .attention import Attention, ComfyAttention, Exactness
 from .model import ModelPatch, with_wrappers
 from .names import WAN_WRAPPER
 from .passes import Pass
@@ -46,7 +46,7 @@ def _in_comfyuis_terms(attention: Attention, mode: str) -> Attention:
         out = attention(*(x.transpose(1, 2) for x in (q, k, v)), attention_mode=mode)
         return out.transpose(1, 2) if skip_output_reshape else out.flatten(2)
 
-    return interception.routed(OwnAttention(f"{mode} from WanVideoWrapper", _MODES[mode], function), function)
+    return interception.routed(ComfyAttention(f"{mode} from WanVideoWrapper", _MODES[mode], function), function)
 
 
 @functools.cache

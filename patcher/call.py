@@ -70,6 +70,11 @@ class Call:
         return head_chunks(self.q.shape[1], most, self.q.shape[1] // self.k.shape[1])
 
 
+def cdiv(count: int, size: int) -> int:
+    """Division that rounds up."""
+    return (count + size - 1) // size
+
+
 def _head_step(wanted: int, group: int) -> int:
     if wanted >= group:
         return wanted // group * group
@@ -80,7 +85,7 @@ def head_chunks(heads: int, most: int, group: int = 1) -> list[slice]:
     """As few chunks as hold up to `most` heads each, and at least one. `group` heads share a key head."""
     step = _head_step(most, group)
     unit = min(step, group)
-    units, number = heads // unit, -(-heads // step)
+    units, number = heads // unit, cdiv(heads, step)
     return [slice(units * index // number * unit, units * (index + 1) // number * unit) for index in range(number)]
 
 

@@ -70,7 +70,7 @@ class Context(NamedTuple):
     why_dense: str | None = None  # set for a model that sparse attention must leave alone
     early: bool = False  # the step is one of the first, which set the composition
     tuning: bool = False  # the call is a slice that is being timed, and its result is dropped
-    signatures: list[Any] | None = None  # the router adds each call's, for `Router.link`
+    signatures: list[Any] | None = None  # the router adds each call's, for `Router.remember_calls`
 
 
 def is_autoencoder(component: str) -> bool:

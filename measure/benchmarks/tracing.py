@@ -21,7 +21,7 @@ _WRITTEN_IN_PART = ("scatter_",)
 # The most that a Triton kernel reads or writes of a tensor, as a share of it. Keys in int8 fill half their room.
 _SHARES = {
     "survey": dict.fromkeys("qkv", 1 / 32),
-    "score": {"q": 1 / 4, "packed_k": 1 / 64, "steps": 1 / 32},
+    "score": {"q": 1 / 4, "packed_k": 1 / 64, "scales": 1 / 32},
     "probe": {"q": 1 / 32},
     "attend_rows": {"q": 1 / 32},
     "fit": dict.fromkeys(("q", "out"), 1 / 16),
@@ -121,7 +121,7 @@ def tracing(last_column: float = 0.01) -> Iterator[Trace]:
     trace = Trace()
 
     def launch(kernel: Any, *arguments: Any, **options: Any) -> None:
-        given = dict(zip(kernel.arg_names, arguments, strict=False))
+        given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         shapes = {name: x.shape for name, x in tensors.items()}
         numbers = {name: x for name, x in given.items() if not isinstance(x, Tensor)}

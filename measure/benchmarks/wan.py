@@ -37,10 +37,8 @@ class Wan(NamedTuple):
         return prod(self.grid)
 
 
-WAN_480P, WAN_720P = (
-    Wan("Wan 1.3B, 480p", 12, (21, 30, 52), 30, hidden=8960, over_sage=2.0),
-    Wan("Wan 14B, 720p", 40, (21, 45, 80), 40, hidden=13824, over_sage=2.5),
-)
+WAN_480P = Wan("Wan 1.3B, 480p", 12, (21, 30, 52), 30, hidden=8960, over_sage=2.0)
+WAN_720P = Wan("Wan 14B, 720p", 40, (21, 45, 80), 40, hidden=13824, over_sage=2.5)
 
 
 def scene(wan: Wan, device: torch.device) -> Call:

@@ -79,7 +79,23 @@ _FEATURE_NAMES = {
     "grad": "has no backward pass",
     "bias_grad": "gives no gradient for a bias",
 }
-_DEVICE_NAMES = {"cpu": "a CPU", "nvidia": "an NVIDIA GPU", "rocm": "a ROCm GPU", "mps": "Apple's MPS"}
+FEATURES = frozenset(
+    {
+        *_FEATURE_NAMES,  # without "window", a backend that takes a bias gets a window as tiles
+        "gqa",  # it takes fewer key heads than query heads
+        "value_dim",  # v's head size may differ
+        "any_bias",  # a float32 or bool mask may come as it is
+        "biased_causal",  # a bias and causal together
+        "fully_masked_rows",  # a row of -inf gives zeros, not NaN
+    }
+)
+_DEVICE_NAMES = {
+    "cpu": "a CPU",
+    "nvidia": "an NVIDIA GPU",
+    "rocm": "a ROCm GPU",
+    "mps": "Apple's MPS",
+    "xpu": "an Intel GPU",
+}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -102,13 +118,10 @@ def narrowed(tensor: Tensor, *spans: slice) -> Tensor:
 @dataclass(frozen=True)
 class Backend:
     name: str
-    summary: str
+    summary: str  # a few words for `doctor` and the app
     devices: tuple[str, ...] | None  # Device.kind values, or None for all
     dtypes: tuple[torch.dtype, ...]
-    # Keys of _FEATURE_NAMES, and: "gqa" (takes fewer key heads), "value_dim" (v's head size may differ),
-    # "any_bias" (a float32 or bool mask may come as it is), "biased_causal" (a bias and causal together),
-    # "fully_masked_rows" (a row of -inf gives zeros, not NaN). Without "window", one that takes a bias gets tiles.
-    features: frozenset[str]
+    features: frozenset[str]  # of FEATURES
     dense: DenseKernel | None = None
     varlen: VarlenKernel | None = None
     fused: FusedKernel | None = None
@@ -118,25 +131,31 @@ class Backend:
     min_sm: int = 0
     max_sm: int = 999
     max_head_dim: int = 65536
-    head_multiple: int = 1
+    head_multiple: int = 1  # the launcher pads other head sizes up to this
     max_grid: int = 2**31  # the most batch items, sequences or heads in one launch
     max_offset: int = 2**63  # the largest element offset into q, k or v
-    max_scores: int = 2**63  # the most batch x heads x queries x keys in one launch
+    max_scores: int = 2**63  # the most batch x heads x queries x keys in one launch, for a kernel that stores scores
     # A third-party kernel: the distributions that can provide it, and a function that imports it.
     # It runs only after a self-test in a child process.
     distributions: tuple[str, ...] = ()
     min_version: tuple[int, ...] = ()  # of whichever is installed
     load: Callable[[], object] | None = None
-    exact: bool = True
+    exact: bool = True  # False: it runs only under fast or sparse precision, guarded in every call
     automatic: bool = True  # False: only when asked for by name
+    compiles: bool = False  # with torch.compile, which takes a minute and a C++ compiler on a CPU
     replans: bool = False  # pays a start-up cost for each new length
     # (device, queries, keys, options): whether `dense` launches the kernel for such a block, and doesn't call torch.
     suits: Callable[[Device, int, int, Options], bool] | None = None
     limits: Callable[[Device, CallSpec], Iterable[str]] | None = None  # reasons that the data above cannot give
 
+    def __post_init__(self) -> None:
+        for given, known in ((self.features, FEATURES), (self.devices or (), _DEVICE_NAMES)):
+            if unknown := sorted(set(given).difference(known)):
+                raise ValueError(f"The backend {self.name} names {unknown}. Choose from {sorted(known)}.")
+
     def device_refusals(self, device: Device) -> Iterator[str]:
         if self.devices is not None and device.kind not in self.devices:
-            yield "it needs " + " or ".join(_DEVICE_NAMES.get(kind, kind) for kind in self.devices)
+            yield "it needs " + " or ".join(_DEVICE_NAMES[kind] for kind in self.devices)
         elif device.kind == "nvidia" and device.sm < self.min_sm:
             yield f"it needs sm_{self.min_sm} or newer, and this GPU is sm_{device.sm}"
         elif device.kind == "nvidia" and device.sm > self.max_sm:

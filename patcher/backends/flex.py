@@ -132,6 +132,7 @@ BACKEND = Backend(
     min_sm=80,
     max_head_dim=256,
     automatic=False,
+    compiles=True,
     replans=True,
     limits=limits,
 )

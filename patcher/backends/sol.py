@@ -8,6 +8,7 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
+from ..call import cdiv
 from ..device import Device
 from .base import CUDA_GRID, HALF, INT32_MAX, SPARSE_KERNEL_BLOCK, Backend, CallSpec
 from .kitchen import sparse_limits
@@ -37,7 +38,7 @@ def _sparse(q: Tensor, k: Tensor, v: Tensor, scale: float, density: float, inlie
         raise RuntimeError(f"this comfy-kitchen has no Sol-Attn kernel for this GPU at head size {size}")
     share = min(max(density, _LEAST_SHARE), 1 - _LEAST_SHARE)
     dense_queries, dense_keys = (
-        [count // SPARSE_KERNEL_BLOCK, -(-x.shape[2] // SPARSE_KERNEL_BLOCK)]
+        [count // SPARSE_KERNEL_BLOCK, cdiv(x.shape[2], SPARSE_KERNEL_BLOCK)]
         for count, x in zip(inliers, (q, k), strict=True)
     )
     with torch.cuda.device_of(q):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .. import device as devices
 from .. import torch_private
+from ..call import cdiv
 from ..errors import is_out_of_memory, must_propagate
 
 # torch's GPU kernels give each tile of queries to one multiprocessor, so a few rows would leave the card idle.
@@ -24,7 +25,7 @@ def any_kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: floa
 def attend_rows(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Tensor:
     """In float32, for [batch, heads, tokens, size]. It reads k and v once, copies neither and takes no GPU sync."""
     batch, heads, rows, _ = q.shape
-    splits = min(_TILES_TO_FILL // (heads * -(-rows // _TILE_ROWS)), k.shape[2] // _FEWEST_KEYS)
+    splits = min(_TILES_TO_FILL // (heads * cdiv(rows, _TILE_ROWS)), k.shape[2] // _FEWEST_KEYS)
     if bias is not None or splits < 2 * batch or not _can_split(q, k, v):
         return any_kernel(q, k, v, bias, scale=scale).float()
     items = [in_key_splits(q[item], k[item], v[item], scale, splits=splits) for item in range(batch)]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..call import cdiv
 from .layout import BlockPattern, Layout
 from .rows import Rows, with_hidden_keys_infinite
 
@@ -23,7 +24,7 @@ def lower_rows(rows: Rows, which: Tensor, starts: list[list[int]], sizes: tuple[
     if key_block < SMALLEST_BLOCK:
         return None
     items, heads = starts[-1][0] + 1, rows.heads
-    query_blocks, whole_blocks = -(-queries // query_block), keys // key_block
+    query_blocks, whole_blocks = cdiv(queries, query_block), keys // key_block
     if items * heads * query_blocks * whole_blocks > _MOST_ENTRIES:
         return None
     device = which.device

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..call import Call
+from ..call import Call, cdiv
 from ..checks.checker import Checked, Checker, Missed
 from ..context import Baseline, Context
 from ..device import Device
@@ -120,7 +120,7 @@ class Attempt:
         shortage: str,
     ) -> Served:
         out = new_output(call.q, call.v.shape[3], call.by_token)
-        indices = ((slice(None), heads) for heads in call.head_chunks(-(-call.q.shape[1] // _HEAD_CHUNKS)))
+        indices = ((slice(None), heads) for heads in call.head_chunks(cdiv(call.q.shape[1], _HEAD_CHUNKS)))
         parts = self._fill(out, indices, call, layout, baseline=baseline, context=context, start=position)
         last = max(part.position for part in parts)
         errors = [part.result.error for part in parts if part.result.error is not None]

@@ -149,7 +149,8 @@ class Planner:
             if is_approximate(name) and not self.settings.fast:
                 self.counts.note(Reason("unused_backend", name=name))
         if self.settings.strict and self.settings.backends and not chain.candidates:
-            raise BackendUnavailable(Reason("strict", call_key=chain.call_key, reasons=chain.reasons()))
+            reasons, has_failed = chain.reasons(), bool(self._failed.get(chain.call_key))
+            raise BackendUnavailable(Reason("strict", call_key=chain.call_key, reasons=reasons, has_failed=has_failed))
         return chain
 
     def notes(self, has_run: bool) -> list[str]:

@@ -81,19 +81,19 @@ class Policy(NamedTuple):
         return named + automatic
 
     def with_sparse(self, dense: list[Candidate], available: Callable[..., list[Any]]) -> list[Candidate] | Reason:
-        """The chain with a sparse route in front, or why it has none. `offered` is like `routes`."""
+        """The chain with a sparse route in front, or why it has none. `available` is `routes` for sparse routes."""
         asked = self.settings.backends
         if asked[:1] == (STOCK,):
             return _ASKED
         if named := available(name for name in asked if name not in (STOCK, DOWNCAST)):
-            return [Candidate(replace(named[0], densest=DENSEST), _ASKED), *(dense or self._automatic(False))]
+            return [Candidate(replace(named[0], max_density=DENSEST), _ASKED), *(dense or self._automatic(False))]
         if not dense or not (routes := available(None)):
             return Reason("no_sparse_route")
         timed = [route for route in routes if route.family != LAST_RESORT] or routes
         dense_route = dense[0].route
         ending = SPARSE + (f" against {dense_route.name}" if dense_route else "")
         choice = self.tune(ending, [*timed, *filter(None, [dense_route])], dense_route is None, routes)
-        if not (winner := self._winner(choice, [replace(route, densest=choice.up_to) for route in routes])):
+        if not (winner := self._winner(choice, [replace(route, max_density=choice.up_to) for route in routes])):
             return Reason("sparse_slower" if any(r.name in choice.seconds for r in routes) else "no_sparse_route")
         return [winner[0]._replace(up_to=1.0, gain=None), *dense]  # the gain hangs on the density, which the run shows
 

@@ -63,7 +63,10 @@ def why_dense(settings: Settings, context: Context) -> str | None:
 
 
 def dense_tokens(settings: Settings, context: Context, keys: int) -> TokenRanges:
-    """The model's own count from the end, where a call's queries and keys line up."""
+    """The tokens that stay dense: the model's text and audio, and the user's ranges.
+
+    The model's ranges are counted from the end, because a call with more keys than queries has the extra ones in front.
+    """
     own = ((start - keys, stop - keys if stop < keys else None) for start, stop in context.dense_keys if start < keys)
     return (*own, *settings.exact_tokens)
 

@@ -29,6 +29,13 @@ class HeadChunk(NamedTuple):
     workspace: int  # the bytes that a chunk of these heads may take
 
 
+class _ThresholdLimits(NamedTuple):
+    """Each is [heads, 1]. A higher threshold gives a lower density."""
+
+    highest: Tensor
+    lowest: Tensor
+
+
 def to_device(numbers: Tensor, device: torch.device) -> Tensor:
     """With no wait for the device."""
     return numbers.to(device, non_blocking=device.type == "cuda")
@@ -42,34 +49,36 @@ def _lattice(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Ten
 
 def highest_densities(job: HeadChunk, regrouping: Regrouping) -> Tensor:
     """[heads, 1]: the share of the inliers' blocks that may be exact, for all that is computed to be in the goal."""
-    skipped = (1 + 1 / KEY_BLOCK - job.goal.densest) * job.heads.q.shape[1] * job.heads.k.shape[1]
+    skipped = (1 + 1 / KEY_BLOCK - job.goal.max_density) * job.heads.q.shape[1] * job.heads.k.shape[1]
     return 1 - skipped / regrouping.of_q.inliers.float().mul_(regrouping.of_k.inliers)
 
 
 def _limit_ranks(job: HeadChunk, regrouping: Regrouping) -> Tensor:
     """[heads, 2]: the ranks among the lattice's blocks of the least and the highest density."""
     goal, inliers = job.goal, regrouping.of_q.inliers
-    ranks = inliers.new_full((len(inliers), 2), int((goal.fixed or LEAST_DENSITY) * (_RANKED - 1)), dtype=torch.int64)
-    if goal.cap:
-        ranks[:, 1:] = int(goal.cap * (_RANKED - 1))
-    elif not goal.fixed:
+    ranks = inliers.new_full(
+        (len(inliers), 2), int((goal.fixed_density or LEAST_DENSITY) * (_RANKED - 1)), dtype=torch.int64
+    )
+    if goal.timed_density:
+        ranks[:, 1:] = int(goal.timed_density * (_RANKED - 1))
+    elif not goal.fixed_density:
         ranks[:, 1:] = highest_densities(job, regrouping).clamp_(0, 1).mul_(_RANKED - 1)
     return ranks
 
 
-def _limits(importance: Tensor, ranks: Tensor) -> tuple[Tensor, ...]:
-    """The thresholds of those ranks: the highest, and the lowest."""
+def _thresholds_at(importance: Tensor, ranks: Tensor) -> _ThresholdLimits:
     rows, columns = _lattice(importance.shape[1], importance.shape[2], importance.device)
-    return importance[:, rows, columns].sort(descending=True).values.gather(1, ranks).split(1, 1)
+    ranked = importance[:, rows, columns].sort(descending=True).values
+    return _ThresholdLimits(*ranked.gather(1, ranks).split(1, 1))
 
 
 def _probe(
-    job: HeadChunk, heads: Heads, regrouping: Regrouping, blocks: Blocks, thresholds: Tensor, limits: tuple[Tensor, ...]
+    job: HeadChunk, heads: Heads, regrouping: Regrouping, blocks: Blocks, thresholds: Tensor, limits: _ThresholdLimits
 ) -> None:
     """Tries each head's threshold on a sample of its rows, and adjusts it."""
     sample, indices, stats = sampling.before_attending(job.stages, heads, regrouping.of_q, blocks.distances)
     for _ in range(_PROBES):
-        job.stages.probe(heads, blocks, thresholds.clamp_(limits[1], limits[0]), indices, stats=stats)
+        job.stages.probe(heads, blocks, thresholds.clamp_(limits.lowest, limits.highest), indices, stats=stats)
         fit = job.stages.fit(heads, regrouping, stats, sample, budget=job.goal.budget)
         job.goal.adjust(thresholds, fit.estimate[:, :1])
 
@@ -117,26 +126,36 @@ def finish(job: HeadChunk, thresholds: Tensor, estimates: Tensor, densities: Ten
 
 
 def run(job: HeadChunk) -> list[HeadOutcome]:
-    """With the Triton stages, it takes one GPU sync."""
-    stages, goal, (count, queries, _), keys = job.stages, job.goal, job.heads.q.shape, job.heads.k.shape[1]
+    """Runs the stages in order. With the Triton stages, it takes one GPU sync.
+
+    1. Regroup the tokens of all heads. Then, for as many heads at a time as the workspace holds:
+    2. Score each pair of blocks.
+    3. Probe for each head's threshold, unless the layer's latest call tells it.
+    4. Attend.
+    5. Measure the error on sampled rows, and correct the output.
+    6. Last, read the errors back and redo the flagged rows exactly.
+    """
+    stages, goal = job.stages, job.goal
+    (count, queries, _), keys = job.heads.q.shape, job.heads.k.shape[1]
     regrouping = regroup(stages, job.heads, job.exact, stages.query_block(queries, keys), workspace=job.workspace)
     ranks, in_place = _limit_ranks(job, regrouping), job.heads.out is job.heads.q
     thresholds = to_device(job.history.thresholds(count, goal), ranks.device)
     redo, counts, estimates = ranks.new_empty(count, queries, dtype=torch.bool), [], []
     for some in head_chunks(count, job.workspace // head_bytes(stages, job.heads, in_place)):
-        heads, own, own_thresholds = of_heads(job.heads, some), of_heads(regrouping, some), thresholds[some]
-        target = heads.out
+        heads, chunk_regrouping = of_heads(job.heads, some), of_heads(regrouping, some)
+        target, chunk_thresholds = heads.out, thresholds[some]
         if in_place:  # a head that misses still needs its q
             heads = heads._replace(out=heads.q.new_empty(heads.q.shape))
-        blocks = stages.score_blocks(heads, own.of_q, own.of_k, _ROUNDING * goal.budget)
-        highest, lowest = limits = _limits(blocks.importance, ranks[some])
-        if job.history.must_probe(some) and not goal.fixed:
-            _probe(job, heads, own, blocks, thresholds=own_thresholds, limits=limits)
-        own_thresholds.clamp_(lowest if goal.fixed or goal.cap else None, highest)
+        blocks = stages.score_blocks(heads, chunk_regrouping.of_q, chunk_regrouping.of_k, _ROUNDING * goal.budget)
+        limits = _thresholds_at(blocks.importance, ranks[some])
+        if job.history.must_probe(some) and not goal.fixed_density:
+            _probe(job, heads, chunk_regrouping, blocks, thresholds=chunk_thresholds, limits=limits)
+        chunk_thresholds.clamp_(limits.lowest if goal.fixed_density or goal.timed_density else None, limits.highest)
+        within_max_density = chunk_thresholds >= limits.lowest
         stats, norm_limit = sampling.new_stats(heads.q), blocks.norm_limit
-        counts.append(stages.attend(heads, blocks, own_thresholds, own_thresholds >= lowest, stats=stats))
+        counts.append(stages.attend(heads, blocks, chunk_thresholds, within_max_density, stats=stats))
         del blocks
-        estimates.append(correct(job, heads, own, stats, limit=norm_limit, target=target, redo=redo[some]))
+        estimates.append(correct(job, heads, chunk_regrouping, stats, limit=norm_limit, target=target, redo=redo[some]))
         del heads, stats  # before the next chunk's are made
     densities = torch.cat(counts).mean(1, keepdim=True, dtype=torch.float32).div_(keys // KEY_BLOCK)
     return finish(job, thresholds, torch.cat(estimates), densities.add_(1 / KEY_BLOCK), redo=redo)

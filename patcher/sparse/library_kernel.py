@@ -68,9 +68,9 @@ def run(kernel: SparseKernel, job: HeadChunk) -> list[HeadOutcome]:
         thresholds.div_(_THRESHOLD_STEP).floor_().mul_(_THRESHOLD_STEP).clamp_(max=6.0)
         wanted = {}
         for head in due:
-            density = goal.fixed or min(_density(float(thresholds[head])), goal.cap or 1)
+            density = goal.fixed_density or min(_density(float(thresholds[head])), goal.timed_density or 1)
             highest, query_inliers, key_inliers = limits[head]
-            if goal.fixed or goal.cap or density <= highest:
+            if goal.fixed_density or goal.timed_density or density <= highest:
                 wanted[head] = density, int(query_inliers), int(key_inliers)
                 densities[head] = 1 - (1 - density) * (query_inliers / tokens) * (key_inliers / keys)
         _launch(kernel, job, regrouping, wanted)
@@ -85,7 +85,7 @@ def run(kernel: SparseKernel, job: HeadChunk) -> list[HeadOutcome]:
         return stages.fit(heads, of_heads(regrouping, some), stats, sample, budget=goal.budget).estimate[:, :2]
 
     launch(list(range(count)))
-    if not goal.fixed:
+    if not goal.fixed_density:
         errors = torch.tensor(torch.cat([errors_of(some) for some in chunks]).tolist(), device="cpu").float()
         misses = errors[:, 1:] > goal.budget
         goal.adjust(thresholds, errors[:, :1].masked_fill(~misses, torch.nan))

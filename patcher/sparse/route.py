@@ -43,7 +43,7 @@ class SparseRoute:
     backend: Backend
     cast: torch.dtype | None
     budget: float
-    densest: float = 1.0  # a head that needs a higher density is left to the next route
+    max_density: float = 1.0  # a head that needs a higher density is left to the next route
     density: float | None = None  # for the benchmark: this share of the blocks is exact, whatever the error
     stages_of: Backend | None = None  # whose stages regroup the tokens for a library's kernel; else torch's do
     exact = False
@@ -72,7 +72,7 @@ class SparseRoute:
         layer = context.run.state(_LayerHistory, self.name, context.layer, context.branch, call.q.shape, call.k.shape)
         if not context.tuning and _backs_off(layer, call):
             layer.failures += 1
-            return RouteOutput(call.q, [math.inf] * batch * heads)
+            return _all_heads_missed(call)
         call.overwrote_q = self._can_overwrite_q(call, layout)
         out = call.q if call.overwrote_q else new_output(call.q, call.v.shape[3], call.by_token)
         errors, saved, any_kept = [0.0] * batch * heads, [0.0] * batch * heads, False
@@ -86,7 +86,7 @@ class SparseRoute:
                     any_kept |= math.isfinite(outcome.error)
         if not (any_kept or context.tuning or self.density):
             layer.failures, layer.histories, call.overwrote_q = layer.failures + 1, {}, False
-            return RouteOutput(call.q, [math.inf] * batch * heads)
+            return _all_heads_missed(call)
         layer.failures = 0
         for block in (block for block in layout.blocks if not is_long(block)):
             for some in self._head_chunks(call, block):
@@ -105,9 +105,12 @@ class SparseRoute:
     def _copied_bytes(self, call: Call, block: Block) -> int:
         """Of one head's q, k, v and output, where they cannot be read in place."""
         each = count(block.items) * max(call.q.shape[3], call.v.shape[3]) * (self.cast or call.q.dtype).itemsize
-        queries = 2 if not (isinstance(block.queries, slice) and is_long(block)) else 1 if self.cast else 0
+        is_span = isinstance(block.queries, slice) and is_long(block)
+        q_copies = 0 if is_span and not self.cast else 1
+        output_copies = 0 if is_span else 1
         keys_in_place = isinstance(block.keys, slice) and not self.cast and call.k.shape[1] == call.q.shape[1]
-        return each * (queries * count(block.queries) + (0 if keys_in_place else 2) * count(block.keys))
+        key_copies = 0 if keys_in_place else 2
+        return each * ((q_copies + output_copies) * count(block.queries) + key_copies * count(block.keys))
 
     def _head_chunks(self, call: Call, block: Block) -> list[slice]:
         """The heads that are regrouped together. Each chunk takes one GPU sync."""
@@ -155,9 +158,9 @@ class SparseRoute:
             target = (
                 out[block.items.start, some, block.queries] if is_span else out.new_empty(*q.shape[:2], out.shape[3])
             )
-        goal = Goal(self.budget * (EARLY_BUDGET if context.early else 1), self.densest, fixed=self.density)
+        goal = Goal(self.budget * (EARLY_BUDGET if context.early else 1), self.max_density, fixed_density=self.density)
         if context.tuning:
-            goal = goal._replace(cap=_TIMED_DENSITY)
+            goal = goal._replace(timed_density=_TIMED_DENSITY)
         exact = (
             _flags(context.exact_tokens, call.q, block.queries),
             _flags(context.exact_tokens, call.k, block.keys),
@@ -175,6 +178,11 @@ class SparseRoute:
         if not is_span:
             fill(out, [Index(block.items, some, block.queries)], [target[None]])
         return outcomes
+
+
+def _all_heads_missed(call: Call) -> RouteOutput:
+    """Sends the whole call to the next route. Nobody reads the output."""
+    return RouteOutput(call.q, [math.inf] * call.q.shape[0] * call.q.shape[1])
 
 
 def _kept_bytes(call: Call, block: Block) -> int:

@@ -17,13 +17,13 @@ _AIM = 0.95  # as a share of the budget. A head that just misses has its riskies
 
 class Goal(NamedTuple):
     budget: float
-    densest: float  # a head that needs more is not run
-    cap: float | None = None  # no head gets more, whatever its error
-    fixed: float | None = None  # every head gets this density, and no row is redone
+    max_density: float  # a head that needs more is not run
+    timed_density: float | None = None  # while a route is timed, no head gets more, whatever its error
+    fixed_density: float | None = None  # every head gets this, and no row is redone
 
     @property
     def allowed_error(self) -> float:
-        return 1e9 if self.fixed else self.budget
+        return 1e9 if self.fixed_density else self.budget
 
     def adjust(self, thresholds: Tensor, errors: Tensor) -> None:
         """Moves each head's threshold to where its error should be a little under the budget."""

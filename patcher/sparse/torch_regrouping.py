@@ -45,10 +45,8 @@ class TorchRegrouping:
 
     def project(self, tokens: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
         count, length, size = tokens.shape
-        features, distances = (
-            projection.mean.new_empty(count, length, FEATURES),
-            projection.mean.new_empty(count, length),
-        )
+        features = projection.mean.new_empty(count, length, FEATURES)
+        distances = projection.mean.new_empty(count, length)
         for span in spans(length, count * max(size, stages.LANDMARKS), tokens.device):
             points = normalised(tokens[:, span], projection)
             features[:, span] = points @ projection.matrix

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backends import stages
 from ..backends.base import Backend
 from ..backends.stages import KEY_BLOCK, SCORING_QUERIES, Blocks, Heads, Order, RowStats
+from ..call import cdiv
 from ..execution import gather
 from .torch_correction import TorchCorrection
 from .torch_regrouping import spans, take_rows
@@ -40,7 +41,7 @@ class TorchStages(TorchCorrection):
 
     def centre(self, heads: Heads, of_q: Order) -> tuple[Tensor, Tensor]:
         (count, queries, size), device = heads.q.shape, heads.q.device
-        blocks = -(-queries // of_q.block)
+        blocks = cdiv(queries, of_q.block)
         centres = heads.q.new_empty(count, blocks, size, dtype=torch.float32)
         distances = centres.new_empty(count, blocks, of_q.block)
         for head in range(count):
@@ -112,7 +113,7 @@ def _in_blocks(order: Order, head: int) -> Tensor:
 def _pack(tokens: Tensor, order: Tensor, centred: bool) -> Tensor:
     """One of the Tables."""
     whole, rest = divmod(len(order), KEY_BLOCK)
-    extra = -(-(whole + rest) // KEY_BLOCK)
+    extra = cdiv(whole + rest, KEY_BLOCK)
     table = tokens.new_empty(extra + whole, KEY_BLOCK, tokens.shape[1])
     blocks, front = table[extra:], table[:extra].flatten(0, 1).zero_()
     torch.index_select(tokens, 0, order[: whole * KEY_BLOCK], out=blocks.flatten(0, 1))
@@ -180,7 +181,7 @@ def _exact(blocks: Blocks, thresholds: Tensor, head: int) -> Tensor:
 def _bias(mass: Tensor, exact: Tensor, seen: Tensor, k: Tensor) -> Tensor:
     """For the front of the Tables, and then for blocks that are `seen` or not."""
     front = F.pad(mass.masked_fill(exact, -torch.inf), (0, k.shape[1] % KEY_BLOCK)).to(k.dtype)
-    extra = -(-front.shape[1] // KEY_BLOCK)
+    extra = cdiv(front.shape[1], KEY_BLOCK)
     bias = k.new_empty(len(seen), extra + seen.shape[1], KEY_BLOCK)
     bias[:, :extra] = F.pad(front, (0, -front.shape[1] % KEY_BLOCK), value=-torch.inf).view(len(seen), extra, -1)
     bias[:, extra:] = torch.where(seen, 0.0, -torch.inf)[..., None]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attnswitch.patcher.backends.base import CallSpec
+from attnswitch.patcher.backends.base import Backend, CallSpec
 from attnswitch.patcher.device import EXAMPLES
 from attnswitch.patcher.execution.available_routes import chain
 from backends.adapter_checks import ADAPTERS
@@ -179,3 +179,9 @@ def test_refusal(name, machine, changes, spec, words):
 def test_another_library_does_not_pass_for_a_missing_one(name):
     others = card("H100", *(set(LIBRARIES) - {name}))
     assert ADAPTERS[name].refusals(others, CallSpec()) == [f"{next(iter(LIBRARIES[name]))} is not installed"]
+
+
+@pytest.mark.parametrize(("devices", "features"), [(("cuda",), ()), (("cpu",), ("mask",))])
+def test_a_backend_that_names_an_unknown_device_or_feature_is_refused(devices, features):
+    with pytest.raises(ValueError, match="Choose from"):
+        Backend("plain", "plain torch", devices, (torch.float32,), frozenset(features))

@@ -14,6 +14,7 @@ from attnswitch.cli.main import main
 from attnswitch.measure import capture
 from attnswitch.measure.benchmarks import models, overhead, trained, wan, workloads
 from attnswitch.measure.calls import measure_case
+from attnswitch.patcher.backends import BACKENDS
 from attnswitch.patcher.call import Call, Options
 from attnswitch.patcher.checks import self_test
 from attnswitch.patcher.masks.lowering import lower
@@ -223,6 +224,16 @@ def test_a_refusal_in_the_benchmark_names_no_switch_that_it_lacks():
     assert refused.status == "refused" and "float32 call" in refused.detail and "strict" not in refused.detail
 
 
+def test_a_kernel_that_raises_has_failed_and_has_not_refused(monkeypatch):
+    def crash(*_):
+        raise RuntimeError("no kernel image")
+
+    monkeypatch.setitem(BACKENDS, "cpu", replace(BACKENDS["cpu"], dense=crash))
+    case = workloads.custom((1, 1, 72, 72, 8)).case("x", CPU)
+    *_, failed = measure_case(case, ["cpu"], seconds=0, with_peers=False)
+    assert failed.status == "failed" and "no kernel image" in failed.detail
+
+
 def test_the_benchmark_runs_a_backend_that_is_only_sparse():
     def kernel(q, k, v, scale, density, usual):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=scale)
@@ -302,7 +313,7 @@ def test_doctor_shows_a_broken_install_with_cause_and_remedy(tmp_path):
     assert str(Path.home()) not in printed.stdout.decode()
 
 
-def test_a_crash_in_a_proof_is_a_result_that_is_remembered(tmp_path, monkeypatch):
+def test_a_crash_in_a_self_test_is_a_result_that_is_remembered(tmp_path, monkeypatch):
     fake_install(tmp_path, "import os, sys; print('no kernel image', file=sys.stderr, flush=True); os._exit(1)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert self_test.result_of("flash2", CPU) == (

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import LOG2_E, store_part, unspecialised
+from .kernel import LOG2_E, VECTOR, store_part, unspecialised
 from .packing_kernels import (
     BALANCE,
     KEY_BLOCK,
-    LOG2_VALUE_STEP,
+    LOG2_VALUE_SCALE,
     NO_PEAK,
     TILE_K,
     VALUE_MEAN,
@@ -37,7 +37,7 @@ def fold(
     factors: tl.tensor,
     k: tl.tensor,
     values: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     length: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
@@ -45,20 +45,20 @@ def fold(
 ) -> Any:
     """One online softmax step in base 2, over two blocks of a table, with both products in int8.
 
-    A weight, times its value's step, is rounded against the largest in its own tile. So `total` and `out` are held
+    A weight, times its value's scale, is rounded against the largest in its own tile. So `total` and `out` are held
     against that tile's maximum, the `origin`, and not against the row's. Also returns the weights and the decay.
     """
     lanes = tl.arange(0, TILE_K)
     starts = tl.where(lanes < KEY_BLOCK, first, second) * KEY_BLOCK
     rows = starts + lanes % KEY_BLOCK
-    log_steps = tl.load(steps + LOG2_VALUE_STEP * length + rows)[None, :]  # -inf for padding
-    terms = log_steps if bias is None else log_steps + bias
-    scores = products(q, k, steps, rows) * factors[:, None] + terms
+    log_scales = tl.load(scales + LOG2_VALUE_SCALE * length + rows)[None, :]  # -inf for padding
+    terms = log_scales if bias is None else log_scales + bias
+    scores = products(q, k, scales, rows) * factors[:, None] + terms
     tile_peak = tl.max(scores, 1)
     peak = tl.maximum(peak, tile_peak)
     new_origin = tl.maximum(tile_peak, peak - 24)  # the sums must not overflow for a tile that counts for nothing
     scaled, decay = tl.exp2(scores - new_origin[:, None]), tl.exp2(origin - new_origin)
-    weights = scaled * tl.exp2(tl.minimum(-log_steps, 32.0))
+    weights = scaled * tl.exp2(tl.minimum(-log_scales, 32.0))
     wholes = (scaled * 127 + ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
     # In this order each thread already holds the columns that the next product wants of it, so none is moved.
     wholes = tl.reshape(tl.permute(tl.reshape(wholes, (q.shape[0], 4, 2, 4, 2)), (0, 1, 3, 2, 4)), (q.shape[0], TILE_K))
@@ -81,7 +81,7 @@ def _attend_to_lists(
     factors: tl.tensor,
     k: tl.tensor,
     values: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     listed: tl.tensor,
     count: tl.tensor,
     mass: tl.tensor,
@@ -98,7 +98,7 @@ def _attend_to_lists(
         next_first = tl.load(listed + entry, entry < count, 0).to(tl.int32)
         next_second = tl.load(listed + entry + 1, entry + 1 < count, padding).to(tl.int32)
         peak, origin, total, out, _, _ = fold(
-            peak, origin, total, out, q, factors, k, values, steps, length, first, second, None
+            peak, origin, total, out, q, factors, k, values, scales, length, first, second, None
         )
         first, second = next_first, next_second
     pooled, squares = tl.zeros((q.shape[0],), tl.float32), tl.zeros((q.shape[0],), tl.float32)
@@ -107,7 +107,7 @@ def _attend_to_lists(
         bias = tl.load(mass + blocks).to(tl.float32)[None, :] + LOG2_BLOCK
         earlier = total
         peak, origin, total, out, weights, decay = fold(
-            peak, origin, total, out, q, factors, k, values, steps, length, 2 * tile, 2 * tile + 1, bias
+            peak, origin, total, out, q, factors, k, values, scales, length, 2 * tile, 2 * tile + 1, bias
         )
         inverse = 1 / tl.maximum(total, 1e-30)
         kept, parts = earlier * decay * inverse, weights * tl.load(spreads + blocks)[None, :]
@@ -126,7 +126,7 @@ def attend(
     out_token: tl.int64,
     packed_k: tl.tensor,
     packed_v: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     channels: tl.tensor,
     in_half: tl.tensor,
     order: tl.tensor,
@@ -164,8 +164,8 @@ def attend(
         share, risk = tl.zeros((TILE_Q,), tl.float32), tl.zeros((TILE_Q,), tl.float32)
         level = tl.full((TILE_Q,), float("nan"), tl.float32)
         if tl.load(active + head):
-            k8, k16, values, steps = table_of(head, packed_k, packed_v, steps, tiles * TILE_K, WIDTH)
-            some_q = load_tokens(q + head * q_head * 8, q_token, tokens, None, HEAD, WIDTH) * scale
+            k8, k16, values, scales = table_of(head, packed_k, packed_v, scales, tiles * TILE_K, WIDTH)
+            some_q = load_tokens(q + head * q_head * VECTOR, q_token, tokens, None, HEAD, WIDTH) * scale
             numbers, factors = pack_queries(some_q, load_channels(channels, head, BALANCE, WIDTH), INT8)
             columns = (tiles - key_tiles) * TILE_K
             total, sums, share, squares = _attend_to_lists(
@@ -173,7 +173,7 @@ def attend(
                 factors,
                 k8 if INT8 else k16,
                 values,
-                steps,
+                scales,
                 lists + row * 2 * key_tiles,
                 tl.load(counts + row),
                 mass + row * columns,
@@ -182,7 +182,7 @@ def attend(
                 tiles,
             )
             result = _unpacked(sums, total, channels, head)
-            store_part(out + (head * out_head + tokens.to(tl.int64) * out_token) * 8, real, result, 0, HEAD)
+            store_part(out + (head * out_head + tokens.to(tl.int64) * out_token) * VECTOR, real, result, 0, HEAD)
             powers = tl.sum(result * result, 1)
             level = tl.sqrt((1 - BLOCK_LEVEL) * powers + BLOCK_LEVEL / TILE_Q * tl.sum(powers))
             risk = tl.sqrt(tl.sqrt(squares) / (level + 1e-18)) * tl.load(
@@ -204,7 +204,7 @@ def attend_densely(
     out_token: tl.int64,
     packed_k: tl.tensor,
     packed_v: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     channels: tl.tensor,
     in_half: tl.tensor,
     queries: tl.int32,
@@ -219,16 +219,18 @@ def attend_densely(
     head = tl.program_id(1).to(tl.int64)
     if (tl.load(in_half + head) == 0) == INT8:
         tokens = tl.program_id(0) * TILE_Q + tl.arange(0, TILE_Q)
-        k8, k16, values, steps = table_of(head, packed_k, packed_v, steps, tiles * TILE_K, WIDTH)
-        some_q = load_tokens(q + head * q_head * 8, q_token, tl.minimum(tokens, queries - 1), None, HEAD, WIDTH) * scale
+        k8, k16, values, scales = table_of(head, packed_k, packed_v, scales, tiles * TILE_K, WIDTH)
+        some_q = (
+            load_tokens(q + head * q_head * VECTOR, q_token, tl.minimum(tokens, queries - 1), None, HEAD, WIDTH) * scale
+        )
         numbers, factors = pack_queries(some_q, load_channels(channels, head, BALANCE, WIDTH), INT8)
         peak, total = tl.full((TILE_Q,), NO_PEAK, tl.float32), tl.zeros((TILE_Q,), tl.float32)
         origin, sums, k = peak, tl.zeros((TILE_Q, WIDTH), tl.float32), k8 if INT8 else k16
         for block in range(0, 2 * tiles, 2):
             peak, origin, total, sums, _, _ = fold(
-                peak, origin, total, sums, numbers, factors, k, values, steps, tiles * TILE_K, block, block + 1, None
+                peak, origin, total, sums, numbers, factors, k, values, scales, tiles * TILE_K, block, block + 1, None
             )
-        rows = out + (head * out_head + tokens.to(tl.int64) * out_token) * 8
+        rows = out + (head * out_head + tokens.to(tl.int64) * out_token) * VECTOR
         store_part(rows, tokens < queries, _unpacked(sums, total, channels, head), 0, HEAD)
 
 
@@ -238,7 +240,7 @@ def _probe(
     balance: tl.tensor,
     k: tl.tensor,
     values: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     mass: tl.tensor,
     importance: tl.tensor,
     thresholds: tl.tensor,
@@ -249,13 +251,11 @@ def _probe(
 ) -> Any:
     numbers, factors = pack_queries(q, balance, INT8)
     peak, total = tl.full((q.shape[0],), NO_PEAK, tl.float32), tl.zeros((q.shape[0],), tl.float32)
-    origin, pooled, out, lanes, length = (
-        peak,
-        total,
-        tl.zeros(q.shape, tl.float32),
-        tl.arange(0, TILE_K),
-        tiles * TILE_K,
-    )
+    origin = peak
+    pooled = total
+    out = tl.zeros(q.shape, tl.float32)
+    lanes = tl.arange(0, TILE_K)
+    length = tiles * TILE_K
     for block in range(2 * tl.program_id(1), 2 * key_tiles, 2 * tl.num_programs(1)):
         first_is_pooled = (tl.load(importance + block) <= thresholds) & (block < inlier_blocks)
         second_is_pooled = (tl.load(importance + block + 1) <= thresholds) & (block + 1 < inlier_blocks)
@@ -269,7 +269,7 @@ def _probe(
             factors,
             k,
             values,
-            steps,
+            scales,
             length,
             block,
             block + 1,
@@ -280,7 +280,7 @@ def _probe(
         is_pooled = (tl.load(importance[:, None] + blocks) <= thresholds[:, None]) & (blocks < inlier_blocks)
         bias = tl.where(is_pooled, tl.load(mass[:, None] + blocks).to(tl.float32) + LOG2_BLOCK, -float("inf"))
         peak, origin, total, out, weights, decay = fold(
-            peak, origin, total, out, numbers, factors, k, values, steps, length, 2 * tile, 2 * tile + 1, bias
+            peak, origin, total, out, numbers, factors, k, values, scales, length, 2 * tile, 2 * tile + 1, bias
         )
         pooled = pooled * decay + tl.sum(weights, 1)
     return origin, tl.maximum(total, 1e-30), out, pooled
@@ -297,7 +297,7 @@ def probe(
     scale: tl.float32,
     packed_k: tl.tensor,
     packed_v: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     channels: tl.tensor,
     in_half: tl.tensor,
     mass: tl.tensor,
@@ -317,11 +317,12 @@ def probe(
 ) -> None:
     """One program is a tile of rows against a split of the keys, as so few rows would not fill the card."""
     head, sampled = tl.program_id(2).to(tl.int64), tl.num_programs(0) * TILE_Q
-    k8, k16, values, steps = table_of(head, packed_k, packed_v, steps, tiles * TILE_K, WIDTH)
+    k8, k16, values, scales = table_of(head, packed_k, packed_v, scales, tiles * TILE_K, WIDTH)
     entries = head * sampled + tl.program_id(0) * TILE_Q + tl.arange(0, TILE_Q)
     own = tl.load(indices + entries)
     some_q = (
-        load_tokens(q + head * q_head * 8, q_token, tl.load(order + head * queries + own), None, HEAD, WIDTH) * scale
+        load_tokens(q + head * q_head * VECTOR, q_token, tl.load(order + head * queries + own), None, HEAD, WIDTH)
+        * scale
     )
     rows = (head * tl.cdiv(queries, query_block) + own // query_block) * (tiles - key_tiles) * TILE_K
     own_thresholds = tl.where(own < tl.load(inliers_q + head), tl.load(thresholds + head), -float("inf"))
@@ -333,7 +334,7 @@ def probe(
             balance,
             k16,
             values,
-            steps,
+            scales,
             mass,
             importance,
             own_thresholds,
@@ -344,7 +345,7 @@ def probe(
         )
     else:
         origin, total, out, pooled = _probe(
-            some_q, balance, k8, values, steps, mass, importance, own_thresholds, inlier_blocks, key_tiles, tiles, True
+            some_q, balance, k8, values, scales, mass, importance, own_thresholds, inlier_blocks, key_tiles, tiles, True
         )
     entries += tl.program_id(1) * tl.num_programs(2) * sampled
     store_part(parts + entries * HEAD, own >= 0, _unpacked(out, total, channels, head), 0, HEAD)

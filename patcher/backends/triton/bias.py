@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ...call import stored
+from ...call import cdiv, stored
 from ...masks import rows
 from .kernel import unspecialised
 from .tiles import Tiles
@@ -123,8 +123,8 @@ def prepare(mask: Tensor, keys: int, tiles: Tiles) -> Bias:
     mask = _in_vectors(mask if key_step else mask.expand(-1, -1, -1, tiles.keys))
     values = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
     items, heads, queries, width = mask.shape
-    key_tiles, stored_tiles = -(-keys // tiles.keys), -(-width // tiles.keys)
-    live = mask.new_empty(items, heads, -(-queries // tiles.queries), key_tiles + 2, dtype=torch.int32)
+    key_tiles, stored_tiles = cdiv(keys, tiles.keys), cdiv(width, tiles.keys)
+    live = mask.new_empty(items, heads, cdiv(queries, tiles.queries), key_tiles + 2, dtype=torch.int32)
     strips = live.shape[:3].numel()
     peaks = mask.new_empty(strips, stored_tiles, tiles.queries, dtype=torch.float32)
     item, head, query = _steps(mask, VECTOR)

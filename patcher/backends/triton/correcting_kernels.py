@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import fold_tile, load_part, store_part, unspecialised
+from .kernel import VECTOR, fold_tile, load_part, store_part, unspecialised
 from .packing_kernels import load_tokens
 from .regrouping_kernels import FEATURES, features_of, inverse_root
 
@@ -47,7 +47,7 @@ def attend_rows(
     if first < (sampled if counts is None else tl.load(counts + head)):
         indices = first + tl.arange(0, TILE_Q)
         tokens = tl.load(rows + head * sampled + tl.minimum(indices, sampled - 1))
-        some_q = load_part(q + (head * q_head + tokens * q_token) * 8, None, 0, WIDTH, HEAD)
+        some_q = load_part(q + (head * q_head + tokens * q_token) * VECTOR, None, 0, WIDTH, HEAD)
         peak, total = tl.full((TILE_Q,), -float("inf"), tl.float32), tl.zeros((TILE_Q,), tl.float32)
         out = tl.zeros((TILE_Q, WIDTH), tl.float32)
         for start in range(tl.program_id(1) * TILE_K, keys, tl.num_programs(1) * TILE_K):
@@ -61,8 +61,8 @@ def attend_rows(
                 0.0,
                 some_q,
                 0.0,
-                k + (head * k_head + own * k_token) * 8,
-                v + (head * v_head + own * v_token) * 8,
+                k + (head * k_head + own * k_token) * VECTOR,
+                v + (head * v_head + own * v_token) * VECTOR,
                 None,
                 None,
                 padding,
@@ -104,14 +104,16 @@ def join_splits(
         own = tl.load(log_sums + entries, real, 0.0)
         new_peak = tl.maximum(peak, own)
         decay, weight = tl.exp(peak - new_peak), tl.exp(own - new_peak)
-        result = result * decay[:, None] + load_tokens(parts, HEAD // 8, entries, real, HEAD, WIDTH) * weight[:, None]
+        result = (
+            result * decay[:, None] + load_tokens(parts, HEAD // VECTOR, entries, real, HEAD, WIDTH) * weight[:, None]
+        )
         peak, total = new_peak, total * decay + weight
         if shares is not None:
             share = share * decay + tl.load(shares + entries, real, 0.0) * weight
     if shares is not None:
         rows = tl.load(order + head * queries + tl.load(indices + head * sampled + rows, real, 0))
         tl.store(pooled + head * tl.cdiv(queries, STRETCH) * STRETCH + rows, share / total, real)
-    store_part(out + (head * out_head + rows.to(tl.int64) * out_token) * 8, real, result / total[:, None], 0, HEAD)
+    store_part(out + (head * out_head + rows.to(tl.int64) * out_token) * VECTOR, real, result / total[:, None], 0, HEAD)
 
 
 @triton.jit
@@ -146,7 +148,7 @@ def _weighted_rows(
     tokens, weights = tl.load(rows + entries), tl.sqrt(tl.maximum(tl.load(stands_for + entries) - 1, 0.0))
     design = _regressors(load_tokens(q, q_token, tokens, None, HEAD, WIDTH), mean, gain, matrix, head, HEAD)
     design *= (weights * tl.load(pooled + tokens))[:, None]
-    errors = load_tokens(exact, HEAD // 8, entries, None, HEAD, WIDTH) - load_tokens(
+    errors = load_tokens(exact, HEAD // VECTOR, entries, None, HEAD, WIDTH) - load_tokens(
         out, out_token, tokens, None, HEAD, WIDTH
     )
     return design, errors * (weights / (tl.load(levels + tokens) + 1e-18))[:, None]
@@ -181,13 +183,11 @@ def fit(
     """One program is one head."""
     head, lanes, tile = tl.program_id(0).to(tl.int64), tl.arange(0, FEATURES), tl.arange(0, FITTED_ROWS)
     first = head * tl.cdiv(queries, STRETCH) * STRETCH
-    q, out, pooled, risks, levels = (
-        q + head * q_head * 8,
-        out + head * out_head * 8,
-        pooled + first,
-        risks + first,
-        levels + first,
-    )
+    q = q + head * q_head * VECTOR
+    out = out + head * out_head * VECTOR
+    pooled = pooled + first
+    risks = risks + first
+    levels = levels + first
     gram, moments = tl.zeros((FEATURES, FEATURES), tl.float32), tl.zeros((FEATURES, WIDTH), tl.float32)
     for start in range(0, SAMPLED_ROWS, FITTED_ROWS):  # in full precision: Triton 3.2 gets these products wrong in TF32
         design, gaps = _weighted_rows(
@@ -208,10 +208,8 @@ def fit(
             HEAD,
             WIDTH,
         )
-        gram, moments = (
-            tl.dot(tl.trans(design), design, gram, input_precision="ieee"),
-            tl.dot(tl.trans(design), gaps, moments, input_precision="ieee"),
-        )
+        gram = tl.dot(tl.trans(design), design, gram, input_precision="ieee")
+        moments = tl.dot(tl.trans(design), gaps, moments, input_precision="ieee")
     on_diagonal = lanes[:, None] == lanes[None, :]
     ridge = (tl.sum(tl.where(on_diagonal, gram, 0.0)) / FEATURES + queries * LEAST_VARIANCE) * (RIDGE / SAMPLED_ROWS)
     root = inverse_root(gram + tl.where(on_diagonal, ridge, 0.0))
@@ -323,24 +321,26 @@ def correct(
     head, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * STRETCH + tl.arange(0, STRETCH)
     real, flagged = tokens < queries, tokens < 0
     if tl.load(estimate + head * 3 + 1) <= budget:
-        first, entry, cutoff = (
-            head * tl.num_programs(0) * STRETCH,
-            head * SAMPLED_ROWS,
-            tl.load(estimate + head * 3 + 2),
-        )
+        first = head * tl.num_programs(0) * STRETCH
+        entry = head * SAMPLED_ROWS
+        cutoff = tl.load(estimate + head * 3 + 2)
         shares, own_risks = tl.load(pooled + first + tokens), tl.load(risks + first + tokens)
         risk = tl.sum(tl.where((shares > 0) & (own_risks <= cutoff), own_risks, 0.0))
         misses = _stretch_misses(risk, risks + first, rows + entry, stands_for + entry, errors + entry, cutoff, budget)
-        result = load_tokens(out + head * out_head * 8, out_token, tokens, real, HEAD, WIDTH)
+        result = load_tokens(out + head * out_head * VECTOR, out_token, tokens, real, HEAD, WIDTH)
         is_wild = ~(tl.sqrt(tl.sum(result * result, 1)) <= tl.load(norm_limit + head))
         flagged = (shares > 0) & ((own_risks > cutoff) | misses) | is_wild
-        some_q = load_tokens(q + head * q_head * 8, q_token, tokens, real, HEAD, WIDTH)
-        solution = load_tokens(weights, HEAD // 8, head * FEATURES + tl.arange(0, FEATURES), None, HEAD, WIDTH)
+        some_q = load_tokens(q + head * q_head * VECTOR, q_token, tokens, real, HEAD, WIDTH)
+        solution = load_tokens(weights, HEAD // VECTOR, head * FEATURES + tl.arange(0, FEATURES), None, HEAD, WIDTH)
         change = tl.dot(_regressors(some_q, mean, gain, matrix, head, HEAD), solution)
         gains = shares * tl.load(levels + first + tokens)
         result += tl.where((gains > 0)[:, None], change * gains[:, None], 0.0)
         result = tl.minimum(tl.maximum(result, -largest), largest)
         store_part(
-            target + (head * target_head + tokens.to(tl.int64) * target_token) * 8, real & ~flagged, result, 0, HEAD
+            target + (head * target_head + tokens.to(tl.int64) * target_token) * VECTOR,
+            real & ~flagged,
+            result,
+            0,
+            HEAD,
         )
     tl.store(redo + head * queries + tokens, flagged, real)

@@ -1,7 +1,7 @@
 """Flash attention's forward pass over blocks of queries and keys. One program is one query tile of one head.
 
 A head is held as a wide part and, unless NARROW is 0, a narrow one. Tensors that a variant does not use are
-None. Strides come in units of 8 elements (16 for a bias): the compiler then knows that rows are aligned
+None. Strides come in vectors of 8 elements (16 for a bias): the compiler then knows that rows are aligned
 without specialising on any number, so no length, batch or stride causes a compile.
 """
 
@@ -12,17 +12,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
+VECTOR = tl.constexpr(8)  # halves in 16 bytes, and the unit of every stride
 LOG2_E = tl.constexpr(1.4426950408889634)
-_SLICED = (
-    "order",
-    "inliers",
-    "inliers_q",
-    "inliers_k",
-    "counts",
-    "gain",
-    "thresholds",
-    "redo",
-)  # they can start at any head
+# Small tables that can start at any head.
+_SLICED = ("order", "inliers", "inliers_q", "inliers_k", "counts", "gain", "thresholds", "redo")
 
 
 def unspecialised(function: Callable[..., None]) -> Any:
@@ -188,15 +181,15 @@ def attention(
         tile = tiles - 1 - tile  # late queries see the most keys, so they start first
     head = (program // tiles % heads).to(tl.int64)
     item = (first_item + program // tiles // heads).to(tl.int64)
-    k += (item * k_item + head // group * k_head) * 8
-    v += (item * v_item + head // group * v_head) * 8
+    k += (item * k_item + head // group * k_head) * VECTOR
+    v += (item * v_item + head // group * v_head) * VECTOR
 
     # Places past the block's end repeat its last query, and are not stored.
     indices = tile * TILE_Q + tl.arange(0, TILE_Q)
     tokens = query_start + tl.minimum(indices, queries - 1)
     if query_index is not None:
         tokens = tl.load(query_index + tokens)
-    q_rows = q + (item * q_item + head * q_head + tokens.to(tl.int64) * q_token) * 8
+    q_rows = q + (item * q_item + head * q_head + tokens.to(tl.int64) * q_token) * VECTOR
     q_wide = load_part(q_rows, None, 0, WIDE, HEAD)
     out_wide = tl.zeros((TILE_Q, WIDE), tl.float32)
     q_narrow = 0.0
@@ -230,8 +223,8 @@ def attention(
         upcoming = tl.load(live + 2, inner_stop > 0, 0)
 
     lanes = tl.arange(0, TILE_K)
-    k_tile = k + (key_start + lanes).to(tl.int64) * k_token * 8
-    v_tile = v + (key_start + lanes).to(tl.int64) * v_token * 8
+    k_tile = k + (key_start + lanes).to(tl.int64) * k_token * VECTOR
+    v_tile = v + (key_start + lanes).to(tl.int64) * v_token * VECTOR
     for step in range(inner_first, inner_stop):
         start = step * TILE_K
         terms = None
@@ -248,8 +241,8 @@ def attention(
             out_narrow,
             q_wide,
             q_narrow,
-            k_tile + tl.cast(start, tl.int64) * k_token * 8,
-            v_tile + tl.cast(start, tl.int64) * v_token * 8,
+            k_tile + tl.cast(start, tl.int64) * k_token * VECTOR,
+            v_tile + tl.cast(start, tl.int64) * v_token * VECTOR,
             None,
             None,
             terms,
@@ -286,8 +279,8 @@ def attention(
             out_narrow,
             q_wide,
             q_narrow,
-            k + sources * k_token * 8,
-            v + sources * v_token * 8,
+            k + sources * k_token * VECTOR,
+            v + sources * v_token * VECTOR,
             real,
             seen,
             terms,
@@ -299,7 +292,7 @@ def attention(
         )
 
     share = 1.0 / tl.where(total == 0, 1.0, total)[:, None]  # a row that saw no key gives zeros
-    out_rows = out + (item * out_item + head * out_head + tokens.to(tl.int64) * out_token) * 8
+    out_rows = out + (item * out_item + head * out_head + tokens.to(tl.int64) * out_token) * VECTOR
     store_part(out_rows, indices < queries, out_wide * share, 0, HEAD)
     if NARROW:
         store_part(out_rows, indices < queries, out_narrow * share, WIDE, HEAD)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import device as devices
-from ...call import Call, Options
+from ...call import Call, Options, cdiv
 from ...masks.block_lists import BlockLists
 from ...masks.layout import Layout
 from . import bias as triton_bias
@@ -14,7 +14,7 @@ from . import kernel as triton_kernel
 from . import tables as triton_tables
 from . import tiles as triton_tiles
 
-VECTOR = 8  # halves in 16 bytes
+VECTOR: int = triton_kernel.VECTOR.value
 NO_LIMIT = 2**30  # a window side that reaches every key and cannot overflow int32
 
 
@@ -65,7 +65,7 @@ def attend(call: Call, layout: Layout, output: Tensor) -> None:
     else:
         name = ("triton", tiles, banded, device)
         tables = layout.derived(name, lambda: triton_tables.build(layout, tiles, banded, device))
-    units = batch * -(-queries // tiles.queries) if tables.owners is None else len(tables.owners)
+    units = batch * cdiv(queries, tiles.queries) if tables.owners is None else len(tables.owners)
     added = tables.key_bias is not None or (mask is not None and mask.is_floating_point())
     # Where addresses come from an index, Triton gives half of a loop's stages to loading that index.
     edge_stages = tiles.stages if tables.key_index is None else 2 * tiles.stages - 1
@@ -118,7 +118,7 @@ def attend_blocks(q: Tensor, k: Tensor, v: Tensor, lists: BlockLists, scale: flo
     if extra is not None and extra.k.shape[1]:
         extras = (*map(_contiguous_vectors, (extra.k, extra.v)), extra.bias.contiguous(), extra.k.shape[1])
     with torch.cuda.device_of(q):
-        block_kernel.attention[(lists.counts.numel() * -(-lists.query_block // tiles.queries),)](
+        block_kernel.attention[(lists.counts.numel() * cdiv(lists.query_block, tiles.queries),)](
             q,
             k,
             v,

@@ -2,10 +2,10 @@
 
 A head's table holds its keys in their new order, then blocks of padding, then one pooled key for each whole block.
 
-- Keys are stored less their mean, as whole numbers times a step of their own. Before rounding, loud channels are
+- Keys are stored less their mean, as whole numbers times a scale of their own. Before rounding, loud channels are
   balanced against the queries' and all are rotated, which changes no score. A head that int8 would spoil keeps the same
   numbers unrounded, in float16, so each head has room for those.
-- Values are stored less their mean, in a unit for each channel and a step for each key. A block lies channel by
+- Values are stored less their mean, in a unit for each channel and a scale for each key. A block lies channel by
   channel, as int8 products read it.
 """
 
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import LOG2_E, load_part, unspecialised
+from .kernel import LOG2_E, VECTOR, load_part, unspecialised
 
 KEY_BLOCK = tl.constexpr(stages.KEY_BLOCK)
 TILE_K = tl.constexpr(2 * stages.KEY_BLOCK)
@@ -23,9 +23,9 @@ SPREAD_POWER, NORM_MARGIN = tl.constexpr(stages.SPREAD_POWER), tl.constexpr(stag
 SURVEYED, SURVEYED_KEYS = tl.constexpr(64), tl.constexpr(512)
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet gives no NaN
 
-# The rows of a head's `channels`, its `steps` and its `block_stats`.
+# The rows of a head's `channels`, its `scales` and its `block_stats`.
 KEY_MEAN, BALANCE, VALUE_MEAN, VALUE_UNIT = (tl.constexpr(row) for row in range(4))
-KEY_STEP, LOG2_VALUE_STEP = (tl.constexpr(row) for row in range(2))
+KEY_SCALE, LOG2_VALUE_SCALE = (tl.constexpr(row) for row in range(2))
 SPREAD, POWER, NORM_LIMIT = (tl.constexpr(row) for row in range(3))
 
 
@@ -33,7 +33,7 @@ SPREAD, POWER, NORM_LIMIT = (tl.constexpr(row) for row in range(3))
 def load_tokens(
     head: tl.tensor, stride: tl.tensor, tokens: tl.tensor, real: tl.tensor, HEAD: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    return load_part(head + tokens.to(tl.int64) * stride * 8, real, 0, WIDTH, HEAD).to(tl.float32)
+    return load_part(head + tokens.to(tl.int64) * stride * VECTOR, real, 0, WIDTH, HEAD).to(tl.float32)
 
 
 @triton.jit
@@ -53,12 +53,12 @@ def _rotate(rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _quantise(rows: tl.tensor, least_step: tl.constexpr, INT8: tl.constexpr) -> Any:
-    """Numbers from -127 to 127, and each row's step. A row that is not finite gets a step of NaN."""
-    steps = tl.maximum(tl.max(tl.abs(rows), 1) / 127, least_step) + tl.sum(rows * 0, 1)
-    rows *= (1 / steps)[:, None]
+def _quantise(rows: tl.tensor, least_scale: tl.constexpr, INT8: tl.constexpr) -> Any:
+    """Numbers from -127 to 127, and each row's scale. A row that is not finite gets a scale of NaN."""
+    scales = tl.maximum(tl.max(tl.abs(rows), 1) / 127, least_scale) + tl.sum(rows * 0, 1)
+    rows *= (1 / scales)[:, None]
     numbers = (rows + tl.where(rows < 0, -0.5, 0.5)).to(tl.int8) if INT8 else rows.to(tl.float16)
-    return numbers, steps
+    return numbers, scales
 
 
 @triton.jit
@@ -109,10 +109,11 @@ def survey(
 ) -> None:
     """From a sample of each head: its `channels`, and whether int8 scores put its output above the tolerance."""
     head, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, SURVEYED)
-    k += head * k_head * 8
-    v += head * v_head * 8
+    k += head * k_head * VECTOR
+    v += head * v_head * VECTOR
     some_q = (
-        load_tokens(q + head * q_head * 8, q_token, _spread_out(lanes, SURVEYED, queries), None, HEAD, WIDTH) * scale
+        load_tokens(q + head * q_head * VECTOR, q_token, _spread_out(lanes, SURVEYED, queries), None, HEAD, WIDTH)
+        * scale
     )
     some_k = load_tokens(k, k_token, _spread_out(lanes, SURVEYED, keys), None, HEAD, WIDTH)
     some_v = load_tokens(v, v_token, _spread_out(lanes, SURVEYED, keys), None, HEAD, WIDTH)
@@ -134,9 +135,9 @@ def survey(
         tokens = _spread_out(start + tl.arange(0, 32), SURVEYED_KEYS, keys)
         tile = _rotate((load_tokens(k, k_token, tokens, None, HEAD, WIDTH) - key_mean[None, :]) / balance[None, :])
         values = (load_tokens(v, v_token, tokens, None, HEAD, WIDTH) / unit).to(tl.float16)
-        halves, steps = _quantise(tile, 1e-15, False)
-        wholes, steps = _quantise(tile, 1e-15, True)
-        both = factors[:, None] * steps[None, :]
+        halves, scales = _quantise(tile, 1e-15, False)
+        wholes, scales = _quantise(tile, 1e-15, True)
+        both = factors[:, None] * scales[None, :]
         peak, total, out = _fold_sample(peak, total, out, tl.dot(q_halves, tl.trans(halves)) * both, values)
         scores = tl.dot(q_wholes, tl.trans(wholes)).to(tl.float32) * both
         rounded_peak, rounded_total, rounded_out = _fold_sample(
@@ -150,11 +151,11 @@ def survey(
 
 @triton.jit
 def table_of(
-    head: tl.tensor, packed_k: tl.tensor, packed_v: tl.tensor, steps: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
+    head: tl.tensor, packed_k: tl.tensor, packed_v: tl.tensor, scales: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr
 ) -> Any:
-    """A head's keys in int8 and in float16, its values and its steps. `rows` is the length of a table."""
+    """A head's keys in int8 and in float16, its values and its scales. `rows` is the length of a table."""
     keys = packed_k + head * rows * WIDTH * 2
-    return keys, keys.to(tl.pointer_type(tl.float16)), packed_v + head * rows * WIDTH, steps + head * rows * 2
+    return keys, keys.to(tl.pointer_type(tl.float16)), packed_v + head * rows * WIDTH, scales + head * rows * 2
 
 
 @triton.jit
@@ -162,7 +163,7 @@ def _store_rows(
     k8: tl.tensor,
     k16: tl.tensor,
     values: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     length: tl.tensor,
     in_half: tl.tensor,
     rows: tl.tensor,
@@ -172,17 +173,17 @@ def _store_rows(
 ) -> None:
     columns = tl.arange(0, k.shape[1])[None, :]
     if in_half:
-        halves, key_steps = _quantise(k, 1e-15, False)
+        halves, key_scales = _quantise(k, 1e-15, False)
         tl.store(k16 + rows[:, None] * k.shape[1] + columns, halves)
     else:
-        wholes, key_steps = _quantise(k, 1e-15, True)
+        wholes, key_scales = _quantise(k, 1e-15, True)
         tl.store(k8 + rows[:, None] * k.shape[1] + columns, wholes)
-    numbers, value_steps = _quantise(v, 1e-5, True)
+    numbers, value_scales = _quantise(v, 1e-5, True)
     # The order in which `fold` hands a block's weights to the second product.
     slots = (rows & 17) | (rows & 6) << 1 | (rows & 8) >> 2
     tl.store(values + (rows // KEY_BLOCK * k.shape[1] * KEY_BLOCK + slots)[:, None] + columns * KEY_BLOCK, numbers)
-    tl.store(steps + KEY_STEP * length + rows, tl.where(real, key_steps, 0.0))
-    tl.store(steps + LOG2_VALUE_STEP * length + rows, tl.where(real, tl.log2(value_steps), -float("inf")))
+    tl.store(scales + KEY_SCALE * length + rows, tl.where(real, key_scales, 0.0))
+    tl.store(scales + LOG2_VALUE_SCALE * length + rows, tl.where(real, tl.log2(value_scales), -float("inf")))
 
 
 @unspecialised
@@ -197,7 +198,7 @@ def pack(
     block_stats: tl.tensor,
     packed_k: tl.tensor,
     packed_v: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     channels: tl.tensor,
     in_half: tl.tensor,
     keys: tl.int32,
@@ -208,18 +209,16 @@ def pack(
 ) -> None:
     """One program is one block. `order` and `block_stats` are None for dense attention."""
     head, block, length = tl.program_id(1).to(tl.int64), tl.program_id(0), tiles * TILE_K
-    k8, k16, values, steps = table_of(head, packed_k, packed_v, steps, length, WIDTH)
+    k8, k16, values, scales = table_of(head, packed_k, packed_v, scales, length, WIDTH)
     rows = block * KEY_BLOCK + tl.arange(0, KEY_BLOCK)
     real, is_half = rows < keys, tl.load(in_half + head) != 0
     tokens = rows if order is None else tl.load(order + head * keys + rows, real, 0)
-    some_k = load_tokens(k + head * k_head * 8, k_token, tokens, real, HEAD, WIDTH)
-    some_v = load_tokens(v + head * v_head * 8, v_token, tokens, real, HEAD, WIDTH)
+    some_k = load_tokens(k + head * k_head * VECTOR, k_token, tokens, real, HEAD, WIDTH)
+    some_v = load_tokens(v + head * v_head * VECTOR, v_token, tokens, real, HEAD, WIDTH)
     if block_stats is not None:
         block_stats += head * 3 * tl.num_programs(0) + block
-        gaps_k, gaps_v = (
-            some_k - tl.sum(some_k, 0)[None, :] / KEY_BLOCK,
-            some_v - tl.sum(some_v, 0)[None, :] / KEY_BLOCK,
-        )
+        gaps_k = some_k - tl.sum(some_k, 0)[None, :] / KEY_BLOCK
+        gaps_v = some_v - tl.sum(some_v, 0)[None, :] / KEY_BLOCK
         key_spread = tl.exp2(SPREAD_POWER * tl.log2(tl.sum(gaps_k * gaps_k) / KEY_BLOCK))
         tl.store(block_stats + SPREAD * tl.num_programs(0), key_spread * tl.sqrt(tl.sum(gaps_v * gaps_v) / KEY_BLOCK))
         powers = tl.sum(some_v * some_v, 1)
@@ -230,16 +229,16 @@ def pack(
     some_v -= load_channels(channels, head, VALUE_MEAN, WIDTH)
     some_v /= load_channels(channels, head, VALUE_UNIT, WIDTH)
     if block < 2 * key_tiles:
-        _store_rows(k8, k16, values, steps, length, is_half, rows, real, some_k, some_v)
+        _store_rows(k8, k16, values, scales, length, is_half, rows, real, some_k, some_v)
     if block_stats is not None:
         own = block + tl.arange(0, 1)
         pooled_k, pooled_v = tl.sum(some_k, 0)[None, :] / KEY_BLOCK, tl.sum(some_v, 0)[None, :] / KEY_BLOCK
         is_whole = own < keys // KEY_BLOCK
-        _store_rows(k8, k16, values, steps, length, is_half, key_tiles * TILE_K + own, is_whole, pooled_k, pooled_v)
+        _store_rows(k8, k16, values, scales, length, is_half, key_tiles * TILE_K + own, is_whole, pooled_k, pooled_v)
 
 
 @triton.jit
-def products(q: tl.tensor, k: tl.tensor, steps: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def products(q: tl.tensor, k: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Scores against these rows of a table, in units of each query's factor. Padding gives 0."""
     tile = tl.load(k + rows[:, None] * q.shape[1] + tl.arange(0, q.shape[1])[None, :])
-    return tl.dot(q, tl.trans(tile)).to(tl.float32) * tl.load(steps + rows)[None, :]
+    return tl.dot(q, tl.trans(tile)).to(tl.float32) * tl.load(scales + rows)[None, :]

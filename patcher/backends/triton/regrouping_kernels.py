@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .. import stages
-from .kernel import store_part, unspecialised
+from .kernel import VECTOR, store_part, unspecialised
 from .packing_kernels import load_tokens
 
 FEATURES, LANDMARKS = tl.constexpr(stages.FEATURES), tl.constexpr(stages.LANDMARKS)
@@ -72,7 +72,7 @@ def project(
 ) -> None:
     head, tokens = tl.program_id(1).to(tl.int64), tl.program_id(0) * TILE + tl.arange(0, TILE)
     real = tokens < length
-    points = load_tokens(x + head * x_head * 8, x_token, tokens, real, HEAD, WIDTH)
+    points = load_tokens(x + head * x_head * VECTOR, x_token, tokens, real, HEAD, WIDTH)
     points, own = features_of(points, mean, gain, matrix, head, HEAD)
     own = tl.minimum(tl.maximum(own / FEATURE_STEP, -127.0), 127.0)
     store_part(features + (head * length + tokens) * FEATURES, real, own + tl.where(own < 0, -0.5, 0.5), 0, FEATURES)
@@ -80,7 +80,7 @@ def project(
     nearest = tl.full((TILE,), 1e30, tl.float32)
     for start in range(0, LANDMARKS, 32):
         some = head * LANDMARKS + start + tl.arange(0, 32)
-        others = load_tokens(landmarks, HEAD // 8, some, None, HEAD, WIDTH).to(tl.float16)
+        others = load_tokens(landmarks, HEAD // VECTOR, some, None, HEAD, WIDTH).to(tl.float16)
         gaps = tl.load(offsets + some)[None, :] - 2 * tl.dot(halves, tl.trans(others))
         nearest = tl.minimum(nearest, tl.min(gaps, 1))
     found = DOUBLING * tl.log2(tl.maximum(distances + nearest, 1e-9)) + 128

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .. import stages
 from .attending_kernels import LOG2_BLOCK
-from .kernel import store_part, unspecialised
+from .kernel import VECTOR, store_part, unspecialised
 from .packing_kernels import (
     BALANCE,
     KEY_BLOCK,
@@ -46,7 +46,7 @@ def centre(
 ) -> None:
     """One program is one query block."""
     head, first, lanes = tl.program_id(1).to(tl.int64), tl.program_id(0) * query_block, tl.arange(0, TILE_Q)
-    q += head * q_head * 8
+    q += head * q_head * VECTOR
     order += head * queries
     mean = tl.zeros((WIDTH,), tl.float32)
     for start in range(first, first + query_block, TILE_Q):
@@ -64,13 +64,13 @@ def centre(
 
 @triton.jit
 def _weigh(
-    centres: tl.tensor, balance: tl.tensor, k: tl.tensor, steps: tl.tensor, whole: tl.tensor, INT8: tl.constexpr
+    centres: tl.tensor, balance: tl.tensor, k: tl.tensor, scales: tl.tensor, whole: tl.tensor, INT8: tl.constexpr
 ) -> tl.tensor:
     numbers, factors = pack_queries(centres, balance, INT8)
     first = tl.program_id(1) * TILE_K
     found = tl.full((TILE_Q, TILE_K), -float("inf"), tl.float32)
     for block in range(first, tl.minimum(first + TILE_K, whole)):
-        scores = products(numbers, k, steps, tl.arange(0, KEY_BLOCK) + block * KEY_BLOCK) * factors[:, None]
+        scores = products(numbers, k, scales, tl.arange(0, KEY_BLOCK) + block * KEY_BLOCK) * factors[:, None]
         scores = tl.minimum(scores - tl.max(scores, 1)[:, None], 0.0)  # a fused product can overshoot its own maximum
         own = tl.log2(tl.sum(tl.exp2(scores), 1)) - tl.sum(scores, 1) / KEY_BLOCK - LOG2_BLOCK
         found = tl.where(first + tl.arange(0, TILE_K)[None, :] == block, own[:, None], found)
@@ -81,7 +81,7 @@ def _weigh(
 def weigh(
     centres: tl.tensor,
     packed_k: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     channels: tl.tensor,
     in_half: tl.tensor,
     mass: tl.tensor,
@@ -93,16 +93,14 @@ def weigh(
 ) -> None:
     """One program is a tile of query blocks against a tile of key blocks. Blocks that are not whole get -inf."""
     head, blocks = tl.program_id(2).to(tl.int64), tl.program_id(0) * TILE_Q + tl.arange(0, TILE_Q)
-    k8, k16, _, steps = table_of(head, packed_k, packed_k, steps, tiles * TILE_K, WIDTH)
+    k8, k16, _, scales = table_of(head, packed_k, packed_k, scales, tiles * TILE_K, WIDTH)
     real, rows = blocks < query_blocks, head * query_blocks + blocks
-    own, balance = (
-        load_tokens(centres, HEAD // 8, rows, real, HEAD, WIDTH),
-        load_channels(channels, head, BALANCE, WIDTH),
-    )
+    own = load_tokens(centres, HEAD // VECTOR, rows, real, HEAD, WIDTH)
+    balance = load_channels(channels, head, BALANCE, WIDTH)
     if tl.load(in_half + head) != 0:
-        found = _weigh(own, balance, k16, steps, whole, False)
+        found = _weigh(own, balance, k16, scales, whole, False)
     else:
-        found = _weigh(own, balance, k8, steps, whole, True)
+        found = _weigh(own, balance, k8, scales, whole, True)
     store_part(mass + (rows * tl.num_programs(1) + tl.program_id(1)) * TILE_K, real, found, 0, TILE_K)
 
 
@@ -111,7 +109,7 @@ def _score(
     sample: tl.tensor,
     balance: tl.tensor,
     k: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     mass: tl.tensor,
     block_stats: tl.tensor,
     importance: tl.tensor,
@@ -125,7 +123,7 @@ def _score(
     loudness = total
     for start in range(0, columns, TILE_K):
         blocks = start + tl.arange(0, TILE_K)
-        scores = products(numbers, k, steps, pooled + blocks) * factors[:, None] + tl.load(mass + blocks)[None, :]
+        scores = products(numbers, k, scales, pooled + blocks) * factors[:, None] + tl.load(mass + blocks)[None, :]
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
@@ -134,7 +132,7 @@ def _score(
     offset -= 0.5 * tl.log(tl.maximum(tl.sum(loudness / total), 1e-30))  # both sums are over the same queries
     for start in range(0, columns, TILE_K):
         blocks = start + tl.arange(0, TILE_K)
-        scores = products(numbers, k, steps, pooled + blocks) * factors[:, None] + tl.load(mass + blocks)[None, :]
+        scores = products(numbers, k, scales, pooled + blocks) * factors[:, None] + tl.load(mass + blocks)[None, :]
         squares = tl.sum(tl.exp2(2 * tl.maximum(scores - peak[:, None], -43.0)), 0)
         spreads = tl.maximum(tl.load(block_stats + SPREAD * columns + blocks), 1e-15)
         tl.store(importance + blocks, 0.5 * tl.log(squares) + tl.log(spreads) + offset)
@@ -150,7 +148,7 @@ def score(
     query_block: tl.int32,
     scale: tl.float32,
     packed_k: tl.tensor,
-    steps: tl.tensor,
+    scales: tl.tensor,
     channels: tl.tensor,
     in_half: tl.tensor,
     mass: tl.tensor,
@@ -165,28 +163,26 @@ def score(
 ) -> None:
     """One program is one query block."""
     head, first, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * query_block, (tiles - key_tiles) * TILE_K
-    k8, k16, _, steps = table_of(head, packed_k, packed_k, steps, tiles * TILE_K, WIDTH)
+    k8, k16, _, scales = table_of(head, packed_k, packed_k, scales, tiles * TILE_K, WIDTH)
     indices = tl.minimum(first + tl.arange(0, SCORING_QUERIES) * (query_block // SCORING_QUERIES), queries - 1)
-    sample = load_tokens(q + head * q_head * 8, q_token, tl.load(order + head * queries + indices), None, HEAD, WIDTH)
+    sample = load_tokens(
+        q + head * q_head * VECTOR, q_token, tl.load(order + head * queries + indices), None, HEAD, WIDTH
+    )
     sums = tl.zeros((TILE_Q,), tl.float32)
     for start in range(first, first + query_block, TILE_Q):
         some = start + tl.arange(0, TILE_Q)
         sums += tl.load(distances + head * queries + some, some < queries, 0.0)
     offset = SPREAD_POWER * tl.log(tl.maximum(tl.sum(sums) / query_block, 1e-15)) + tl.log(whole.to(tl.float32))
-    row, balance = (
-        (head * tl.num_programs(0) + tl.program_id(0)) * columns,
-        load_channels(channels, head, BALANCE, WIDTH),
-    )
-    sample, mass, importance, block_stats = (
-        sample * scale,
-        mass + row,
-        importance + row,
-        block_stats + head * 3 * columns,
-    )
+    row = (head * tl.num_programs(0) + tl.program_id(0)) * columns
+    balance = load_channels(channels, head, BALANCE, WIDTH)
+    sample = sample * scale
+    mass = mass + row
+    importance = importance + row
+    block_stats = block_stats + head * 3 * columns
     if tl.load(in_half + head) != 0:
-        _score(sample, balance, k16, steps, mass, block_stats, importance, offset, key_tiles * TILE_K, columns, False)
+        _score(sample, balance, k16, scales, mass, block_stats, importance, offset, key_tiles * TILE_K, columns, False)
     else:
-        _score(sample, balance, k8, steps, mass, block_stats, importance, offset, key_tiles * TILE_K, columns, True)
+        _score(sample, balance, k8, scales, mass, block_stats, importance, offset, key_tiles * TILE_K, columns, True)
 
 
 @unspecialised

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...call import cdiv
 from ...masks.layout import Layout, Tokens, count, positions
 from .tiles import Tiles
 
@@ -84,10 +85,10 @@ def build(layout: Layout, tiles: Tiles, in_order: bool, device: torch.device) ->
                 key_entry=key_entry,
             )
         )
-        units.append(count(block.items) * -(-queries // tiles.queries))
+        units.append(count(block.items) * cdiv(queries, tiles.queries))
         first_unit += units[-1]
         query_entry += queries
-        key_entry += -(-keys // tiles.keys)
+        key_entry += cdiv(keys, tiles.keys)
     return Tables(
         torch.tensor(rows, dtype=torch.int32, device=device),
         torch.repeat_interleave(torch.tensor(units, device=HOST)).to(device, torch.int32),

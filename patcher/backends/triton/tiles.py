@@ -1,6 +1,6 @@
 """Tile sizes for the Triton kernel, by card and head size. Chosen from the compiled code, and not timed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...device import Device
 
@@ -73,7 +73,7 @@ def for_sparse(card: Device) -> Tiles:
     return Tiles(64 if card.arch else 128, 64, 8, 3)
 
 
-def launch_options(card: Device, options: dict[str, int]) -> dict[str, int]:
+def launch_options(card: Device, options: dict[str, Any]) -> dict[str, Any]:
     """Without a limit of its own, ptxas spills a few registers to fit one more program. AMD's cards have fewer."""
     return {"num_warps": 8, **options, "num_stages": 1} if card.arch else {**options, "maxnreg": 255}
 

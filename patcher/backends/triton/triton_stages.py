@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import device as devices
-from ...call import head_chunks
+from ...call import cdiv, head_chunks
 from .. import stages
 from ..stages import (
     FEATURES,
@@ -26,6 +26,8 @@ from . import attending_kernels, correcting_kernels, packing_kernels, regrouping
 from .launch import VECTOR, in_vectors
 
 _TILE = 64
+_PROJECTED_TOKENS = 128  # in one program
+_LONG_SCAN = 2048  # tokens that a program sorts at a time
 _SPLIT_PROGRAMS, _FEWEST_SPLIT_KEYS = 128, 1024  # a few rows fill the card when their keys are split
 _DENSE_ROUNDING = 0.02  # of the output, so that it keeps fast precision's default budget
 _DENSE_BYTES = 2**27
@@ -36,7 +38,7 @@ class Table(NamedTuple):
 
     packed_k: Tensor  # int8 [heads, rows, 2 x width]
     packed_v: Tensor  # int8 [heads, rows x width]
-    steps: Tensor  # [heads, 2, rows]
+    scales: Tensor  # [heads, 2, rows]
     channels: Tensor  # [heads, 4, width]
     in_half: Tensor  # int32 [heads]
 
@@ -48,75 +50,103 @@ class _Packed(NamedTuple):
     importance: Tensor  # filled up to whole tiles
 
 
-def _rows(tokens: Tensor) -> tuple[Tensor, int, int]:
-    tokens = in_vectors(tokens[None])[0]
-    return tokens, tokens.stride(0) // VECTOR, tokens.stride(1) // VECTOR
+def _strided(**tensors: Tensor) -> dict[str, Any]:
+    """A kernel's arguments for tensors of [heads, tokens, size]: `q`, and its strides `q_head` and `q_token`."""
+    arguments: dict[str, Any] = {}
+    for name, given in tensors.items():
+        tensor = in_vectors(given[None])[0]
+        head, token, _ = tensor.stride()
+        arguments |= {name: tensor, f"{name}_head": head // VECTOR, f"{name}_token": token // VECTOR}
+    return arguments
 
 
-def _widths(tokens: Tensor) -> tuple[int, int]:
-    """The head size, and the power of two that holds it. Triton 3.2 gets narrower int8 products wrong."""
-    return tokens.shape[2], max(64, 1 << (tokens.shape[2] - 1).bit_length())
+def _width(tokens: Tensor) -> int:
+    """The power of two that holds a head. Triton 3.2 gets int8 products wrong that are narrower than 64."""
+    return max(64, 1 << (tokens.shape[2] - 1).bit_length())
 
 
-def _tiles(keys: int, pooled: bool) -> tuple[int, int]:
-    """A table's tiles of keys, and all its tiles. A list of odd length ends with the last block, which is padding."""
-    key_tiles = -(-(keys + KEY_BLOCK * pooled) // _TILE)
-    return key_tiles, key_tiles + pooled * -(-2 * key_tiles // _TILE)
+def _head_size(tokens: Tensor) -> dict[str, int]:
+    return {"HEAD": tokens.shape[2], "WIDTH": _width(tokens)}
+
+
+def _tile_counts(keys: int, pooled: bool) -> tuple[int, int]:
+    """A table's tiles of keys, and all its tiles."""
+    if not pooled:
+        return cdiv(keys, _TILE), cdiv(keys, _TILE)
+    key_tiles = cdiv(keys + KEY_BLOCK, _TILE)  # a block of padding ends each list of odd length
+    return key_tiles, key_tiles + cdiv(key_tiles * _TILE // KEY_BLOCK, _TILE)
 
 
 def _floats(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
-    options = tiles.launch_options(devices.describe(arguments[0].device), options)
-    with torch.cuda.device_of(arguments[0]):  # Triton launches on the current device
-        kernel[grid](*arguments, **options)
+def _launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+    first = arguments[kernel.arg_names[0]]
+    with torch.cuda.device_of(first):  # Triton launches on the current device
+        kernel[grid](**tiles.launch_options(devices.describe(first.device), arguments))
 
 
 def _table_bytes(k: Tensor, pooled: bool) -> int:
-    return _tiles(k.shape[1], pooled)[1] * _TILE * (3 * _widths(k)[1] + 8)
+    _, all_tiles = _tile_counts(k.shape[1], pooled)
+    return all_tiles * _TILE * (3 * _width(k) + 8)
 
 
 def _pack(heads: Heads, order: Tensor | None, block_stats: Tensor | None, rounding: float) -> Table:
-    (count, keys, _), widths, k = heads.k.shape, _widths(heads.k), heads.k
-    key_tiles, all_tiles = _tiles(keys, order is not None)
+    k, width = heads.k, _width(heads.k)
+    count, keys, _ = k.shape
+    key_tiles, all_tiles = _tile_counts(keys, pooled=order is not None)
     table = Table(
-        packed_k=k.new_empty(count, all_tiles * _TILE, 2 * widths[1], dtype=torch.int8),
-        packed_v=k.new_empty(count, all_tiles * _TILE * widths[1], dtype=torch.int8),
-        steps=_floats(k, count, 2, all_tiles * _TILE),
-        channels=_floats(k, count, 4, widths[1]),
+        packed_k=k.new_empty(count, all_tiles * _TILE, 2 * width, dtype=torch.int8),
+        packed_v=k.new_empty(count, all_tiles * _TILE * width, dtype=torch.int8),
+        scales=_floats(k, count, 2, all_tiles * _TILE),
+        channels=_floats(k, count, 4, width),
         in_half=k.new_empty(count, dtype=torch.int32),
     )
-    tolerance = rounding if tiles.has_fast_int8(devices.describe(k.device)) else -1.0
-    q_rows, k_rows, v_rows = map(_rows, heads[:3])
-    sizes = heads.q.shape[1], keys, float(heads.scale), tolerance
+    keys_and_values = _strided(k=k, v=heads.v) | _head_size(k) | {"keys": keys}
     _launch(
         packing_kernels.survey,
         (count,),
-        *q_rows,
-        *k_rows,
-        *v_rows,
-        *sizes,
-        *table[3:],
-        *widths,
+        **_strided(q=heads.q),
+        **keys_and_values,
+        queries=heads.q.shape[1],
+        scale=float(heads.scale),
+        tolerance=rounding if tiles.has_fast_int8(devices.describe(k.device)) else -1.0,
+        channels=table.channels,
+        in_half=table.in_half,
         num_warps=8,
         num_stages=1,
     )
-    grid = 2 * key_tiles if block_stats is None else block_stats.shape[2], count
     _launch(
-        packing_kernels.pack, grid, *k_rows, *v_rows, order, block_stats, *table, keys, key_tiles, all_tiles, *widths
+        packing_kernels.pack,
+        (2 * key_tiles if block_stats is None else block_stats.shape[2], count),
+        **keys_and_values,
+        **table._asdict(),
+        order=order,
+        block_stats=block_stats,
+        key_tiles=key_tiles,
+        tiles=all_tiles,
     )
     return table
 
 
-def _in_each_precision(kernel: Any, grid: tuple[int, ...], heads: Heads, *arguments: Any) -> None:
+def _in_each_precision(kernel: Any, grid: tuple[int, ...], heads: Heads, /, **arguments: Any) -> None:
     """Launches an attention kernel for the heads whose keys are in int8, and for the others."""
     card = devices.describe(heads.q.device)
-    own, tensors = tiles.for_sparse(card), (*_rows(heads.q), *_rows(heads.out))
-    constants = float(heads.scale), *_widths(heads.q), own.queries
+    tile = tiles.for_sparse(card)
+    arguments |= _strided(q=heads.q, out=heads.out) | _head_size(heads.q)
     for int8 in (True, False) if tiles.has_fast_int8(card) else (False,):
-        _launch(kernel, grid, *tensors, *arguments, *constants, int8, num_warps=own.warps, num_stages=own.stages)
+        _launch(
+            kernel,
+            grid,
+            **arguments,
+            queries=heads.q.shape[1],
+            scale=float(heads.scale),
+            TILE_Q=tile.queries,
+            INT8=int8,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
 
 
 def _query_tile(q: Tensor) -> int:
@@ -124,35 +154,50 @@ def _query_tile(q: Tensor) -> int:
 
 
 def attend_densely(heads: Heads) -> None:
-    queries, all_tiles = heads.q.shape[1], _tiles(heads.k.shape[1], False)[1]
-    for some in head_chunks(len(heads.q), _DENSE_BYTES // _table_bytes(heads.k, False)):
+    _, all_tiles = _tile_counts(heads.k.shape[1], pooled=False)
+    for some in head_chunks(len(heads.q), _DENSE_BYTES // _table_bytes(heads.k, pooled=False)):
         chunk = Heads(heads.q[some], heads.k[some], heads.v[some], heads.out[some], scale=heads.scale)
-        grid = -(-queries // _query_tile(heads.q)), len(chunk.q)
-        table = _pack(chunk, None, None, _DENSE_ROUNDING)
-        _in_each_precision(attending_kernels.attend_densely, grid, chunk, *table, queries, all_tiles)
+        grid = cdiv(heads.q.shape[1], _query_tile(heads.q)), len(chunk.q)
+        table = _pack(chunk, order=None, block_stats=None, rounding=_DENSE_ROUNDING)
+        _in_each_precision(attending_kernels.attend_densely, grid, chunk, **table._asdict(), tiles=all_tiles)
         del table  # before the next chunk's is made
 
 
-def _ordered(heads: Heads, of_q: Order) -> tuple[Any, ...]:
-    return *_rows(heads.q), of_q.tokens, heads.q.shape[1], of_q.block, float(heads.scale)
+def _ordered_queries(heads: Heads, of_q: Order) -> dict[str, Any]:
+    """The arguments of a kernel that reads the queries block by block."""
+    sizes = {"queries": heads.q.shape[1], "query_block": of_q.block, **_head_size(heads.q)}
+    return {**_strided(q=heads.q), **sizes, "order": of_q.tokens, "scale": float(heads.scale)}
+
+
+def _normalising(projection: Projection) -> dict[str, Tensor]:
+    """The arguments that turn a token into its features."""
+    return {"mean": projection.mean, "gain": projection.gain, "matrix": projection.matrix}
 
 
 def _split_results(heads: Heads, rows: int, tile: int) -> tuple[tuple[int, int, int], Tensor, Tensor]:
     """The grid for so many rows of each head, and room for each split's outputs and logarithms of its weights' sums."""
-    (count, keys, size), row_tiles = heads.v.shape, -(-rows // tile)
+    count, keys, size = heads.v.shape
+    row_tiles = cdiv(rows, tile)
     splits = max(1, min(_SPLIT_PROGRAMS // (count * row_tiles), keys // _FEWEST_SPLIT_KEYS))
-    return (
-        (row_tiles, splits, count),
-        _floats(heads.v, splits, count, rows, size),
-        _floats(heads.v, splits, count, rows),
-    )
+    parts, log_sums = _floats(heads.v, splits, count, rows, size), _floats(heads.v, splits, count, rows)
+    return (row_tiles, splits, count), parts, log_sums
 
 
-def _join(parts: Tensor, log_sums: Tensor, out: Tensor, probed: tuple[Any, ...] = (None,) * 4) -> None:
-    """`probed` has a probe's pooled shares, its indices, the order, and where the shares go."""
+def _join(parts: Tensor, log_sums: Tensor, out: Tensor, **of_probe: Tensor) -> None:
+    """A probe also gives its `shares`, their `indices` in the `order`, and `pooled`, where the shares go."""
     splits, count, rows, _ = parts.shape
-    grid, sizes = (-(-rows // correcting_kernels.JOINED_ROWS.value), count), (rows, splits, out.shape[1], *_widths(out))
-    _launch(correcting_kernels.join_splits, grid, parts, log_sums, *probed[:3], *_rows(out), probed[3], *sizes)
+    _launch(
+        correcting_kernels.join_splits,
+        (cdiv(rows, correcting_kernels.JOINED_ROWS.value), count),
+        **_strided(out=out),
+        **_head_size(out),
+        **(of_probe or dict.fromkeys(("shares", "indices", "order", "pooled"))),
+        parts=parts,
+        log_sums=log_sums,
+        sampled=rows,
+        splits=splits,
+        queries=out.shape[1],
+    )
 
 
 class TritonStages:
@@ -163,117 +208,262 @@ class TritonStages:
 
     def head_bytes(self, heads: Heads) -> int:
         queries, keys = heads.q.shape[1], heads.k.shape[1]
-        key_tiles, all_tiles = _tiles(keys, True)
-        scores = -(-queries // self.query_block(queries, keys)) * (all_tiles - key_tiles) * _TILE * 6
-        return _table_bytes(heads.k, True) + scores + 24 * queries + 2**19
+        key_tiles, all_tiles = _tile_counts(keys, pooled=True)
+        block_pairs = cdiv(queries, self.query_block(queries, keys)) * (all_tiles - key_tiles) * _TILE
+        # A pair has a mass, an importance and a place in a list, of 2 bytes each.
+        return _table_bytes(heads.k, pooled=True) + 6 * block_pairs + 24 * queries + 2**19
 
     def whiten(self, gram: Tensor) -> Tensor:
         roots = _floats(gram, *gram.shape)
-        _launch(regrouping_kernels.whiten, (len(gram),), gram.contiguous(), roots)
+        _launch(regrouping_kernels.whiten, (len(gram),), grams=gram.contiguous(), roots=roots)
         return roots
 
     def project(self, tokens: Tensor, projection: Projection) -> tuple[Tensor, Tensor]:
         count, length, _ = tokens.shape
         features = tokens.new_empty(count, length, FEATURES, dtype=torch.int8)
         buckets = tokens.new_empty(count, length, dtype=torch.uint8)
-        arguments = *_rows(tokens), length, *projection, features, buckets, *_widths(tokens), 128
-        _launch(regrouping_kernels.project, (-(-length // 128), count), *arguments, num_warps=8, num_stages=2)
+        _launch(
+            regrouping_kernels.project,
+            (cdiv(length, _PROJECTED_TOKENS), count),
+            **_strided(x=tokens),
+            **_head_size(tokens),
+            **projection._asdict(),
+            length=length,
+            features=features,
+            buckets=buckets,
+            TILE=_PROJECTED_TOKENS,
+            num_warps=8,
+            num_stages=2,
+        )
         return features, buckets
 
     def split_off_outliers(self, buckets: Tensor, block: int) -> Order:
         count, length = buckets.shape
-        tokens, inliers = (buckets.new_empty(count, columns, dtype=torch.int32) for columns in (length, 1))
+        tokens = buckets.new_empty(count, length, dtype=torch.int32)
+        inliers = buckets.new_empty(count, 1, dtype=torch.int32)
         _launch(
-            regrouping_kernels.split_off_outliers, (count,), buckets, tokens, inliers, length, block, 2048, num_warps=8
+            regrouping_kernels.split_off_outliers,
+            (count,),
+            buckets=buckets,
+            order=tokens,
+            inliers=inliers,
+            length=length,
+            block=block,
+            TILE=_LONG_SCAN,
+            num_warps=8,
         )
         return Order(tokens, inliers, block)
 
     def split_in_two(self, features: Tensor, order: Order, size: int) -> Order:
         count, length = order.tokens.shape
-        tokens, scratch = torch.empty_like(order.tokens), torch.empty_like(order.tokens, dtype=torch.uint8)
-        tile, scan, warps = (512, 2048, 8) if size >= 2048 else (128, 128, 4)
-        arguments = features, order.tokens, tokens, order.inliers, scratch, length, size, tile, scan
-        _launch(regrouping_kernels.split_in_two, (-(-length // size), count), *arguments, num_warps=warps)
+        tokens, is_long = torch.empty_like(order.tokens), size >= _LONG_SCAN
+        _launch(
+            regrouping_kernels.split_in_two,
+            (cdiv(length, size), count),
+            features=features,
+            source=order.tokens,
+            target=tokens,
+            inliers=order.inliers,
+            buckets=torch.empty_like(tokens, dtype=torch.uint8),
+            tokens=length,
+            size=size,
+            TILE=512 if is_long else 128,
+            SCAN=_LONG_SCAN if is_long else 128,
+            num_warps=8 if is_long else 4,
+        )
         return order._replace(tokens=tokens)
 
     def centre(self, heads: Heads, of_q: Order) -> tuple[Tensor, Tensor]:
         count, queries, size = heads.q.shape
-        centres, distances = _floats(heads.q, count, -(-queries // of_q.block), size), _floats(heads.q, count, queries)
-        arguments = *_ordered(heads, of_q), of_q.inliers, centres, distances, *_widths(heads.q)
-        _launch(scoring_kernels.centre, (centres.shape[1], count), *arguments)
+        blocks = cdiv(queries, of_q.block)
+        centres, distances = _floats(heads.q, count, blocks, size), _floats(heads.q, count, queries)
+        _launch(
+            scoring_kernels.centre,
+            (blocks, count),
+            **_ordered_queries(heads, of_q),
+            inliers=of_q.inliers,
+            centres=centres,
+            distances=distances,
+        )
         return centres, distances
 
     def score_blocks(self, heads: Heads, of_q: Order, of_k: Order, rounding: float) -> Blocks:
-        (count, keys, _), widths = heads.k.shape, _widths(heads.q)
-        (key_tiles, all_tiles), whole = _tiles(keys, True), keys // KEY_BLOCK
-        block_stats = _floats(heads.k, count, 3, (all_tiles - key_tiles) * _TILE)
+        count, keys, _ = heads.k.shape
+        key_tiles, all_tiles = _tile_counts(keys, pooled=True)
+        pooled_tiles, whole = all_tiles - key_tiles, keys // KEY_BLOCK
+        block_stats = _floats(heads.k, count, 3, pooled_tiles * _TILE)
         table = _pack(heads, of_k.tokens, block_stats, rounding)
         centres, distances = self.centre(heads, of_q)
-        blocks, packed_keys = centres.shape[1], (table.packed_k, *table[2:])
-        mass, importance = (
-            centres.new_empty(count, blocks, block_stats.shape[2], dtype=torch.float16) for _ in range(2)
+        query_blocks = centres.shape[1]
+        mass = centres.new_empty(count, query_blocks, pooled_tiles * _TILE, dtype=torch.float16)
+        importance = torch.empty_like(mass)
+        packed_keys = {name: tensor for name, tensor in table._asdict().items() if name != "packed_v"}
+        _launch(
+            scoring_kernels.weigh,
+            (cdiv(query_blocks, _TILE), pooled_tiles, count),
+            **packed_keys,
+            **_head_size(heads.q),
+            centres=centres,
+            mass=mass,
+            query_blocks=query_blocks,
+            whole=whole,
+            tiles=all_tiles,
         )
-        grid = -(-blocks // _TILE), all_tiles - key_tiles, count
-        _launch(scoring_kernels.weigh, grid, centres, *packed_keys, mass, blocks, whole, all_tiles, *widths)
-        tensors = *_ordered(heads, of_q), *packed_keys, mass, block_stats, distances, importance
-        _launch(scoring_kernels.score, (blocks, count), *tensors, whole, key_tiles, all_tiles, *widths, num_stages=2)
+        _launch(
+            scoring_kernels.score,
+            (query_blocks, count),
+            **_ordered_queries(heads, of_q),
+            **packed_keys,
+            mass=mass,
+            block_stats=block_stats,
+            distances=distances,
+            importance=importance,
+            whole=whole,
+            key_tiles=key_tiles,
+            tiles=all_tiles,
+            num_stages=2,
+        )
         norm_limit = block_stats[:, packing_kernels.NORM_LIMIT.value].amax(1, keepdim=True)
         packed = _Packed(table, block_stats, mass, importance)
         return Blocks(of_q, of_k, importance[..., :whole], distances, norm_limit=norm_limit, packed=packed)
 
     def probe(self, heads: Heads, blocks: Blocks, thresholds: Tensor, indices: Tensor, stats: RowStats) -> None:
-        (table, _, mass, importance), of_q = blocks.packed, blocks.of_q
+        packed, of_q = blocks.packed, blocks.of_q
+        key_tiles, all_tiles = _tile_counts(heads.k.shape[1], pooled=True)
         grid, parts, log_sums = _split_results(heads, indices.shape[1], _TILE)
-        shares, sizes = torch.empty_like(log_sums), (*_tiles(heads.k.shape[1], True), *_widths(heads.q), _TILE)
-        inputs = (
-            *_ordered(heads, of_q),
-            *table,
-            mass,
-            importance,
-            thresholds,
-            of_q.inliers,
-            blocks.of_k.inliers,
-            indices,
+        shares = torch.empty_like(log_sums)
+        _launch(
+            attending_kernels.probe,
+            grid,
+            **_ordered_queries(heads, of_q),
+            **packed.table._asdict(),
+            mass=packed.mass,
+            importance=packed.importance,
+            thresholds=thresholds,
+            inliers_q=of_q.inliers,
+            inliers_k=blocks.of_k.inliers,
+            indices=indices,
+            parts=parts,
+            log_sums=log_sums,
+            shares=shares,
+            key_tiles=key_tiles,
+            tiles=all_tiles,
+            TILE_Q=_TILE,
+            num_warps=_width(heads.q) // 16,  # fewer would spill, and Triton 3.2 miscompiles more
+            num_stages=2,
         )
-        warps = _widths(heads.q)[1] // 16  # fewer would spill, and Triton 3.2 miscompiles more
-        _launch(attending_kernels.probe, grid, *inputs, parts, log_sums, shares, *sizes, num_warps=warps, num_stages=2)
-        _join(parts, log_sums, heads.out, (shares, indices, of_q.tokens, stats.pooled))
+        _join(parts, log_sums, heads.out, shares=shares, indices=indices, order=of_q.tokens, pooled=stats.pooled)
 
     def attend(self, heads: Heads, blocks: Blocks, thresholds: Tensor, active: Tensor, stats: RowStats) -> Tensor:
-        (table, block_stats, mass, importance), of_q, keys = blocks.packed, blocks.of_q, heads.k.shape[1]
-        (count, query_blocks, _), tile_counts = mass.shape, _tiles(keys, True)
-        lists = mass.new_empty(count, query_blocks, 2 * tile_counts[0], dtype=torch.int16)
-        counts, length_classes = (mass.new_empty(count, query_blocks, dtype=torch.int32) for _ in range(2))
-        tensors = mass, importance, thresholds, of_q.inliers, blocks.of_k.inliers, lists, counts, length_classes
-        _launch(scoring_kernels.list_blocks, (query_blocks, count), *tensors, of_q.block, keys, *tile_counts, 512)
+        """Lists each query block's exact key blocks, then attends, with the longest lists first across all heads."""
+        packed, of_q, keys = blocks.packed, blocks.of_q, heads.k.shape[1]
+        count, query_blocks, _ = packed.mass.shape
+        key_tiles, all_tiles = _tile_counts(keys, pooled=True)
+        lists = packed.mass.new_empty(count, query_blocks, 2 * key_tiles, dtype=torch.int16)
+        counts = packed.mass.new_empty(count, query_blocks, dtype=torch.int32)
+        length_classes = torch.empty_like(counts)
+        _launch(
+            scoring_kernels.list_blocks,
+            (query_blocks, count),
+            mass=packed.mass,
+            importance=packed.importance,
+            thresholds=thresholds,
+            inliers_q=of_q.inliers,
+            inliers_k=blocks.of_k.inliers,
+            lists=lists,
+            counts=counts,
+            length_classes=length_classes,
+            query_block=of_q.block,
+            keys=keys,
+            key_tiles=key_tiles,
+            tiles=all_tiles,
+            TILE=512,
+        )
         schedule = length_classes.flatten().argsort(descending=True, stable=True)
-        inputs = *table, of_q.tokens, schedule, lists, counts, mass, block_stats, blocks.distances, active
-        grid = (len(schedule) * of_q.block // _query_tile(heads.q),)
         _in_each_precision(
-            attending_kernels.attend, grid, heads, *inputs, *stats, heads.q.shape[1], of_q.block, *tile_counts
+            attending_kernels.attend,
+            (len(schedule) * of_q.block // _query_tile(heads.q),),
+            heads,
+            **packed.table._asdict(),
+            **stats._asdict(),
+            order=of_q.tokens,
+            schedule=schedule,
+            lists=lists,
+            counts=counts,
+            mass=packed.mass,
+            block_stats=packed.block_stats,
+            distances=blocks.distances,
+            active=active,
+            query_block=of_q.block,
+            key_tiles=key_tiles,
+            tiles=all_tiles,
         )
         return counts
 
     def attend_rows(self, heads: Heads, rows: Tensor, counts: Tensor | None = None) -> Tensor:
         tile = _query_tile(heads.q)
         grid, parts, log_sums = _split_results(heads, rows.shape[1], tile)
-        tensors = *_rows(heads.q), *_rows(heads.k), *_rows(heads.v), rows, counts, parts, log_sums
-        sizes = rows.shape[1], heads.k.shape[1], float(heads.scale), *_widths(heads.q), tile, 32
-        _launch(correcting_kernels.attend_rows, grid, *tensors, *sizes, num_warps=8, num_stages=3)
-        _join(parts, log_sums, exact := torch.empty_like(parts[0]))
+        _launch(
+            correcting_kernels.attend_rows,
+            grid,
+            **_strided(q=heads.q, k=heads.k, v=heads.v),
+            **_head_size(heads.q),
+            rows=rows,
+            counts=counts,
+            parts=parts,
+            log_sums=log_sums,
+            sampled=rows.shape[1],
+            keys=heads.k.shape[1],
+            scale=float(heads.scale),
+            TILE_Q=tile,
+            TILE_K=32,
+            num_warps=8,
+            num_stages=3,
+        )
+        exact = torch.empty_like(parts[0])
+        _join(parts, log_sums, exact)
         return exact
 
     def fit(self, heads: Heads, regrouping: Regrouping, stats: RowStats, sample: Sample, budget: float) -> Fit:
-        (count, queries, size), rows = heads.q.shape, sample.rows.shape[1]
-        fit = Fit(_floats(heads.q, count, FEATURES, size), _floats(heads.q, count, rows), _floats(heads.q, count, 3))
-        tensors = *_rows(heads.q), *_rows(heads.out), *regrouping.projection[:3], *stats, *sample, *fit
-        arguments = *tensors, regrouping.of_q.inliers, queries, float(budget), *_widths(heads.q)
-        _launch(correcting_kernels.fit, (count,), *arguments, num_warps=8, num_stages=1)
+        count, queries, size = heads.q.shape
+        fit = Fit(
+            weights=_floats(heads.q, count, FEATURES, size),
+            errors=_floats(heads.q, count, sample.rows.shape[1]),
+            estimate=_floats(heads.q, count, 3),
+        )
+        _launch(
+            correcting_kernels.fit,
+            (count,),
+            **_strided(q=heads.q, out=heads.out),
+            **_head_size(heads.q),
+            **_normalising(regrouping.projection),
+            **stats._asdict(),
+            **sample._asdict(),
+            **fit._asdict(),
+            inliers=regrouping.of_q.inliers,
+            queries=queries,
+            budget=float(budget),
+            num_warps=8,
+            num_stages=1,
+        )
         return fit
 
     def correct(self, heads: Heads, correction: Correction, budget: float, target: Tensor, redo: Tensor) -> None:
-        (count, queries, _), (projection, stats, sample, fit, norm_limit) = heads.q.shape, correction
-        tokens = *_rows(heads.q), *_rows(heads.out), *_rows(target)
-        tensors = *tokens, *projection[:3], *stats, *sample[:2], *fit, norm_limit, redo
-        sizes = queries, float(budget), torch.finfo(target.dtype).max, *_widths(heads.q)
-        _launch(correcting_kernels.correct, (-(-queries // STRETCH), count), *tensors, *sizes, num_warps=8)
+        count, queries, _ = heads.q.shape
+        _launch(
+            correcting_kernels.correct,
+            (cdiv(queries, STRETCH), count),
+            **_strided(q=heads.q, out=heads.out, target=target),
+            **_head_size(heads.q),
+            **_normalising(correction.projection),
+            **correction.stats._asdict(),
+            **correction.fit._asdict(),
+            rows=correction.sample.rows,
+            stands_for=correction.sample.stands_for,
+            norm_limit=correction.norm_limit,
+            redo=redo,
+            queries=queries,
+            budget=float(budget),
+            largest=torch.finfo(target.dtype).max,
+            num_warps=8,
+        )
