@@ -62,6 +62,7 @@ _TEXTS = {
     "chosen_missing": "{route} was chosen, and is not available",
     "own_sparse": "the model's own sparse attention is kept",
     "ring": "ring attention needs the kernel's own log-sum-exp",
+    "kept_kernel": "beside ring attention or layer skipping, only your own kernel gives the same picture",
     "own_kernel": "only the script's own kernel takes these arguments",
     "cuda_graph": "a CUDA graph is being captured",
     "forward_ad": "only stock has forward-mode derivatives",

@@ -1,5 +1,6 @@
 """The stages of sparse attention, which torch and the Triton kernels both implement, and the data between them."""
 
+import math
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
@@ -23,7 +24,7 @@ SPREAD_POWER = 0.75  # a pooled block's error grows with this power of its keys'
 _MOST_BLOCK_PAIRS = 2**22  # of a head, whose scores have to fit the workspace
 
 # Correcting. A row's error is taken relative to its level: its output's norm, with a little of its block's.
-BLOCK_LEVEL = 0.1  # that share, of the squares
+BLOCK_LEVEL = 0.01  # that share, of the squares. With more, a loud block would hide its quiet rows.
 ROW_BUDGETS = 1.1  # allowed for the mean over the rows, in which quiet ones count as much as loud ones
 FEATURE_LIMIT = 4.0  # so that a query unlike all sampled ones gets no wild correction
 RIDGE, LEAST_VARIANCE = 2.0, 3e-4  # as a number of sampled rows; and the least that a regressor is taken to vary
@@ -106,6 +107,7 @@ class Sample(NamedTuple):
     rows: Tensor  # int64 [heads, rows]
     stands_for: Tensor  # [heads, rows]: one over the row's chance of being drawn
     exact: Tensor  # float32 [heads, rows, size]
+    highest_cutoff: float = math.inf  # a row with more sampling weight is redone, whatever the sample shows
 
 
 class Fit(NamedTuple):
@@ -115,7 +117,7 @@ class Fit(NamedTuple):
     # [heads, rows]: the squared error of the other rows that a sampled one stands for, after a fit without that row
     errors: Tensor
     # [heads, 3]: the error; the error once the rows above the cutoff are redone; and that cutoff in risk. It is the
-    # highest that keeps the budget, or infinite if no row need be redone. Errors include one standard error.
+    # highest that keeps the budget, up to the sample's limit. Errors include one standard error.
     estimate: Tensor
 
 

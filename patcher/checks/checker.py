@@ -40,7 +40,7 @@ class Checked(NamedTuple):
 
 class Checker:
     def __init__(self, budget: float | None) -> None:
-        """With no budget, as in exact precision, a quantised stock only has to be finite."""
+        """With no budget, as in exact precision, a quantised stock only has to lie in v's range."""
         self.budget = budget
         self._largest: dict[tuple[str, str], int] = {}  # by call key and route, the largest call that has passed
 
@@ -77,12 +77,9 @@ class Checker:
             missed.add(key)
         raise Missed(Reason("missed", route=route.name), fault)
 
-    def fault_in(self, call: Call, out: Tensor, context: Context, is_attention: bool) -> str:
+    def fault_in(self, call: Call, out: Tensor, context: Context, is_plain: bool) -> str:
         """What is wrong with a result that stock has computed, if anything."""
-        if is_attention:
-            return self._judge(STOCK, call, NONE, out, context=context)[0]
-        is_right = sampled.is_finite(out) or not sampled.has_finite_input(call, NONE)
-        return "" if is_right else Reason("not_finite", route=STOCK, where=_where(context))
+        return (self if is_plain else Checker(budget=None))._judge(STOCK, call, NONE, out, context=context)[0]
 
     def _judge(self, name: str, call: Call, layout: Layout, out: Tensor, context: Context) -> tuple[str, float | None]:
         """An approximate result's fault, if it has one, and its error."""

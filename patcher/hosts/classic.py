@@ -1,19 +1,20 @@
 """diffusers' classic and sliced processors, which build all scores and then multiply them by v.
 
 `get_attention_scores` gives them weights that are not yet computed. Multiplied by v, they become one routed
-call. Used in any other way, as by a processor that stores or edits attention maps, they are computed as ever.
+call. Used in any other way, as by a processor that stores or edits attention maps, they are computed as ever. So are
+weights that need gradients: autograd reads a tensor without asking it.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..backends.base import needs_grad
 from ..call import Options, from_sdpa
 from ..errors import InputError
 from ..execution.stock import MATERIALISING
-from ..masks.rows import HIDDEN
 from ..torch_private import make_wrapper_subclass, tree_map_only
 
 _PRODUCTS = (torch.bmm, torch.matmul, Tensor.bmm, Tensor.matmul, Tensor.__matmul__)
@@ -58,8 +59,11 @@ def in_these_modes(compute: Callable[[], Tensor], device_type: str) -> Callable[
     return later
 
 
-def has_fully_masked_rows(mask: Tensor | None) -> bool:
-    return mask is not None and mask.is_floating_point() and bool((mask.amax(-1) <= HIDDEN).any())
+def as_it_is_now(module: nn.Module) -> nn.Module:
+    """A shallow copy. `copy.copy` would give it a patch of its own."""
+    snapshot = object.__new__(type(module))
+    vars(snapshot).update(vars(module))
+    return snapshot
 
 
 def pending_weights(
@@ -73,6 +77,8 @@ def pending_weights(
     """q and k are [batch * heads, tokens, size], which is one batch item with many heads, unless masks differ."""
 
     def attend(v: Tensor) -> Tensor:
+        if needs_grad(v):  # fused kernels give wrong gradients for rows with no live key
+            return torch.bmm(compute(), v)
         axis = 0 if mask is None else 1
         bias = None if mask is None else mask.unsqueeze(1)
         try:

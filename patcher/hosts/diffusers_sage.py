@@ -2,7 +2,8 @@
 
 Their kernels are no torch calls, so a patch cannot see them. While a patched module runs, its processor is set to the
 native backend, and the router gets the user's backend as the host's own attention. Ring attention needs Sage's
-log-sum-exp, so there Sage runs, and each of its results is checked.
+log-sum-exp, and another torch function mode would take the native call for its own. There Sage runs, and each of its
+results is checked.
 """
 
 import sys
@@ -20,7 +21,7 @@ from ..execution.log_sum_exp import dense_log_sum_exp
 from ..execution.stock import run_sdpa
 from ..reasons import Reason
 from ..routing.router import Router
-from . import swapping
+from . import function_modes, swapping
 
 _DISPATCH = "diffusers.models.attention_dispatch"
 _RING_STEPS = ("_sage_attention_forward_op", "_sage_attention_hub_forward_op")
@@ -40,10 +41,10 @@ def run_guarded(processor: Any, forward: Callable[[str], Any], claim: Claim) -> 
     backend = own or dispatch._AttentionBackendRegistry._active_backend
     if "sage" not in (name := getattr(backend, "value", backend)):
         return forward("")
-    if is_ring(processor):
+    if is_ring(processor) or function_modes.others_are_active():
         if compiling:  # the check reads the result, which no graph can
             return torch.compiler.disable(run_guarded)(processor, forward, claim)
-        with swapping.swapped(_ring_slots(dispatch, dispatch.AttentionBackendName(name), claim)):
+        with swapping.swapped(_guarding_slots(dispatch, dispatch.AttentionBackendName(name), claim)):
             return forward("")
     if not compiling:
         with swapping.swapped([swapping.Slot(processor, "_attention_backend", dispatch.AttentionBackendName.NATIVE)]):
@@ -73,17 +74,17 @@ def _dispatch(backend: str, call: Call) -> Tensor:
     return dispatch(q, k, v, call.mask, is_causal=options.causal, scale=options.scale, backend=backend).transpose(1, 2)
 
 
-def _ring_slots(dispatch: Any, backend: Any, claim: Claim) -> Iterator[swapping.Slot]:
+def _guarding_slots(dispatch: Any, backend: Any, claim: Claim) -> Iterator[swapping.Slot]:
     for step in _RING_STEPS:
         if hasattr(dispatch, step):
             yield swapping.Slot(dispatch, step, partial(_ring_step, swapping.original(dispatch, step), claim))
     registry = dispatch._AttentionBackendRegistry
     functions = swapping.original(registry, "_backends")
-    yield swapping.Slot(registry, "_backends", functions | {backend: partial(_beside_ring, functions[backend], claim)})
+    yield swapping.Slot(registry, "_backends", functions | {backend: partial(_whole_call, functions[backend], claim)})
 
 
-def _beside_ring(real: Callable[..., Any], claim: Claim, **given: Any) -> Any:
-    """A processor in a ring may keep a call on its own rank, as Wan's does with cross-attention."""
+def _whole_call(real: Callable[..., Any], claim: Claim, **given: Any) -> Any:
+    """A call that stays on its own rank, as Wan's cross-attention does even in a ring."""
     out = real(**given)
     if given.get("_parallel_config") is not None or (claimed := claim()) is None:
         return out
@@ -91,7 +92,7 @@ def _beside_ring(real: Callable[..., Any], claim: Claim, **given: Any) -> Any:
         given["query"], given["key"], given["value"], given.get("scale"), causal=given.get("is_causal", False)
     )
     with torch_private.without_torch_function():
-        is_right = claimed[0].guard(call, out.transpose(1, 2), claimed[1], Reason("ring"))
+        is_right = claimed[0].guard(call, out.transpose(1, 2), claimed[1], Reason("kept_kernel"))
         return out if is_right else run_sdpa(call).transpose(1, 2)
 
 

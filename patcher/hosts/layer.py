@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops, torch_private
+from ..backends.base import needs_grad
 from ..call import stored
 from ..context import Context
 from ..routing.router import Router
@@ -132,7 +133,8 @@ class Layer:
             self.inner = None
         setattr(holder, slot, _bound_forward(self, module))
         vars(module)["__getstate__"] = functools.partial(_state, self, module)
-        if hasattr(module, "get_attention_scores") and "get_attention_scores" not in vars(module):
+        # A class's own version may compute something else than attention.
+        if getattr(getattr(module, "get_attention_scores", None), "__module__", "").startswith("diffusers."):
             vars(module)["get_attention_scores"] = functools.partial(_scores, self, module)
         vars(module)[_REPLICATE] = functools.partial(_replicate, self, module)
         vars(module)[_ATTRIBUTE] = self
@@ -262,28 +264,28 @@ def _routed(layer: Layer, router: Router, baseline: str, module: nn.Module, args
 
 def _scores(layer: Layer, module: Any, query: Tensor, key: Tensor, attention_mask: Tensor | None = None) -> Tensor:
     """Replaces diffusers' `get_attention_scores`, so that classic processors are routed too."""
-    router = layer.router
+    router, scores = layer.router, type(module).get_attention_scores
     if router is None or torch.compiler.is_compiling() or sdpa.unreadable(query, key, attention_mask):
-        return type(module).get_attention_scores(module, query, key, attention_mask)
+        return scores(module, query, key, attention_mask)
+    if needs_grad(query, key, attention_mask):
+        layer.reached = True
+        router.note("With gradients on, diffusers' classic processors stay on stock. AttnProcessor2_0 is routed.")
+        return scores(module, query, key, attention_mask)
+    # The weights are computed later, from what the module and the tensors hold now.
+    module = classic.as_it_is_now(module)
+    query, key = (stored(x).clone().expand_as(x) for x in (query, key))
+    if attention_mask is not None:
+        attention_mask = stored(attention_mask).clone().expand_as(attention_mask)
 
     def route(call: Any, baseline: Any) -> Tensor:
         layer.reached = True
         if mode := _thread.mode:
             mode.calls += 1
         context = router.context(layer.component, numbered(layer.name, mode.calls if mode else 1))
+        call.exact_only = bool(module.upcast_attention or module.upcast_softmax)
         with torch_private.without_torch_function():
-            if call.needs_grad and classic.has_fully_masked_rows(call.mask):
-                router.count_stock(call, context, "fused kernels give wrong gradients for rows with no live key")
-                return baseline.stock(call)
-            call.exact_only = bool(module.upcast_attention or module.upcast_softmax)
             return router.attend(call, baseline, context)
 
-    # The weights are computed later, from what the tensors hold now.
-    query, key = (stored(x).clone().expand_as(x) for x in (query, key))
-    if attention_mask is not None:
-        attention_mask = stored(attention_mask).clone().expand_as(attention_mask)
-    compute = functools.partial(type(module).get_attention_scores, module, query, key, attention_mask)
+    compute = classic.in_these_modes(functools.partial(scores, module, query, key, attention_mask), query.device.type)
     q, k, mask = sdpa.autocast(query, key, attention_mask)
-    return classic.pending_weights(
-        route, classic.in_these_modes(compute, query.device.type), q, k, mask=mask, scale=module.scale
-    )
+    return classic.pending_weights(route, compute, q, k, mask=mask, scale=module.scale)

@@ -33,8 +33,6 @@ def packed(q: Tensor, k: Tensor, v: Tensor, offsets: tuple[Offsets, Offsets], **
 
 
 def guard(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> bool:
-    """Counts a call that a script's own kernel has computed. False if it gave NaN, and has to be redone."""
+    """Counts a call that a script's own kernel has computed. False if it is impossible, and has to be redone."""
     router, context = enclosing_patch() or functions.unclaimed(functions.shim_token())
-    return router.guard(
-        Call(q, k, v, None, options=Options(1.0)), out, context, Reason("own_kernel"), is_attention=False
-    )
+    return router.guard(Call(q, k, v, None, options=Options(1.0)), out, context, Reason("own_kernel"), is_plain=False)

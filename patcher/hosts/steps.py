@@ -18,6 +18,7 @@ from .progress_bar import ProgressHook
 from .timesteps import Schedule, Timestep
 
 TEXT_ENCODER = "text encoder"  # a component that stays exact, and has no steps
+_MOST_BETWEEN_STEPS = 3  # timesteps at which a sampler of higher order runs the model
 _PASSES_BEFORE_THE_LOOP = 2  # a model that prepares the prompt runs for the negative one too
 
 
@@ -26,6 +27,7 @@ class _SchedulePosition(threading.local):
 
     def __init__(self) -> None:
         self.number, self.step = 0, 0
+        self.between = 0  # timesteps since the last one that a schedule held
         self.timestep: Timestep | None = None
         self.direction = -1
         self.schedules: list[Schedule] = []  # those that have held each of its timesteps, the likeliest first
@@ -37,8 +39,10 @@ class _SchedulePosition(threading.local):
     def follow(self, timestep: Timestep, frame: FrameType, joins: bool) -> None:
         """`joins` is for a patch that has had no part in this generation. Only a schedule can show that it has now."""
         if joins:
-            in_scope = {schedule.values for schedule in timesteps.schedules_holding(timestep, frame)}
-            self.schedules = [schedule for schedule in self.schedules if schedule.values in in_scope]
+            in_scope = [schedule.values for schedule in timesteps.schedules_holding(timestep, frame)]
+            self.schedules = [
+                own for own in self.schedules if any(own.values == values[-len(own.values) :] for values in in_scope)
+            ]
         earlier, self.timestep = None if joins and not self.schedules else self.timestep, timestep
         if timestep == earlier and self.step:
             return
@@ -46,21 +50,26 @@ class _SchedulePosition(threading.local):
         later = [(new.step - old.step, new) for old, new in moved if new and new.step > old.step]
         if later:
             self.schedules = [new for steps, new in later if steps == 1] or [new for _, new in later]
-            self.step = self.schedules[0].step
+            self.step, self.between = self.schedules[0].step, 0
             return
         found = timesteps.schedules_holding(timestep, frame)
-        if timestep == earlier and found == self.schedules:
+        # A generation that begins within a list, as one from a picture does, counts its steps from there.
+        beginning = [schedule.from_here() for schedule in found]
+        if timestep == earlier and beginning == self.schedules:
             return
-        change = sum(timestep.values) - sum(earlier.values) if earlier else 0.0
-        between = bool(self.schedules) and not found and _lies_ahead(self.schedules[0], timestep)
-        if between:  # a sampler of higher order looks between two steps
+        if self.schedules and not found and _lies_ahead(self.schedules[0], timestep):
+            self.between += timestep != earlier
+            if self.between > _MOST_BETWEEN_STEPS:  # the list was no schedule
+                self.step, self.between, self.schedules = self.step + self.between, 0, []
             return
-        if not (found or self.schedules) and change * self.direction > 0:
-            self.step += 1
+        goes_on = earlier is not None and (sum(timestep.values) - sum(earlier.values)) * self.direction > 0
+        is_confirmed = bool(self.schedules) and self.step > 0
+        if goes_on and not is_confirmed and all(schedule.step for schedule in found):
+            self.step, self.schedules = self.step + self.between + 1, []
         else:
-            self.number, self.schedules = self.number + 1, found
+            self.number, self.step, self.schedules = self.number + 1, 0, beginning
             self.direction = -1 if any(timestep.values) else 1  # time that starts at 0 runs upwards
-            self.step = found[0].step if found else 0
+        self.between = 0
 
 
 def _lies_ahead(schedule: Schedule, timestep: Timestep) -> bool:
@@ -139,12 +148,15 @@ class StepFinder:
         earlier = latest.argument() if isinstance(latest.argument, weakref.ref) else latest.argument
         # Reading it takes a GPU sync, so it is read once in each pass.
         if argument is not earlier or layer in latest.layers:
+            if (timestep := timesteps.read(argument)) is None:
+                return None
             latest.argument, latest.layers = weakref.ref(argument) if isinstance(argument, Tensor) else argument, set()
-            _position.follow(timesteps.read(argument), frame, joins=latest.generation != _position.number)
+            _position.follow(timestep, frame, joins=latest.generation != _position.number)
             if latest.generation != _position.number:
                 latest.run, latest.generation = Run(), _position.number
             if (latest.run.step, latest.run.steps) != (_position.step, _position.steps):
-                latest.run.move_to(_position.step, _position.steps)
+                latest.run.move_to(_position.step)
+                latest.run.steps = _position.steps  # None again, if the schedule was given up
         latest.layers.add(layer)
         return latest.run
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import stack
 
-_TIMESTEP = re.compile(r"_?(t|time|time_?steps?|sigmas?|noise_labels)")
+_TIMESTEP = re.compile(r"_?(t|time|time_?steps?|sigmas?|noise_labels|noise_levels?)")
 _LIBRARIES = ("torch.", __name__.removesuffix("hosts.timesteps"))
 _LONGEST = 2001
 _TRAINING_LENGTH = 500  # a schedule as long is more likely the one that the model was trained with
@@ -33,6 +33,9 @@ class Schedule(NamedTuple):
     values: tuple[float, ...]
     steps: int  # one fewer, where the last value is only where the last step ends
     step: int
+
+    def from_here(self) -> "Schedule":
+        return Schedule(self.values[self.step :], self.steps - self.step, 0)
 
     def moved_to(self, timestep: Timestep) -> "Schedule | None":
         for value in timestep.values:
@@ -67,9 +70,11 @@ def argument() -> tuple[Tensor | Real, FrameType] | None:
     return None
 
 
-def read(given: Tensor | Real) -> Timestep:
-    """It takes a GPU sync."""
+def read(given: Tensor | Real) -> Timestep | None:
+    """None for a timestep's embedding, which has numbers of both signs. It takes a GPU sync."""
     tensor = torch.as_tensor(given).detach().cpu()
+    if tensor.min() < 0 < tensor.max():
+        return None
     values = tensor.double().unique().flip(0)[:_MOST_VALUES].tolist()
     if not tensor.is_floating_point():
         return Timestep(tuple(values), 0.0, True)
@@ -119,7 +124,8 @@ def schedules_holding(timestep: Timestep, frame: FrameType) -> list[Schedule]:
     found = []
     for numbers in _lists_in_scope(frame):
         is_fractional = not all(map(float.is_integer, numbers))
-        ends_clean = is_fractional and numbers[-1] == (0 if numbers[0] > numbers[-1] else 1)
+        is_continuous = is_fractional or numbers[0] == 1000  # whole timesteps run from 999, and 0 is one of them
+        ends_clean = is_continuous and numbers[-1] == (0 if numbers[0] > numbers[-1] else 1)
         for scale in (1, 1000, 0.001) if is_fractional or max(numbers) > 1 else (1,):  # often a thousand sigmas
             whole = Schedule(tuple(number * scale for number in numbers), len(numbers) - ends_clean, 0)
             # Many a list that is no schedule ends in 0.

@@ -44,6 +44,14 @@ def _checked(offsets: Offsets, side: str, tokens: int, longest: int) -> tuple[in
     return values
 
 
+def _check_counts(of_q: int, of_k: int) -> None:
+    if of_q != of_k:
+        raise InputError(
+            f"cu_seqlens_q has {of_q} sequences and cu_seqlens_k has {of_k}. "
+            "Give both the same number; a sequence may be empty."
+        )
+
+
 def check_packed(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_tensors(q, k, v)
     if not q.ndim == k.ndim == v.ndim == 3:
@@ -71,11 +79,7 @@ def packed_call(
     starts_q = _checked(cu_q, "q", len(q), longest[0])
     same = cu_k is cu_q and len(k) == len(q) and longest[0] == longest[1]
     starts_k = starts_q if same else _checked(cu_k, "k", len(k), longest[1])
-    if len(starts_q) != len(starts_k):
-        raise InputError(
-            f"cu_seqlens_q has {len(starts_q) - 1} sequences and cu_seqlens_k has {len(starts_k) - 1}. "
-            "Give both the same number; a sequence may be empty."
-        )
+    _check_counts(len(starts_q) - 1, len(starts_k) - 1)
     q, k, v = (tensor[None].transpose(1, 2) for tensor in (q, k, v))
     return Call(q, k, v, None, options=options, offsets=(starts_q, starts_k))
 
@@ -99,6 +103,7 @@ def masked_attention(
     cu_q, cu_k = torch.as_tensor(offsets[0]), torch.as_tensor(offsets[1])
     _check_in_place(cu_q, "q", len(q), longest[0])
     _check_in_place(cu_k, "k", len(k), longest[1])
+    _check_counts(len(cu_q) - 1, len(cu_k) - 1)
     window, softcap, dropout = options.window or (-1, -1), options.softcap, options.dropout
     rows, columns = torch.arange(len(q), device=q.device), torch.arange(len(k), device=q.device)
     cu_q, cu_k = cu_q.to(rows), cu_k.to(rows)

@@ -165,25 +165,29 @@ class Router:
         signature = self._signatures.get(key) or self._add_signature(key, call, baseline, context)
         if context.signatures is not None:
             context.signatures.append(signature)
-        context = self._with_step(context)
+        context = self._with_step(context, call)
         if self.observer is None:
             return self._attend(signature, call, baseline, context)
         return self.observer(call, context, lambda: self._attend(signature, call, baseline, context))
 
-    def guard(self, call: Call, out: Tensor, context: Context, why: Reason, is_attention: bool = True) -> bool:
+    def guard(self, call: Call, out: Tensor, context: Context, why: Reason, is_plain: bool = True) -> bool:
         """Checks and counts a result that the host had to compute itself. False if the host has to redo it exactly.
 
-        Where it may be something else than plain attention, only NaN and infinity count against it.
+        Unless it `is_plain` attention of `call`, its error cannot be measured, and it only has to lie in v's range.
         """
-        context = self._with_step(context)
-        fault = self._checker.fault_in(call, out, context, is_attention)
+        context = self._with_step(context, call)
+        fault = self._checker.fault_in(call, out, context, is_plain)
         self.note(fault, warn=True)
         self.count_stock(call, context, why)
         return not fault
 
-    def _with_step(self, context: Context) -> Context:
-        """No exact result may depend on the step, so exact precision never looks for it."""
-        return self.steps.with_step(context) if self.settings.fast else context
+    def _with_step(self, context: Context, call: Call | None = None) -> Context:
+        """No exact result may depend on the step, so neither exact precision nor training looks for it."""
+        if not self.settings.fast:
+            return context
+        if call is not None and call_keys.is_training(call):
+            return context._replace(run=Run(), step=None, steps=None)
+        return self.steps.with_step(context)
 
     def _attend(self, signature: _Signature, call: Call, baseline: Baseline, context: Context) -> Tensor:
         device = call.q.device

@@ -1,5 +1,6 @@
 """SageAttention's functions, on any card and system. They are as exact as the router that runs them."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -97,26 +98,33 @@ def with_baseline(real: Callable[..., Any], shim: Callable[..., Any]) -> Callabl
 
     def dense(q: Tensor, k: Tensor, v: Tensor, *args: Any, **named: Any) -> Any:
         given = dict(zip(("tensor_layout", "is_causal", "sm_scale"), args, strict=False)) | named
-        if (
-            len(args) > 3
-            or any(given.get(name) is not None for name in ("attn_mask", "scale"))
-            or given.get("dropout_p")
-        ):
-            return shim(q, k, v, *args, **named)  # Sage would ignore these
-        if given.get("return_lse"):
+        if len(args) > 3 or not _means_the_same(given, head_size=q.shape[-1]):
             return checked(q, k, v, *args, **named)
         options = tuple((name, value) for name, value in sorted(given.items()) if name in _KERNEL_OPTIONS)
         return shim(q, k, v, **given, baseline=_baseline(real, given.get("tensor_layout", "HND"), options))
 
     def checked(q: Tensor, k: Tensor, v: Tensor, *args: Any, **named: Any) -> Any:
-        """For the calls that cannot be a route: packed ones, and those that return their log-sum-exp."""
+        """For the calls that cannot be a route. They run as the script made them, and are redone if they fail."""
         result = real(q, k, v, *args, **named)
         out = result[0] if isinstance(result, tuple) else result
         heads_first = q.ndim == 4 and (args[0] if args else named.get("tensor_layout", "HND")) == "HND"
         tensors = (x if heads_first else x[(None,) * (4 - x.ndim)].transpose(1, 2) for x in (q, k, v, out))
-        return result if shim_calls.guard(*tensors) else shim(q, k, v, *args, **named)
+        if shim_calls.guard(*tensors):
+            return result
+        known = {name: value for name, value in named.items() if name in inspect.signature(shim).parameters}
+        return shim(q, k, v, *args[: 3 if shim is sageattn else None], **known)
 
     return dense if shim is sageattn else checked
+
+
+def _means_the_same(given: dict[str, Any], head_size: int) -> bool:
+    """Whether Sage and the shim read these arguments alike. Sage ignores SDPA's keywords, and may have new ones."""
+    routed = {"tensor_layout", "is_causal", "sm_scale", "enable_gqa", *_KERNEL_OPTIONS}
+    harmless = {"scale": (None, head_size**-0.5), "attn_mask": (None,), "dropout_p": (0,), "return_lse": (False,)}
+    return all(
+        name in routed or (not isinstance(value, Tensor) and value in harmless.get(name, ()))
+        for name, value in given.items()
+    )
 
 
 @torch_private.at_trace_time

@@ -1,6 +1,7 @@
 """Runs some heads sparse, each at about the least density that keeps its budget."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class HeadChunk(NamedTuple):
     goal: Goal
     history: History
     workspace: int  # the bytes that a chunk of these heads may take
+    before_writing: Callable[[], None] = lambda: None  # is called whenever `heads.out` is about to change
 
 
 class _ThresholdLimits(NamedTuple):
@@ -89,8 +91,11 @@ def correct(
     """Measures `heads.out` and writes it to `target`, corrected. Returns `Fit.estimate`."""
     stages, budget = job.stages, job.goal.allowed_error
     sample = sampling.after_attending(stages, heads, stats)
+    if job.goal.fixed_density:
+        sample = sample._replace(highest_cutoff=math.inf)
     fit = stages.fit(heads, regrouping, stats, sample, budget=budget)
     sampling.put_in(sample, heads.out, stats)
+    job.before_writing()
     stages.correct(
         heads, Correction(regrouping.projection, stats, sample, fit, norm_limit=limit), budget, target, redo=redo
     )

@@ -24,6 +24,7 @@ from . import chunk_attention, library_kernel, regrouping
 from .thresholds import Goal, HeadOutcome, History
 from .torch_stages import TorchStages
 
+_MOST_KEYS = 900_000  # the kernels list blocks in int16, which ends at 2**20 keys
 _TIMED_DENSITY = 0.25  # at most, so that a slice with little structure still tells what the route costs
 _PATIENCE, _RETRY_EVERY = 3, 4  # a layer that failed in that many calls in a row is then tried only now and then
 EARLY_BUDGET = 0.5  # as a share of the budget, in the steps that set the composition
@@ -62,7 +63,7 @@ class SparseRoute:
     def why_too_long(self, call: Call, layout: Layout) -> str:
         """Says so if a single head would not fit the workspace. A CPU has memory to spare."""
         for block in () if call.q.is_cpu else _long_blocks(call, layout):
-            if self._head_bytes(call, block, False) > self._workspace(call, block, 1):
+            if count(block.keys) > _MOST_KEYS or self._head_bytes(call, block, False) > self._workspace(call, block, 1):
                 return Reason("too_long", tokens=max(count(block.queries), count(block.keys)))
         return ""
 
@@ -73,8 +74,7 @@ class SparseRoute:
         if not context.tuning and _backs_off(layer, call):
             layer.failures += 1
             return _all_heads_missed(call)
-        call.overwrote_q = self._can_overwrite_q(call, layout)
-        out = call.q if call.overwrote_q else new_output(call.q, call.v.shape[3], call.by_token)
+        out = call.q if self._can_overwrite_q(call, layout) else new_output(call.q, call.v.shape[3], call.by_token)
         errors, saved, any_kept = [0.0] * batch * heads, [0.0] * batch * heads, False
         for index, block in enumerate(_long_blocks(call, layout)):
             for some in self._head_chunks(call, block):
@@ -173,6 +173,7 @@ class SparseRoute:
             goal,
             history=history,
             workspace=workspace,
+            before_writing=lambda: setattr(call, "overwrote_q", out is call.q),
         )
         outcomes = library_kernel.run(self.backend.sparse, job) if self.backend.sparse else chunk_attention.run(job)
         if not is_span:

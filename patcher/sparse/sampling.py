@@ -9,6 +9,9 @@ from ..backends.stages import SAMPLED_ROWS, STRETCH, Heads, Order, RowStats, Sam
 
 # A row's sampling weight is _LEAST + _TYPICAL * (its risk / the mean risk) ** 2.
 _LEAST, _TYPICAL = 6, 24
+# Squared risks, as shares of the rows for each one that is sampled. A row above the first would only be drawn twice.
+# One above the second is unlike any that the sample has, and can spoil a short stretch alone.
+_HIGHEST_RISK, _ALWAYS_REDONE = 1.5, 0.75
 
 
 @lasting.cached
@@ -25,8 +28,8 @@ def _draw(risks: Tensor, queries: int) -> tuple[Tensor, Tensor]:
     the sampling weights.
     """
     points, least = _constants(risks.device)
-    certain = (1.5 * queries / len(points)) ** 0.5  # any riskier row would only be drawn twice
-    risks.div_(risks.mean(1, keepdim=True)).nan_to_num_(0).clamp_(max=certain)
+    highest = (_HIGHEST_RISK * queries / SAMPLED_ROWS) ** 0.5
+    risks.div_(risks.mean(1, keepdim=True)).nan_to_num_(0).clamp_(max=highest)
     weights = torch.addcmul(least, risks, risks, value=_TYPICAL, out=risks)
     running = weights[:, :queries].cumsum(1, dtype=torch.int32)  # a GPU's running sums of floats do not repeat
     marks = running[:, -1:] * points
@@ -52,8 +55,10 @@ def before_attending(stages: Stages, heads: Heads, of_q: Order, distances: Tenso
 
 def after_attending(stages: Stages, heads: Heads, stats: RowStats) -> Sample:
     """A sample of the risky rows. It turns `stats.risks` into the sampling weights, in which cutoffs are given."""
-    rows, stands_for = _draw(stats.risks, heads.q.shape[1])
-    return Sample(rows, stands_for, stages.attend_rows(heads, rows))
+    queries = heads.q.shape[1]
+    rows, stands_for = _draw(stats.risks, queries)
+    highest_cutoff = _LEAST + _TYPICAL * _ALWAYS_REDONE * queries / SAMPLED_ROWS
+    return Sample(rows, stands_for, stages.attend_rows(heads, rows), highest_cutoff)
 
 
 def put_in(sample: Sample, out: Tensor, stats: RowStats) -> None:

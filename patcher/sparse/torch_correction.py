@@ -65,7 +65,8 @@ class TorchCorrection(TorchRegrouping):
             _with_standard_error(kept / regrouping.of_q.inliers[:, None].clamp(min=1)) / stages.ROW_BUDGETS,
         )
         chosen = ((of_cutoffs <= budget).sum(1, keepdim=True) - 1).clamp_(min=0)
-        estimate = torch.cat([of_cutoffs[:, -1:], of_cutoffs.gather(1, chosen), cutoffs[chosen]], 1)
+        cutoff = cutoffs[chosen].clamp_(max=sample.highest_cutoff)
+        estimate = torch.cat([of_cutoffs[:, -1:], of_cutoffs.gather(1, chosen), cutoff], 1)
         return Fit(weights, left, estimate)
 
     def correct(self, heads: Heads, correction: Correction, budget: float, target: Tensor, redo: Tensor) -> None:

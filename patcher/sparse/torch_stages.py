@@ -93,8 +93,11 @@ class TorchStages(TorchCorrection):
                 found = _pooled(tables, take_rows(heads.q[head], rows), span, exact, scale=heads.scale)
                 stats.pooled[head, rows], stats.risks[head, rows] = found
             squares = torch.linalg.vector_norm(heads.out[head], dim=1, dtype=torch.float32).square_()[tokens]
-            stats.levels[head, tokens] = squares.lerp_(squares.mean(1, keepdim=True), stages.BLOCK_LEVEL).sqrt_()
-            stats.risks[head].div_(stats.levels[head] + 1e-18).sqrt_()
+            levels = squares.lerp_(squares.mean(1, keepdim=True), stages.BLOCK_LEVEL).sqrt_()
+            stats.levels[head, tokens] = levels
+            # A loud row's error counts in full in its head's, so its loudness must not lower its risk.
+            scales = torch.minimum(levels, levels.mean(1, keepdim=True)).add_(1e-18)
+            stats.risks[head, tokens] = stats.risks[head, tokens].div_(scales).sqrt_()
             stats.risks[head, blocks.of_q.tokens[head]] *= blocks.distances[head]
         return counts
 

@@ -213,8 +213,7 @@ assert sage._dense(*tensors(1, 1, 8, 8192, 64), None, Options(1.0)).shape == (1,
 """
     done = run(script, folders=[folder_of("xformers")])
     assert done.returncode == 0, done.stderr
-    assert sum(counts(done.report).values()) == 7
-    assert "cannot honour novelty" in done.report["notes"][0]
+    assert sum(counts(done.report).values()) == 8
 
 
 def test_a_scripts_working_sage_is_the_baseline_and_is_guarded(run, tmp_path):
@@ -231,6 +230,26 @@ assert_exact(sageattention.sageattn(x, x, x), expected)
     done = run(script)
     assert done.returncode == 0, done.stderr
     assert counts(done.report, "backend") == {("stock",): 1, ("cpu",): 1} and "gave NaN" in done.report["notes"][0]
+
+
+def test_a_scripts_sage_keeps_any_call_and_is_guarded_in_each(run, tmp_path):
+    (tmp_path / "sageattention.py").write_text(
+        "def sageattn(q, k, v, return_lse=False, **ignored):\n"
+        "    out = (q @ k.mT / q.shape[3] ** 0.5).softmax(3) @ v * factor\n"
+        "    return (out, None) if return_lse else out\n"
+    )
+    script = """
+import sageattention
+for options in ({"scale": x.shape[3] ** -0.5}, {"output_dtype": x.dtype}, {"return_lse": True}):
+    for sageattention.factor, right in ((1.01, 1.01), (torch.nan, 1), (1000, 1)):
+        out = sageattention.sageattn(x, x, x, **options)
+        assert_exact(out[0] if isinstance(out, tuple) else out, expected * right)
+sageattention.factor = 1.01
+for ignored in ({"scale": 3.0}, {"attn_mask": torch.arange(x.shape[2]) < 2}):
+    assert_exact(sageattention.sageattn(x, x, x, **ignored), expected * 1.01)
+"""
+    done = run(script)
+    assert done.returncode == 0, done.stderr
 
 
 def test_two_experts_share_one_run_and_a_skipped_layer_stays_skipped(run):

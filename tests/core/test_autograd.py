@@ -140,6 +140,7 @@ def test_forward_mode_derivatives_are_stocks(backend, slow_stock):
     assert [(row.backend == "stock", row.count) for row in handle.report().calls] == [(False, 1)]
 
 
+@torch.no_grad()
 def test_a_tangent_on_v_alone_keeps_a_classic_processor_on_stock():
     from diffusers.models.attention_processor import Attention, AttnProcessor
 

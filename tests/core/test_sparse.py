@@ -223,6 +223,15 @@ def test_each_stretch_of_another_kind_keeps_the_budget_and_so_does_the_picture_b
         assert errors(out[:, :, rows], expected[:, :, rows]).max() <= 1.25 * BUDGET
 
 
+@pytest.mark.parametrize("seed", [9, 11])
+@pytest.mark.parametrize("tokens,length,loudness", [(2304, 77, 0.3), (2304, 77, 1), (6000, 700, 0.1)])
+def test_a_few_risky_rows_do_not_spoil_a_short_or_quiet_stretch(tokens, length, loudness, seed):
+    other = scene(1, 2, length, 64, seed=seed)
+    other[2] = other[2] * loudness
+    inputs, is_other = with_stretches(scene(1, 2, tokens, 64, seed=3), other, length, [500])
+    assert errors(sparse(*inputs)[:, :, is_other], exact(*inputs)[:, :, is_other]).max() <= BUDGET and sparse_rows()
+
+
 def test_a_stretch_that_misses_the_budget_is_made_dense():
     inputs, bad = scene(1, 1, 8192, 16), slice(4000, 4512)
     attend = TorchStages.attend
@@ -244,6 +253,12 @@ def handed_over(inputs, **options):
     return router.attend(call, TORCH, router.context()), call, router.report()
 
 
+def test_a_single_loud_token_never_gets_another_ones_value():
+    for seed in range(10):
+        inputs = with_objects(scene(1, 1, 2304, 64, seed=seed), 0, 8, 1, 30)
+        assert errors(sparse(*inputs), exact(*inputs)).max() <= BUDGET
+
+
 def test_a_q_that_is_handed_over_holds_the_same_output_with_heads_that_miss():
     inputs = scene(2, 3, 2100, 32)
     for own, noise in zip(inputs, tensors(1, 1, 2100, 2100, 32), strict=True):
@@ -251,6 +266,14 @@ def test_a_q_that_is_handed_over_holds_the_same_output_with_heads_that_miss():
     out, call, report = handed_over(inputs)
     assert out.data_ptr() == call.q.data_ptr() and torch.equal(out, sparse(*inputs)) and sparse_rows(report)
     assert_exact(out[1, 1], exact(*inputs)[1, 1])
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError])
+@pytest.mark.parametrize("stage", ["project", "score_blocks", "attend", "fit"])
+def test_a_failure_before_q_is_overwritten_falls_back(stage, error):
+    inputs = scene(1, 2, 2100, 32)
+    with mock.patch.object(TorchStages, stage, side_effect=error):
+        assert_exact(handed_over(inputs)[0], exact(*inputs))
 
 
 def test_a_call_whose_q_was_overwritten_is_never_run_again():

@@ -47,6 +47,7 @@ def traced(call):
         (1, 32, 8, 120_000, 120_000),
         (1, 512, 512, 2048, 2048),
         (1, 32, 32, 32_640, 32_640, 64),
+        (1, 2, 2, 2048, 900_000, 64),
     ],
 )
 def test_the_workspace_stays_within_256_mb(shape, hands_over):
@@ -60,11 +61,12 @@ def test_with_q_handed_over_a_call_takes_less_than_its_output_would():
     assert out is call.q and trace.peak < out.nbytes / 5
 
 
-def test_a_head_that_could_not_fit_stays_dense_and_says_why():
+@pytest.mark.parametrize("keys,size", [(900_000, 128), (1_100_000, 64)])
+def test_a_head_that_could_not_fit_stays_dense_and_says_why(keys, size):
     with fake_rtx_4090():
-        router, call = Router(settings.parse("triton", "sparse")), call_of(1, 2, 2, 900_000, 900_000)
+        router, call = Router(settings.parse("triton", "sparse")), call_of(1, 2, 2, keys, keys, size)
         chain = router._planner.chain(call, NONE, TORCH, router.context(), device.describe(call.q.device), None)
-    assert "900,000 tokens" in chain.refused["triton/sparse"] and "sparse" not in chain.candidates[0].route.name
+    assert f"{keys:,} tokens" in chain.refused["triton/sparse"] and "sparse" not in chain.candidates[0].route.name
 
 
 def test_the_race_does_not_multiply_one_heads_launches_by_the_number_of_heads():

@@ -157,3 +157,9 @@ def test_falling_offsets_are_refused_under_a_transform_too():
     (q, k, v), offsets = packed(10, 10), torch.tensor([0, 7, 4, 10])
     with pytest.raises(attnswitch.InputError, match="cu_seqlens_q"):
         torch.func.grad(lambda q: attnswitch.varlen_attention(q, k, v, offsets, offsets).sum())(q)
+
+
+def test_offsets_for_different_numbers_of_sequences_are_refused_under_a_transform():
+    q, offsets = torch.randn(10, 2, 8), (torch.tensor([0, 5, 10]), torch.tensor([0, 3, 6, 10]))
+    with pytest.raises(attnswitch.InputError, match="has 2 sequences"):
+        torch.func.grad(lambda q: attnswitch.varlen_attention(q, q, q, *offsets).sum())(q)

@@ -8,8 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers import WanTransformer3DModel
+from diffusers.hooks import LayerSkipConfig, apply_layer_skip
 from diffusers.models import attention_dispatch
 from fakes import racing
+from families import build, output
 
 
 @pytest.fixture
@@ -62,6 +64,20 @@ def test_sage_keeps_its_bits_until_it_fails(faults, how):
         torch.testing.assert_close(step(model), native)
         assert "over the budget" in str(handle.report().notes) and not handle.report().not_reached
     assert model.blocks[0].attn1.processor._attention_backend is before
+
+
+def test_layer_skipping_which_sage_gets_past_stays_without_effect_and_sage_guarded(faults):
+    model, inputs = build("qwen_image")
+    del inputs["encoder_hidden_states_mask"]
+    native = output(model, inputs)
+    model.set_attention_backend("sage")
+    healthy = output(model, inputs)
+    apply_layer_skip(model, LayerSkipConfig([0], skip_attention=False, skip_ff=False, skip_attention_scores=True))
+    assert torch.equal(output(model, inputs), healthy)
+    attnswitch.patch(model)
+    assert torch.equal(output(model, inputs), healthy)
+    faults[0] = torch.nan
+    torch.testing.assert_close(output(model, inputs), native)
 
 
 def test_every_thread_is_guarded(faults):

@@ -139,6 +139,70 @@ def test_a_classic_processors_weights_are_those_of_the_moment_at_which_it_asked(
     assert patched.to_q.weight.grad is None
 
 
+class Rounded(torch.autograd.Function):
+    forward = staticmethod(lambda context, weights: (weights * 255).round() / 255)
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+def with_a_passing_scale(attn, q, k, v):
+    attn.scale *= 2
+    weights = attn.get_attention_scores(q, k)
+    attn.scale /= 2
+    return torch.bmm(weights, v)
+
+
+def with_a_late_hook(attn, q, k, v):
+    out = torch.bmm(weights := attn.get_attention_scores(q, k), v)
+    if weights.requires_grad:
+        weights.register_hook(torch.zeros_like)
+    return out
+
+
+def through_a_function(attn, q, k, v):
+    return torch.bmm(Rounded.apply(attn.get_attention_scores(q, k)), v)
+
+
+def through_a_checkpoint(attn, q, k, v):
+    return torch.utils.checkpoint.checkpoint(torch.bmm, attn.get_attention_scores(q, k), v, use_reentrant=True)
+
+
+@pytest.mark.parametrize("use", [with_a_passing_scale, with_a_late_hook, through_a_function, through_a_checkpoint])
+def test_any_use_of_a_classic_processors_weights_gives_stocks_result_and_gradients(use):
+    def processor(attn, x, **_):
+        return use(attn, *(attn.head_to_batch_dim(layer(x)) for layer in (attn.to_q, attn.to_k, attn.to_v)))
+
+    stock, x = Attention(16, heads=2, dim_head=8, processor=processor), torch.randn(1, 24, 16)
+    attnswitch.patch(patched := copy.deepcopy(stock))
+    with torch.no_grad():
+        assert_exact(patched(x), stock(x))
+    (stock(x) + patched(x)).square().sum().backward()
+    assert torch.equal(patched.to_q.weight.grad, stock.to_q.weight.grad)
+
+
+@torch.no_grad()
+def test_a_class_with_scores_of_its_own_keeps_them():
+    class Halved(Attention):
+        def get_attention_scores(self, *inputs):
+            return super().get_attention_scores(*inputs) / 2
+
+    model, x = Halved(16, heads=2, dim_head=8, processor=AttnProcessor()), torch.randn(1, 24, 16)
+    stock = model(x)
+    attnswitch.patch(model, "cpu")
+    assert torch.equal(model(x), stock)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_backward_pass_asks_for_no_step(reentrant):
+    class Model(torch.nn.Sequential):
+        def forward(self, timestep, *inputs):
+            return torch.utils.checkpoint.checkpoint(self[0], *inputs, use_reentrant=reentrant)
+
+    attnswitch.patch(model := Model(Attend()), "cpu", "fast", exact_steps=1)
+    q, k, v = (x.requires_grad_() for x in tensors(1, 2, 16, 16, 8))
+    model(torch.tensor([500.0]), q, k, v).sum().backward()
+    assert_exact(q.grad, torch.autograd.grad(exact(q, k, v).sum(), q)[0])
+
+
 def test_a_denoiser_is_not_taken_for_a_vae_by_the_name_of_its_file():
     model = type("DiT", (torch.nn.Sequential,), {"__module__": "train_dit_vavae"})(Attend())
     assert not discovery.autoencoder_parts(model) and discovery.autoencoder_parts(build("vae")[0])

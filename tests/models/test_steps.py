@@ -70,6 +70,18 @@ def beside_other_counts(model, preview_steps=2, steps=4):
         twice(model, t + 0 * len(keyframes))
 
 
+def down_to_a_whole_zero(model):
+    timesteps = torch.tensor([1000.0, 700, 300, 0])
+    for now in timesteps[:-1]:
+        twice(model, now)
+
+
+def through_an_unnamed_tail(model):
+    timesteps = torch.linspace(1000, 100, 10)
+    for now in timesteps[7:]:
+        twice(model, now)
+
+
 def upwards_beside_a_picture(model):
     """As MiniMax H3 does: its time rises, and a reference's rows stay nearly clean."""
     timesteps = torch.tensor([0.0, 0.2, 0.7])
@@ -82,6 +94,7 @@ LOOPS = [
         through(each)
         for each in (torch.tensor([9, 5, 0]), numpy.array([9.0, 5, 1]), range(900, 0, -300), [1, 0.6, 0.2])
     ),
+    *(down_to_a_whole_zero, through_an_unnamed_tail),
     *(through_a_tail, through_an_attribute, by_indexing_sigmas, beside_other_counts, upwards_beside_a_picture),
 ]
 
@@ -113,6 +126,28 @@ def test_with_no_schedule_the_timesteps_alone_give_the_step_and_the_generation(t
     watch(model, fast_steps=(0, -1))
     with pytest.raises(attnswitch.InputError, match="number of steps is unknown"):
         model(INPUTS, 91.0)
+
+
+@pytest.mark.parametrize(
+    ("other", "timesteps"),
+    [
+        ([256, 512, 800, 1024], "800 600 400 200 100 50"),
+        ([256, 400, 800], "900 600 400 200 100 50"),
+        ([0.0, 1.5, 7.5], "0 0.1 0.3 0.5 0.7 0.9"),
+    ],
+)
+def test_a_list_that_holds_a_timestep_by_chance_is_given_up(other, timesteps):
+    _, seen = watch(model := Denoiser())
+    for now in timesteps.split():
+        model(INPUTS, float(now))
+    assert [(c.step, c.steps) for c in seen[4:]] == [(4, None), (5, None)]
+    assert seen[0].step == 0 and all(c.run is seen[0].run and c.step <= step for step, c in enumerate(seen))
+
+
+def test_an_embedding_is_not_taken_for_the_timestep():
+    watch(model := Denoiser(), exact_steps=1)
+    with pytest.raises(attnswitch.InputError, match="step is unknown"):
+        model(INPUTS, torch.arange(8).sin())
 
 
 def test_a_blocks_count_of_frames_is_not_taken_for_the_timestep():

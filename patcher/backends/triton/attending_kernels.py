@@ -185,9 +185,8 @@ def attend(
             store_part(out + (head * out_head + tokens.to(tl.int64) * out_token) * VECTOR, real, result, 0, HEAD)
             powers = tl.sum(result * result, 1)
             level = tl.sqrt((1 - BLOCK_LEVEL) * powers + BLOCK_LEVEL / TILE_Q * tl.sum(powers))
-            risk = tl.sqrt(tl.sqrt(squares) / (level + 1e-18)) * tl.load(
-                distances + head * queries + indices, real, 0.0
-            )
+            risk = tl.sqrt(tl.sqrt(squares) / (tl.minimum(level, tl.sum(level) / TILE_Q) + 1e-18))
+            risk *= tl.load(distances + head * queries + indices, real, 0.0)
         entries = head * length + tl.where(real, tokens, indices)
         tl.store(pooled + entries, tl.where(real, share, 0.0), indices < length)
         tl.store(risks + entries, tl.where(real, risk, 0.0), indices < length)

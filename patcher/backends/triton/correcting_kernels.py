@@ -171,6 +171,7 @@ def fit(
     rows: tl.tensor,
     stands_for: tl.tensor,
     exact: tl.tensor,
+    highest_cutoff: tl.float32,
     weights: tl.tensor,
     errors: tl.tensor,
     estimate: tl.tensor,
@@ -261,7 +262,7 @@ def fit(
     chosen = choices == tl.maximum(tl.sum((found <= budget).to(tl.int32)) - 1, 0)
     tl.store(estimate + head * 3, tl.sum(tl.where(choices == CUTOFFS - 1, found, 0.0)))
     tl.store(estimate + head * 3 + 1, tl.sum(tl.where(chosen, found, 0.0)))
-    tl.store(estimate + head * 3 + 2, tl.sum(tl.where(chosen, cutoffs, 0.0)))
+    tl.store(estimate + head * 3 + 2, tl.minimum(tl.sum(tl.where(chosen, cutoffs, 0.0)), highest_cutoff))
 
 
 @triton.jit
