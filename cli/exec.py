@@ -44,8 +44,7 @@ class _Script:
         if not options.as_module and not os.path.exists(self.arguments[0]):
             raise InputError(f"There is no script {self.arguments[0]}. Give its path, with no `python` before it.")
         self.report_file, self.plan_file = _own_file(options.report), _own_file(options.save_plan)
-        self.pinned = options.plan and Path(options.plan).absolute()
-        inputs = {"the script itself": self.arguments[0], "--plan": self.pinned}
+        inputs = {"the script itself": self.arguments[0], "--plan": options.plan}
         outputs.prepare({"--report": self.report_file, "--save-plan": self.plan_file}, inputs)
         chosen = options.backend, options.precision, options.plan, options.strict
         self.router = route_process(settings.parse(*chosen, error_budget=options.error_budget, **exact_parts(options)))
@@ -102,7 +101,7 @@ class _Script:
             why = "failed" if report.calls else "made no attention call"
             _say(f"{self.plan_file} stays as it was, because the script {why}.")
         else:
-            _write(self.plan_file, lambda path: outputs.save_plan(self.router.plan, path, self.pinned))
+            _write(self.plan_file, self.router.plan.save)
 
     def _report(self) -> Report:
         report, direct = self.router.report(), functions.report()  # a script may call attnswitch itself

@@ -86,12 +86,12 @@ def _write(result: Comparison, paths: dict[Trial, Path]) -> dict[Trial, Path]:
 
 
 def _save_as_files(result: Comparison, output: Path) -> dict[Trial, Path]:
-    """The winner's result and stock's. Where the name is taken, they get a number."""
+    """Stock's result, and the winner's or else the first setting's. Where the name is taken, they get a number."""
     if len(next(iter(result.stock.previews.values())).pixels) > 1 and output.suffix.lower() in (".jpg", ".jpeg"):
         output = output.with_suffix(".mp4")
     numbered = (output.with_stem(f"{output.stem}-{number}") for number in itertools.count(2))
     for path in itertools.chain([output], numbered):
-        paths = {result.stock: _stock_beside(path), result.winner or result.rows[-1]: path}
+        paths = {result.stock: _stock_beside(path), result.winner or _asked_rows(result)[0]: path}
         if not any(own.exists() or own.with_suffix(".wav").exists() for own in paths.values()):
             break
     return _write(result, paths)
@@ -175,6 +175,7 @@ def _compare(options: argparse.Namespace, output: Path) -> Comparison:
         low_noise_loras=tuple(options.low_noise_lora or ()),
         scheduler=options.scheduler,
         shift=options.shift,
+        from_picture=bool(options.image),
     )
     pipe, notes = load_pipeline(options.model, device, parts, COMMAND_LINE)
     capture = Capture() if options.capture else None
@@ -192,13 +193,13 @@ def _compare(options: argparse.Namespace, output: Path) -> Comparison:
 def main(options: argparse.Namespace) -> int:
     output = Path(options.output)
     result, index = _compare(options, output), None
+    if options.save_plan and (plan := result.plan if options.min_psnr else result.rows[0].plan):
+        plan.save(options.save_plan)  # first, so that the page takes none of its names
     if _is_a_file(output):
         paths = _save_as_files(result, output)
     else:
         folder = page.unused_folder(output, _NAMES)
         index, paths = page.save(result, folder, result.fps), _save_in_folder(result, folder)
-    if options.save_plan and (plan := result.plan if options.min_psnr else result.rows[0].plan):
-        outputs.save_plan(plan, options.save_plan, options.plan)
     device = describe(choose_device(options.device)).name
     if options.json:
         about = {"model": options.model, "device": device, "page": index and str(index)}
@@ -209,5 +210,5 @@ def main(options: argparse.Namespace) -> int:
     if index:
         print(f"\nThe pictures, what ran and a plan for each setting are on this page: {index}")
     else:
-        print(f"\nSaved: {', '.join(map(str, paths.values()))}")
+        print(f"\nSaved: {', '.join(f'{path} ({trial.label})' for trial, path in paths.items())}")
     return 0

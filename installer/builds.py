@@ -287,6 +287,8 @@ def _sage(machine: Machine, torch: Torch, cards: list[Gpu]) -> Build:
             "2.2 has no Linux wheel, so build it from thu-ml/SageAttention; "
             "the default index has only 1.0.6, which is wrong at most key lengths"
         )
+    if any(card.sm in (100, 121) for card in cards):
+        raise NoBuild("the Windows builds lack sm_100 and sm_121, so build it from thu-ml/SageAttention")
     index = table.SAGE_INDEXES.get(torch_build.cuda_major(torch))
     if index is None or numbers(torch.version) < table.SAGE_LEAST_TORCH:
         raise NoBuild(f"no known build for {torch}: it needs torch 2.9.1 or newer, with CUDA 12 or 13")

@@ -20,6 +20,7 @@ class Package(NamedTuple):
 
 TRITONS = ("triton", "triton-windows", "pytorch-triton", "triton-rocm", "pytorch-triton-rocm")
 _AMPERE_ON = (range(80, 130),), "sm_80 (Ampere) to sm_121"
+_SAGE_CARDS = range(80, 101), range(120, 122)
 _RDNA3_ON = ("gfx110", "gfx115", "gfx120")  # those with matrix cores
 
 # In the order of installation: Sage needs Triton, and xformers checks flash-attn's version on import.
@@ -30,7 +31,7 @@ PACKAGES = {
     "flash3": Package("flash-attn 3", ("flash-attn-3",), (range(80, 91),), "sm_80 (Ampere) to sm_90"),
     "flash4": Package("flash-attn 4", ("flash-attn-4",), *_AMPERE_ON),
     "xformers": Package("xformers", ("xformers",), (range(50, 130),), "sm_50 (Maxwell) to sm_121", ("gfx",)),
-    "sage": Package("SageAttention", ("sageattention",), (range(80, 91), range(120, 121)), "sm_80 to sm_90, or sm_120"),
+    "sage": Package("SageAttention", ("sageattention",), _SAGE_CARDS, "sm_80 to sm_100, sm_120 or sm_121"),
     "kitchen": Package("comfy-kitchen", ("comfy-kitchen",), (range(75, 130),), "sm_75 (Turing) to sm_121", _RDNA3_ON),
 }
 FAST = ("sage", "kitchen")  # quantised, so for precision="fast" only

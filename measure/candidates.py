@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ..patcher import settings
 from ..patcher.errors import InputError
-from ..patcher.settings import BackendArg, Settings
+from ..patcher.settings import DEFAULT_SPARSE_SHARE, BackendArg, Settings
 from ..patcher.verdict import approximations
 
 T = TypeVar("T")
@@ -132,7 +132,8 @@ def comfyui_nodes(chosen: Settings) -> str:
     if chosen.sparse:
         del widgets["precision"]
         nodes = {"Model": {"backend": widgets.pop("backend")}} if "backend" in widgets else {}
-        nodes["Sparse"] = widgets
+        shares = zip(("start_percent", "end_percent"), chosen.sparse_share, DEFAULT_SPARSE_SHARE, strict=True)
+        nodes["Sparse"] = widgets | {name: share for name, share, default in shares if share != default}
     else:
         nodes = {"Model": {name.replace("exact_steps", "first_fast_step"): value for name, value in widgets.items()}}
     parts = []

@@ -91,9 +91,9 @@ def _from_fp8(kind: Any, path: Path, config: dict[str, Any], dtype: torch.dtype)
         model = kind.from_config(config)
     tensors = _read(path)
     names = [name for name in tensors if not name.endswith(_BESIDE_WEIGHTS)]
-    strip = "" if kind.__name__.startswith("UNet") else _IN_CHECKPOINT
-    weights = in_diffusers_names(model, {name.removeprefix(strip): tensors[name] for name in names})
-    scales = in_diffusers_names(model, {name.removeprefix(strip): _row_scales(name, tensors) for name in names})
+    prefix = "" if kind.__name__.startswith("UNet") else r"^(model\.)?diffusion_model\."
+    weights = in_diffusers_names(model, {re.sub(prefix, "", name): tensors[name] for name in names})
+    scales = in_diffusers_names(model, {re.sub(prefix, "", name): _row_scales(name, tensors) for name in names})
     lists = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
     for name in weights.keys() & model.state_dict().keys():
         (layer, _, member), weight, scale = name.rpartition("."), weights[name], scales[name]

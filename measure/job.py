@@ -30,6 +30,9 @@ from .trials import Generation
 
 DEFAULT_PROMPT = "a lighthouse on a cliff at sunset, oil painting"
 MOST_STEPS, MOST_PROMPTS = 1000, 8
+# LTX-2's further kinds of guidance, each of which takes a pass of its own.
+_NO_GUIDANCE = {"audio_guidance_scale": 1.0, "modality_scale": 1.0, "audio_modality_scale": 1.0}
+_NO_GUIDANCE |= {"stg_scale": 0.0, "audio_stg_scale": 0.0}
 
 
 @dataclass
@@ -65,6 +68,8 @@ class Job:
         name, parameters = type(pipe).__name__, sizes.parameters(pipe)
         asked = {key: getattr(self, key) for key in ("negative_prompt", "guidance_scale", "image")}
         given = {key: value for key, value in asked.items() if value is not None} | sizes.arguments(pipe, self.size)
+        if self.guidance_scale is not None and self.guidance_scale <= 1:
+            given |= {key: value for key, value in _NO_GUIDANCE.items() if key in parameters}
         prompts = self.prompts or ([DEFAULT_PROMPT] if "prompt" in parameters else [])
         each = [{**given, "prompt": prompt} for prompt in prompts] or [given]
         if unknown := [key for key in each[0] if key not in parameters]:
@@ -80,6 +85,7 @@ class Job:
         for arguments in self.arguments(pipe)[: 1 if steps else None]:
             with self._explaining(pipe), sizes.applied(pipe, self.size):
                 arguments |= {"num_inference_steps": steps or self.steps, "output_type": "np"}
+                torch.manual_seed(seed)  # some pipelines give their scheduler no generator
                 output = read_outputs(pipe(**arguments, generator=torch.Generator().manual_seed(seed)))[0]
             results["frames"].append(output.clip)
             results["audio"].append(output.audio)
@@ -92,7 +98,7 @@ class Job:
             yield
         except AttnSwitchError:
             raise
-        except (ValueError, TypeError) as error:  # how pipelines refuse a size or an input
+        except (ValueError, TypeError, ImportError) as error:  # how pipelines refuse a size or an input
             raise InputError(f"{name} refused the job: {' '.join(str(error).split())}") from error
         except RuntimeError as error:  # a size that the pipeline let through, and that its model cannot take
             if not any(self.size) or is_out_of_memory(error) or not re.search(r"(?i)\b(sizes?|shapes?)\b", str(error)):

@@ -23,6 +23,9 @@ from .user_files import existing, with_strength
 MODULAR_INDEX = "modular_model_index.json"
 INDEXES = ("model_index.json", MODULAR_INDEX)
 _JOBS_INPUTS = {"prompt", "image", "num_inference_steps", "height", "width", "num_frames"}
+# Pipelines whose own weights also start from a picture.
+_FROM_PICTURE = {"LTXPipeline": "LTXImageToVideoPipeline", "LTX2Pipeline": "LTX2ImageToVideoPipeline"}
+_TEXT_ENCODERS = ("text_encoders.", "cond_stage_model.", "conditioner.")  # in a checkpoint
 VARIANTS = (None, "fp16", "bf16")  # many models come with only files like model.fp16.safetensors
 
 
@@ -35,6 +38,7 @@ class Parts(NamedTuple):
     low_noise_loras: tuple[str, ...] = ()
     scheduler: str | None = None
     shift: float | None = None
+    from_picture: bool = False  # the job gives a first frame
 
 
 def _dtype_option(kind: Any, device: torch.device) -> dict[str, torch.dtype]:
@@ -53,13 +57,18 @@ def _dtype(kind: Any, device: torch.device) -> torch.dtype:
     return torch.float16 if unconditional and dtype == torch.bfloat16 else dtype
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether a .safetensors file is a whole model, and not a LoRA or one part. Reads only its header."""
+def _holds(path: Path, prefixes: tuple[str, ...]) -> bool:
+    """Whether a .safetensors file has such weights. Reads only its header."""
     from safetensors import safe_open
 
     with safe_open(path, "pt") as file:
         names = file.keys()
-    return any(name.startswith(("first_stage_model.", "vae.")) and "lora" not in name for name in names)
+    return any(name.startswith(prefixes) and "lora" not in name for name in names)
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether a .safetensors file is a whole model, and not a LoRA or one part."""
+    return _holds(path, ("first_stage_model.", "vae."))
 
 
 def _model_index(source: str) -> dict[str, Any]:
@@ -123,6 +132,15 @@ def _denoisers(paths: Sequence[Path], place: str, index: dict[str, Any], dtype: 
     return loaded
 
 
+def _wan_2_2(shapes: dict[str, Any]) -> str | None:
+    """diffusers takes these two for Wan 2.1's model for pictures, which alone has `img_emb`."""
+    patches = next((shape for name, shape in shapes.items() if name.endswith("patch_embedding.weight")), (0, 0))
+    if any("img_emb" in name or "vace" in name for name in shapes):
+        return None
+    name = {(3072, 48): "TI2V-5B", (5120, 36): "I2V-A14B"}.get((patches[0], patches[1]))
+    return name and f"Wan-AI/Wan2.2-{name}-Diffusers"
+
+
 def _family_of(path: Path) -> str | None:
     """The hub id of the model that diffusers takes a file's weights for. Reads only their names and sizes."""
     from diffusers.loaders import single_file_utils
@@ -136,6 +154,8 @@ def _family_of(path: Path) -> str | None:
         with safe_open(path, "pt") as file:
             names = file.keys()
             shapes = {name: file.get_slice(name).get_shape() for name in names}
+    if family := _wan_2_2(shapes):
+        return family
     outline = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     is_known = single_file_utils.infer_diffusers_model_type(outline) != "v1"  # which is also its default
     if is_known or (path.suffix.lower() != ".gguf" and is_checkpoint(path)):
@@ -161,8 +181,11 @@ def _one_part(path: Path, wording: Wording) -> InputError:
     )
 
 
-def _from_checkpoint(path: Path, config: str | None, device: torch.device, paths: list[Path], wording: Wording) -> Any:
-    if not (config := config or _family_of(path)):
+def _from_checkpoint(
+    path: Path, parts: Parts, device: torch.device, paths: list[Path], wording: Wording
+) -> tuple[Any, list[str]]:
+    """The pipeline, and a note if only its transformer is from the file."""
+    if not (config := parts.config or _family_of(path)):
         raise _one_part(path, wording)
     # diffusers takes a part that the checkpoint lacks from the settings' folder, in any format.
     for file in Path(config).glob("*/diffusion_pytorch_model.bin"):
@@ -177,12 +200,14 @@ def _from_checkpoint(path: Path, config: str | None, device: torch.device, paths
             f"{remedy} Or give a diffusers folder of the same family with {wording.names['config']}."
         ) from None
     kind = _checked(index, config)
-    if not hasattr(kind, "from_single_file"):  # as Wan's has not, so the other parts come from the settings' place
+    # diffusers cannot load Wan's from a file, and LTX's has no text encoder.
+    if not hasattr(kind, "from_single_file") or ("transformer" in index and not _holds(path, _TEXT_ENCODERS)):
         second = [path] if "transformer_2" in _needed(index) else []
-        return _from_folder_or_hub(config, device, paths or [path, *second])
+        pipe = _from_folder_or_hub(config, device, paths or [path, *second], parts.from_picture)
+        return pipe, [f"Only the transformer is from {path.name}. The text encoder and VAE are its family's."]
     dtype = _dtype_option(kind, device)
     given = _denoisers(paths or ([path] if denoisers.formats_in(path) else []), config, index, dtype)
-    return kind.from_single_file(str(path), config=config, **given, **dtype)
+    return kind.from_single_file(str(path), config=config, **given, **dtype), []
 
 
 def _needed(index: dict[str, Any]) -> list[str]:
@@ -219,10 +244,12 @@ def _modular(kind: Any, place: str, given: dict[str, Any], dtype: dict[str, Any]
     return pipe
 
 
-def _from_folder_or_hub(place: str, device: torch.device, paths: Sequence[Path]) -> Any:
+def _from_folder_or_hub(place: str, device: torch.device, paths: Sequence[Path], from_picture: bool) -> Any:
     from diffusers import ModularPipeline
 
     index = _model_index(place)
+    if from_picture and (name := _FROM_PICTURE.get(str(index.get("_class_name")))):
+        index["_class_name"] = name
     kind, missing = _checked(index, place), []
     given = _denoisers(paths, place, index, dtype := _dtype_option(kind, device))
     if issubclass(kind, ModularPipeline):
@@ -261,7 +288,7 @@ def load_pipeline(
     source: str, device: torch.device, parts: Parts | None = None, wording: Wording = COMMAND_LINE
 ) -> tuple[Any, list[str]]:
     """The pipeline on its device, and notes on what was left out of it."""
-    parts, notes = parts or Parts(), []
+    parts, notes = parts or Parts(), list[str]()
     warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument")  # diffusers passes it, not the user
     paths = [existing(name, "transformer", (".safetensors", ".gguf")) for name in parts.transformers]
     loras = [
@@ -274,13 +301,11 @@ def load_pipeline(
     place = str(path) if (path := _located(source)) else source
     try:
         if path is None or path.is_dir():
-            pipe = _from_folder_or_hub(place, device, paths)
+            pipe = _from_folder_or_hub(place, device, paths, parts.from_picture)
         elif path.suffix.lower() == ".safetensors" and is_checkpoint(path):
-            pipe = _from_checkpoint(path, parts.config, device, paths, wording=wording)
-            if not hasattr(pipe, "from_single_file"):
-                notes.append(f"Only the transformer is from {path.name}. The text encoder and VAE are its family's.")
+            pipe, notes = _from_checkpoint(path, parts, device, paths, wording=wording)
         elif parts.config:
-            pipe = _from_folder_or_hub(parts.config, device, [path, *paths])
+            pipe = _from_folder_or_hub(parts.config, device, [path, *paths], parts.from_picture)
         else:
             raise _one_part(path, wording)
     except (InputError, ImportError):

@@ -12,8 +12,8 @@ from ..patcher.errors import InputError
 
 _PICTURE_CHANNELS = (1, 3, 4)
 # The members of diffusers' outputs and of ComfyUI's, each of which is a batch.
-_PICTURE_NAMES = ("frames", "videos", "video", "images", "sample")
-_AUDIO_NAMES = ("audio", "audios", "sound", "waveform")
+_PICTURE_NAMES = ("frames", "videos", "video", "images", "image", "sample", "samples", "latents")
+_AUDIO_NAMES = ("audio", "audios", "sound", "waveform", "wav", "audio_latents")
 
 
 class Output(NamedTuple):
@@ -39,6 +39,12 @@ class Output(NamedTuple):
 def read_outputs(output: Any) -> list[Output]:
     audio = _audio_of(output)
     if audio and _member(output, _PICTURE_NAMES) is None and not isinstance(output, (tuple, list)):
+        if isinstance(output, dict) and (
+            unread := [k for k in output if k not in _AUDIO_NAMES and _is_array(output[k])]
+        ):
+            raise InputError(
+                f"The job returned {unread[0]!r} beside its audio. If that is the picture, name it frames."
+            )
         return [Output(None, track) for track in audio]
     clips = clips_of(output)
     if audio and len(audio) != len(clips):  # it cannot be shared out, so each clip is held to all of it
@@ -57,12 +63,15 @@ def _member(output: Any, names: Iterable[str]) -> Any:
 
 
 def _audio_of(output: Any) -> list[Tensor]:
-    if isinstance(output, tuple) and len(output) > 1 and not isinstance(output[1], Image.Image):
-        batch = output[1]  # return_dict=False, whose second member may also be a list of flags
-    else:
-        batch = _member(output, _AUDIO_NAMES)
+    """A tuple is `return_dict=False`. After its pictures it may also have flags or a frame rate."""
+    return _tracks(output[1:] if isinstance(output, tuple) else _member(output, _AUDIO_NAMES))
+
+
+def _tracks(batch: Any) -> list[Tensor]:
     if isinstance(batch, dict):
         return _audio_of(batch)
+    if isinstance(batch, tuple):  # such as a sample rate and a wave
+        return [track for member in batch for track in _tracks(member)]
     if isinstance(batch, list):
         return [_values(track).view(-1, track.shape[-1]) for track in batch if _is_array(track)]
     if not _is_array(batch):

@@ -39,11 +39,20 @@ def _models(pipe: Any) -> list[torch.nn.Module]:
     return [model for model in pipe.components.values() if isinstance(model, torch.nn.Module)]
 
 
+def _fold_weight_norms(pipe: Any) -> None:
+    """An audio VAE's weight norm runs in a hook, before offloading has brought its weights."""
+    for module in (module for model in _models(pipe) for module in model.modules()):
+        if hasattr(module, "weight_g"):
+            torch.nn.utils.remove_weight_norm(module)
+
+
 def place(pipe: Any, device: torch.device, free: int | None) -> None:
     """Puts a pipeline on a device that has `free` bytes of its own. None means that it shares the CPU's memory."""
     sizes = [sum(weight.nbytes for weight in model.parameters()) for model in _models(pipe)]
     order = getattr(pipe, "model_cpu_offload_seq", None)
     offload = "none" if free is None else choose_offload(sizes, free, bool(order))
+    if offload == "layers":
+        _fold_weight_norms(pipe)
     if offload == "layers" and not hasattr(pipe, "enable_sequential_cpu_offload"):  # a modular pipeline
         import accelerate
 

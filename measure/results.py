@@ -10,7 +10,7 @@ from typing import Any
 from ..patcher import verdict
 from ..patcher.errors import InputError
 from ..patcher.plan import Plan
-from ..patcher.reasons import PYTHON, Wording, worded
+from ..patcher.reasons import PYTHON, Wording, code_of, worded
 from ..patcher.report import NOT_RUN, table, wrapped
 from ..patcher.route import STOCK
 from .quality import IDENTICAL, decibels
@@ -184,7 +184,9 @@ class Comparison:
         lines = []
         for trial in self.rows:
             if (report := trial.report) and trial.settings:
-                lines += [report.verdict.obstacle, *report.notes]
+                is_asked_for = trial.error_budget or not self.min_psnr  # else it is the search's own last resort
+                lines += [report.verdict.obstacle]
+                lines += [note for note in report.notes if is_asked_for or code_of(note) != "unused_backend"]
                 lines += [f"{unused}." for unused in [verdict.unused_backend(report, trial.settings)] if unused]
                 lines += [f"Not reached: {line}." for line in report.missed() if not line.endswith(NOT_RUN)]
         return list(dict.fromkeys(filter(None, lines)))
@@ -192,7 +194,7 @@ class Comparison:
     def __str__(self) -> str:
         kept = []
         if self.rows and not self.min_psnr:
-            example = (self.winner or self.rows[-1]).label
+            example = (self.winner or self.rows[0]).label
             kept = [
                 f"result.plan is exact, as no min_psnr was given. To keep a row, use `result.plan_of({example!r})`."
             ]
@@ -218,7 +220,9 @@ class Comparison:
         """
         from . import page  # a front end that only shows figures need not have its libraries
 
-        return page.save(self, page.unused_folder(Path(folder), page.NAMES), self.fps if fps is None else fps)
+        return page.save(
+            self, page.unused_folder(Path(folder).expanduser(), page.NAMES), self.fps if fps is None else fps
+        )
 
 
 def _cells(trial: Trial, has_won: bool) -> dict[str, str]:

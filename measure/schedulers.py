@@ -1,5 +1,6 @@
 """Gives a pipeline the sampler and the shift that a few-step LoRA was trained for."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -22,6 +23,18 @@ def check(name: str | None, shift: float | None) -> None:
         raise InputError(f"There is no scheduler {name!r:.60}. Give {', '.join(NAMES)}, or one of diffusers' classes.")
     if shift is not None and not 0 < shift <= 100:
         raise InputError(f"The shift is {shift}. Give a number above 0 and up to 100, such as 5.")
+
+
+def _evenly_spaced(kind: Any) -> Any:
+    """A FlowMatch class with the steps of ComfyUI's `simple`. Its own are shifted twice, and waste the last one."""
+
+    @functools.wraps(kind.set_timesteps)  # pipelines read its signature
+    def set_timesteps(self: Any, num_inference_steps: int | None = None, *args: Any, **named: Any) -> None:
+        if num_inference_steps and named.get("sigmas") is None and named.get("timesteps") is None:
+            named["sigmas"] = [1 - step / num_inference_steps for step in range(num_inference_steps)]
+        kind.set_timesteps(self, num_inference_steps, *args, **named)
+
+    return type(kind.__name__, (kind,), {"set_timesteps": set_timesteps})
 
 
 def set_scheduler(pipe: Any, name: str | None, shift: float | None) -> None:
@@ -50,5 +63,7 @@ def set_scheduler(pipe: Any, name: str | None, shift: float | None) -> None:
     # DDPM's large variance is meant for 1,000 steps. In fewer, its noise stays in the picture as static.
     if config.get("variance_type") == "fixed_large":
         changes["variance_type"] = "fixed_small"
+    if (name or shift) and kind.__name__ in ("FlowMatchEulerDiscreteScheduler", "FlowMatchLCMScheduler"):
+        kind = _evenly_spaced(kind)
     if changes or kind is not type(own):
         pipe.scheduler = kind.from_config(config, **{key: value for key, value in changes.items() if key in takes})

@@ -30,6 +30,7 @@ from .names import BENCHMARK, MODEL
 from .widgets import naming
 
 _COLUMNS = ("setting", "seconds", "speed-up", "peak MB", "PSNR", "audio", "difference", "calls", "note")
+_HELD_BACK = ("fast_steps", "sparse_share", "exact_layers", "exact_tokens")
 _GUIDE = (
     "PSNR is against stock. In pictures, a difference above about 40 dB is hard to see. difference is the relative "
     "distance: in latents, up to 1.0e-03 is not visible, 1.0e-02 changes fine detail, and 1.0e-01 is another picture."
@@ -122,8 +123,12 @@ class BenchmarkOptions:
             raise InputError(f"{BENCHMARK}, precision: exact has no error budget to vary. Set it to sparse or fast.")
         return given or (None if self.min_psnr else [self.error_budget])
 
-    def candidates(self, device: devices.Device, left_out: dict[str, str]) -> Candidates:
-        """`auto` and the named backends at each budget, beside each backend's own row. It adds to `left_out`."""
+    def candidates(self, device: devices.Device, own: Settings | None, left_out: dict[str, str]) -> Candidates:
+        """`auto` and the named backends at each budget, beside each backend's own row. It adds to `left_out`.
+
+        Each keeps the steps, layers and tokens that the user's `own` nodes hold back.
+        """
+        held_back = {name: getattr(own, name) for name in _HELD_BACK} if own else {}
         with naming(BENCHMARK, "backends"):
             words = filter(str.strip, self.backends.split(","))
             named = [name for word in words for name in settings.backend_names([word])]
@@ -140,7 +145,7 @@ class BenchmarkOptions:
         for name in ("auto", *usable):  # in a list, auto is auto whatever ATTNSWITCH_BACKEND says
             is_sparse_kernel = name in BACKENDS and BACKENDS[name].sparse
             precision = self.precision if is_sparse_kernel else "fast" if settings.is_approximate(name) else "exact"
-            found.add(settings.parse([name], precision, error_budget=self.error_budget))
+            found.add(settings.parse([name], precision, error_budget=self.error_budget, **held_back))
         if self.precision != "exact":
             searched = (name for name in usable if name in named and name != DOWNCAST)
             approximate = settings_to_try(
@@ -149,6 +154,7 @@ class BenchmarkOptions:
                 search=bool(self.min_psnr),
                 dense_first_step=self.dense_first_step,
                 precision=self.precision,
+                **held_back,
             )
             found = Candidates(found.fixed | approximate.fixed, approximate.searched)
         return found
@@ -159,9 +165,9 @@ def compare(sampler: Sampler, request: BenchmarkOptions) -> Comparison:
     result = Comparison([0], request.min_psnr or None, advice.wording({BENCHMARK: {}}))
     family, shape = type(sampler.model.model.model_config).__name__, "x".join(map(str, sampler.samples.shape))
     result.title = f"{family}, latent {shape}, cfg {sampler.cfg:g}, {sampler.steps} steps on {device.name}"
-    candidates = request.candidates(device, result.left_out)
-    if sampler.own:
-        own = sampler.own.router.settings
+    own = sampler.own.router.settings if sampler.own else None
+    candidates = request.candidates(device, own, result.left_out)
+    if own:
         candidates.fixed = {f"your nodes: {label_of(own)}": own, **candidates.fixed}
 
     def show(progress: Progress) -> None:

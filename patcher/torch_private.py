@@ -160,8 +160,10 @@ def cpu_allocations() -> Iterator[list[int]]:
     autograd: Any = torch.autograd
     flags = (False, True, False, False, False)  # only memory is recorded
     _enable_profiler(autograd.ProfilerConfig(autograd.ProfilerState.CPU, *flags, _profiler_config()))
+    autograd._enable_record_function(False)  # recording each op would slow a route of many ops, and cost it its race
     try:
         yield sizes
     finally:
+        autograd._enable_record_function(True)
         threads = _disable_profiler()
     sizes += [event.cpu_memory_usage() for event in max(threads, key=len) if event.kind() == "memory_alloc"]

@@ -2,6 +2,8 @@
 
 import re
 
+_DECIMAL_COMMA = re.compile(r"(?<![\d.,])(\d+),(\d)(?![\d.]|,\d)")
+
 
 def layer_patterns(text: str) -> list[str]:
     """Names with commas or line breaks between them. A name may hold spaces, and may be quoted."""
@@ -10,22 +12,22 @@ def layer_patterns(text: str) -> list[str]:
 
 def budgets(text: str, in_percent: bool = True) -> list[float]:
     """Error budgets such as "5, 7.5, 10%", as shares. Without `in_percent`, a list such as "0.05, 0.1" holds shares."""
-    text = text.strip()
-    if found := re.fullmatch(r"([1-9]\d*),([1-9])\s*%?", text):
+    # A comma is a decimal one after a lone 0, or before a last digit where only other signs part the list.
+    text = re.sub(r"(?<![\d.])0,(?=\d)", "0.", text.strip())
+    found, rest = _DECIMAL_COMMA.search(text), _DECIMAL_COMMA.sub("", text)
+    if found and ("," in rest or not rest.strip("%")):
         raise ValueError(
-            f"{text} could be one error budget or two. Write {found[1]}.{found[2]} for one, "
+            f"{found[0]} could be one error budget or two. Write {found[1]}.{found[2]} for one, "
             f"or {found[1]}, {found[2]} with a space for two."
         )
-    # A comma is a decimal one after a lone 0, or before a last digit where other signs part the list.
-    text = re.sub(r"(?<![\d.])0,(?=\d)", "0.", text)
-    text = re.sub(r"(?<![\d.,])(\d+),(\d)(?![\d.]|,\d)", r"\1.\2", text)
+    text = _DECIMAL_COMMA.sub(r"\1.\2", text)
     try:
         numbers = [float(word) for word in re.findall(r"[^\s,;%]+", text)]
     except ValueError:
         numbers = [0.0]
     if not all(0 < number <= 100 for number in numbers):
         raise ValueError("The error budget is a percentage. Give a number above 0 and up to 100, such as 5 or 7.5.")
-    in_percent = in_percent or "%" in text or any(number > 1 for number in numbers)
+    in_percent = in_percent or "%" in text or any(number >= 1 for number in numbers)
     return [number / 100 if in_percent else number for number in numbers]
 
 

@@ -90,6 +90,38 @@ def h3():
     return pipe
 
 
+def ltx2():
+    import transformers
+
+    torch.manual_seed(0)
+    words = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", "a"]
+    text = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 8}
+    text |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    gemma = transformers.Gemma3Config(text_config=text, vision_config=vision | {"image_size": 16, "patch_size": 8})
+    video = {"in_channels": 4, "out_channels": 4, "num_attention_heads": 2, "attention_head_dim": 8}
+    sizes = video | {f"audio_{name}": size for name, size in video.items()} | {"caption_channels": 16}
+    sizes |= {"cross_attention_dim": 16, "audio_cross_attention_dim": 16, "num_layers": 1}
+    connector = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "num_learnable_registers": None}
+    connectors = {f"{side}_connector_{name}": size for side in ("video", "audio") for name, size in connector.items()}
+    vae = {"latent_channels": 4, "patch_size": 1, "block_out_channels": (8,), "decoder_block_out_channels": (8,)}
+    vae |= {"layers_per_block": (1,), "decoder_layers_per_block": (1, 1), "decoder_inject_noise": (False, False)}
+    vae |= {"spatio_temporal_scaling": (True,), "decoder_spatio_temporal_scaling": (True,)}
+    vae |= {"downsample_type": ("spatial",), "upsample_residual": (False,), "upsample_factor": (1,)}
+    audio = {"base_channels": 4, "ch_mult": (1,), "num_res_blocks": 1, "latent_channels": 2, "mel_bins": 8}
+    vocoder = {"in_channels": 16, "hidden_channels": 32, "upsample_kernel_sizes": [4, 4], "upsample_factors": [2, 2]}
+    return d.LTX2Pipeline(
+        scheduler=d.FlowMatchEulerDiscreteScheduler(),
+        vae=d.AutoencoderKLLTX2Video(**vae),
+        audio_vae=d.AutoencoderKLLTX2Audio(**audio),
+        text_encoder=transformers.Gemma3ForConditionalGeneration(gemma).eval(),
+        tokenizer=transformers.GemmaTokenizer(vocab={word: number for number, word in enumerate(words)}, merges=[]),
+        connectors=d.pipelines.ltx2.LTX2TextConnectors(caption_channels=16, text_proj_in_factor=2, **connectors),
+        transformer=d.LTX2VideoTransformer3DModel(**sizes),
+        vocoder=d.pipelines.ltx2.LTX2Vocoder(**vocoder),
+    )
+
+
 def cogvideox():
     from transformers import T5Config, T5EncoderModel
 

@@ -124,6 +124,7 @@ def _parts(form: dict[str, Any]) -> Parts:
         low_noise_loras=lines("low_noise_lora"),
         scheduler=form["scheduler"] or None,
         shift=fields.decimal(form["shift"], "Shift"),
+        from_picture=bool(form["image"]),
     )
 
 

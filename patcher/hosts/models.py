@@ -16,8 +16,8 @@ from ..context import Context, KeyRanges
 from ..reasons import Reason
 from . import stack
 
-_SPARSE_LAYERS = re.compile(r"\b(to_gate_compress|proj_l)\b")  # of VSA and of SLA
-_SPARSE_NAMES = re.compile(r"(?<![a-z0-9])(vsa2?|sla|fasth3)(?![a-z0-9])", re.IGNORECASE)
+_SPARSE_LAYERS = re.compile(r"(?<![a-z])(to_gate_compress|proj_l)\b")  # of VSA and of SLA
+_SPARSE_NAMES = re.compile(r"(?<![a-z0-9])((vsa2?|sla)(?![a-z0-9])|fast[_-]?h3)", re.IGNORECASE)
 _MARK = "attnswitch_trained_sparse"
 _H3_VIDEO_TAG = 0
 _QWEN_TOKENS_FOR_A_SLOT = 4

@@ -91,8 +91,9 @@ class Router:
 
     @property
     def plan(self) -> Plan:
-        """The choices that were used."""
-        return self._planner.plan
+        """The choices that were used, and the others of a pinned plan, so that saving it again loses none."""
+        used, pinned = self._planner.plan, self.settings.plan
+        return used if pinned is None else used.merged(pinned)
 
     def report(self, wording: Wording = PYTHON) -> Report:
         report = self._counts.report()

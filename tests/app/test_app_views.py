@@ -93,9 +93,10 @@ def test_a_decimal_comma_is_one_budget(typed, percents):
     assert fields.budgets({"precision": "sparse", "budget": typed}) == [percent / 100 for percent in percents]
 
 
-def test_a_comma_that_could_mean_either_is_asked_about():
+@pytest.mark.parametrize("typed", ["10,5", "10,5%", "20, 10,5", "10,5, 20", "10,5,"])
+def test_a_comma_that_could_mean_either_is_asked_about(typed):
     with pytest.raises(InputError, match="Write 10.5 for one, or 10, 5 with a space for two"):
-        fields.budgets({"precision": "sparse", "budget": "10,5"})
+        fields.budgets({"precision": "sparse", "budget": typed})
 
 
 @pytest.mark.parametrize(

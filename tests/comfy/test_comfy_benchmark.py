@@ -33,6 +33,14 @@ def test_it_measures_the_settings_of_the_nodes_before_it(comfy):
     assert own["calls"] == "3 sparse on cpu, 1 on cpu"
 
 
+def test_each_row_keeps_what_the_nodes_before_it_hold_back_and_says_how(comfy):
+    nodes = sparse(start_percent=0.2, exact_last_steps=1), ("TinyClusters", {})
+    options = {"steps": 4, "cfg": 1.0, "backends": "cpu", "precision": "sparse", "widgets": {"budgets": "20%"}}
+    outputs = comfy.run(benchmark("wan", *nodes, **options))["outputs"]
+    assert "2 sparse on cpu" in rows(outputs)["cpu, sparse at 20%"]["calls"]
+    assert "error_budget 0.2, exact_last_steps 1, start_percent 0.2" in " ".join(outputs["report"]["text"][0].split())
+
+
 def test_several_budgets_and_a_dense_first_step_get_named_rows_that_can_be_kept(comfy):
     widgets = {"budgets": "10, 20", "dense_first_step": True, "save_plans": True}
     options = {"steps": 3, "cfg": 1.0, "backends": "cpu", "precision": "sparse", "widgets": widgets}

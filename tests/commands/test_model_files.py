@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -16,12 +17,13 @@ import torch
 from attnswitch import InputError
 from attnswitch.cli.main import main
 from attnswitch.measure import placement
+from attnswitch.measure.job import Job
 from attnswitch.measure.loading import Parts, load_pipeline
 from backends.libraries import folder_of
 from families import distance, output
 from imageio_ffmpeg import read_frames
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 CPU = torch.device("cpu")
 # diffusers' names, and those of Wan's own checkpoints.
@@ -145,6 +147,76 @@ def test_a_lora_is_applied_whole(wan, options):
     assert distance(result(model), result(wan)) < 1e-5 < 0.01 < distance(plain, result(wan)) and not notes
 
 
+def as_kohya(key):
+    layer, ending = re.fullmatch(r"diffusion_model\.(.+?)(\.(?:lora_|alpha|diff).*)", key).groups()
+    return f"lora_unet_{layer.replace('.', '_')}{ending}"
+
+
+@pytest.mark.parametrize("renamed", [as_kohya, lambda key: key.replace("diffusion_model.", "transformer.")])
+@pytest.mark.parametrize("differences", [(), ["blocks.0.attn1.norm_q.weight", "blocks.0.attn1.to_v.bias"]])
+def test_a_lora_under_other_trainers_names_is_applied_whole(wan, renamed, differences):
+    files = lora(wan, differences=differences, pairs=["blocks.0.attn1.to_v", "blocks.0.attn1.to_out.0"])
+    save_file({renamed(key): value.clone() for key, value in load_file("lora.safetensors").items()}, "lora.safetensors")
+    model, notes = loaded(loras=files)
+    assert distance(result(model), result(wan)) < 1e-5 and not notes
+
+
+@pytest.mark.parametrize("form", ["plain", "Kijai"])
+def test_a_difference_reaches_an_fp8_weight_and_a_table(wan, form):
+    files, change = quantised(wan, form), torch.randn(1, 6, 16)
+    loras = lora(wan, differences=["blocks.0.attn1.to_v.weight"], **{"blocks.0.modulation.diff": change})
+    wan.blocks[0].scale_shift_table.data += 0.5 * change
+    model, notes = loaded(transformers=files, loras=loras)
+    assert distance(result(model), result(wan)) < 1e-5 and not notes
+
+
+def test_a_lora_that_diffusers_saved_keeps_its_alpha(wan):
+    down, up, layer = torch.randn(2, 16), torch.randn(16, 2), "blocks.0.attn1.to_v"
+    pair = {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
+    metadata = {"r": 2, "lora_alpha": 6, "target_modules": [layer]}
+    diffusers.WanPipeline.save_lora_weights(
+        ".", pair, weight_name="own.safetensors", transformer_lora_adapter_metadata=metadata
+    )
+    wan.get_submodule(layer).weight.data += 3 * up @ down
+    assert distance(result(loaded(loras=["own.safetensors"])[0]), result(wan)) < 1e-5
+
+
+def test_ltx_2_runs_from_its_checkpoint_a_picture_and_a_lora_with_one_pass_in_a_step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (own := tiny_pipelines.ltx2()).save_pretrained("ltx")
+    weights = {f"model.diffusion_model.{name}": weight for name, weight in own.transformer.state_dict().items()}
+    for ours, theirs in {"proj_in": "patchify_proj", "time_embed.": "adaln_single.", "norm_q": "q_norm"}.items():
+        weights = {name.replace(ours, theirs): weight for name, weight in weights.items()}
+    save_file(weights | {"vae.x": torch.ones(1)}, "ltx.safetensors")
+    down, up, layer = torch.randn(2, 16), torch.randn(16, 2), "transformer_blocks.0.attn1.to_q"
+    pair = {"lora_down.weight": down, "lora_up.weight": up, "alpha": torch.tensor(1.0)}
+    save_file({f"diffusion_model.{layer}.{name}": value for name, value in pair.items()}, "lora.safetensors")
+    parts = Parts(config="ltx", loras=("lora.safetensors",), from_picture=True)
+    pipe, (note,) = load_pipeline("ltx.safetensors", CPU, parts)
+    torch.testing.assert_close(pipe.transformer.get_submodule(layer).get_delta_weight("lora0"), up @ down / 2)
+    passes = []
+    pipe.transformer.proj_out.register_forward_hook(lambda module, inputs, out: passes.append(len(out)))
+    job = Job(["a"], steps=2, width=32, height=32, frames=1, guidance_scale=1, image=Image.new("RGB", (32, 32)))
+    assert job.generate(pipe, 0)["audio"][0] is not None and passes == [1, 1] and "Only the transformer" in note
+
+
+@pytest.mark.parametrize(
+    "shape,family", [((3072, 48), "2.2-TI2V-5B"), ((5120, 36), "2.2-I2V"), ((1536, 16), "2.1-T2V")]
+)
+def test_a_bare_wan_transformer_is_told_its_own_family(tmp_path, shape, family):
+    weights = {"patch_embedding.weight": torch.zeros(*shape, 1, 2, 2), "head.modulation": torch.zeros(1)}
+    save_file(weights, path := tmp_path / "bare.safetensors")
+    with pytest.raises(InputError, match=f"Wan-AI/Wan{family}"):
+        load_pipeline(str(path), CPU)
+
+
+def test_h3s_sound_is_the_same_when_it_is_offloaded_by_layer():
+    pipe, job = tiny_pipelines.h3(), Job(steps=2, width=32, height=32, frames=124)
+    plain = job.generate(pipe, 0)["audio"]
+    placement.place(pipe, CPU, free=0)
+    torch.testing.assert_close(job.generate(pipe, 0)["audio"], plain)
+
+
 def test_two_loras_add_up_and_each_key_that_is_left_out_is_named(wan):
     extra = {"blocks.0.diff_m": torch.ones(1, 6, 16), "img_emb.proj.0.diff": torch.ones(4)}
     extra |= {f"blocks.1.self_attn.q.lora_{side}.weight": torch.ones(2, 2) for side in ("up", "down")}
@@ -207,9 +279,11 @@ def test_a_file_of_a_model_that_was_trained_sparse_is_known_by_its_layers(wan):
 )
 def test_the_scheduler_and_the_shift_set_the_noise_levels(wan, name, shift, kind, key):
     scheduler = load_pipeline("wan", CPU, Parts(scheduler=name, shift=shift))[0].scheduler
-    scheduler.set_timesteps(2)
+    scheduler.set_timesteps(4)
     assert (type(scheduler).__name__, scheduler.config[key]) == (kind, shift or 1)
-    assert (float(scheduler.timesteps[1]) > 0) and 0.99 < float(scheduler.sigmas[0]) <= 1
+    even = torch.tensor([1, 0.75, 0.5, 0.25])
+    shifted = (shift or 1) * even / (1 + ((shift or 1) - 1) * even)
+    torch.testing.assert_close(scheduler.sigmas[:4], shifted, atol=2e-3, rtol=0)
     job = ["run", "wan", "--steps", "2", "--width", "16", "--height", "16", "--frames", "1"]
     assert main([*job, "--scheduler", name or "euler", "--shift", "3"]) == 0
 

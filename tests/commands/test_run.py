@@ -94,6 +94,24 @@ def test_nothing_of_the_users_is_replaced(capsys):
     assert all(Path("run-3", name).is_file() for name in ("stock.png", "patched.png", "plan.json"))
 
 
+@pytest.mark.parametrize("flag", ["--capture", "--save-plan"])
+def test_only_an_earlier_capture_or_plan_is_replaced(capsys, flag):
+    weights = next(Path("model").rglob("*.safetensors"))
+    Path("notes.json").write_text("{}")
+    for path in (weights, Path("notes.json")):
+        before = path.read_bytes()
+        assert main(["run", "model", flag, str(path)]) == 2 and path.read_bytes() == before
+        assert "exists, and is no attnswitch" in capsys.readouterr().err
+    for _ in range(2):
+        run(capsys, f"{flag} own --output out.png")
+
+
+def test_a_plan_that_is_saved_into_the_output_folder_is_not_taken_for_the_pages(capsys):
+    page = Path(json.loads(run(capsys, "--precision fast --output c --save-plan c/plan.json --json"))["page"])
+    saved = (json.loads(path.read_text()) for path in (Path("c/plan.json"), page.with_name("plan.json")))
+    assert [plan["settings"]["precision"] for plan in saved] == ["fast", "exact"]
+
+
 def test_attentions_share_leaves_out_compiling(monkeypatch):
     clock, compiled = [0.0], []
 

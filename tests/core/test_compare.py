@@ -162,6 +162,8 @@ def test_a_job_that_does_not_repeat_is_stopped_after_two_runs():
         lambda clip, audio: types.SimpleNamespace(frames=clip[None], audio=audio[None]),
         lambda clip, audio: {"videos": [clip.numpy()], "audio": audio[None].numpy(), "sampling_rate": 32000},
         lambda clip, audio: (clip[None], audio[None]),
+        lambda clip, audio: (clip[None], 24, (audio[None], 32000)),
+        lambda clip, audio: {"image": clip[:1], "audio": (32000, audio.numpy())},
         lambda clip, audio: {"images": clip[:1], "audio": {"waveform": audio[None], "sample_rate": 32000}},
         lambda clip, audio: {"audios": audio[None].numpy()},
     ],
@@ -178,6 +180,11 @@ def test_audio_is_held_to_the_limit_too(pack, tmp_path):
     assert [row["audio_psnr"] for row in result.to_dict()["rows"]] == pytest.approx([40, 14.9], abs=0.1)
     assert result.winner.error_budget == 0.05 and "14.9 dB" in result.table()
     assert result.save(tmp_path).read_text().count("<audio") == 3
+
+
+def test_an_unknown_member_beside_the_audio_is_not_dropped():
+    with pytest.raises(attnswitch.InputError, match="returned 'movie' beside its audio"):
+        read_outputs({"movie": torch.ones(1, 2, 4, 4, 3), "audio": torch.ones(1, 2, 9)})
 
 
 def test_latents_are_said_to_be_no_pictures():

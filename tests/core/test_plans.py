@@ -42,6 +42,15 @@ def test_a_saved_plan_pins_the_same_bits_without_tuning(tmp_path, monkeypatch):
     assert rows(pinned.report()) == rows(handle.report())
 
 
+def test_a_plan_that_is_saved_again_at_another_size_keeps_its_choices(tmp_path):
+    _, first = run()
+    first.save_plan(path := tmp_path / "plan.json")
+    with attnswitch.patch(model := Attend(), plan=path) as second:
+        model(*tensors(1, 4, 2048, 512, 32), keep(512, 9))
+    second.save_plan(path)
+    assert attnswitch.Plan.load(path).choices[HERE].keys() > first.plan.choices[HERE].keys()
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_version_1_plan_loads_however_windows_saved_it(tmp_path, encoding):
     (tmp_path / "plan.json").write_text(VERSION_1, encoding, newline="\r\n")
