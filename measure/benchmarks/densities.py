@@ -23,7 +23,7 @@ from ...patcher.sparse.thresholds import Goal, History
 
 DEFAULT, EQUAL_ERROR = "default", "equal error"
 CORE_NODE_ERROR = 0.12  # the mean over V-JEPA 2's heads, of the kernel in ComfyUI's own node at its default density
-BUDGETS = {DEFAULT: DEFAULT_SPARSE_BUDGET, EQUAL_ERROR: 0.175}
+BUDGETS = {DEFAULT: DEFAULT_SPARSE_BUDGET, EQUAL_ERROR: 0.18}
 
 
 class StepDensity(NamedTuple):
@@ -35,16 +35,16 @@ class StepDensity(NamedTuple):
 # From `attnswitch bench sparse-steps`, which also checks them. They are on record so that counting needs no download.
 RECORDED = {
     DEFAULT: (
-        StepDensity(0.272, 0.0105, 0.25),
-        StepDensity(0.155, 0.0089, 0.31),
-        StepDensity(0.145, 0.0082, 0.29),
-        StepDensity(0.145, 0.0069, 0.27),
+        StepDensity(0.258, 0.0121, 0.94),
+        StepDensity(0.156, 0.0058, 0.92),
+        StepDensity(0.147, 0.0113, 0.90),
+        StepDensity(0.146, 0.0073, 0.92),
     ),
     EQUAL_ERROR: (
-        StepDensity(0.167, 0.0157, 0.42),
-        StepDensity(0.102, 0.0032, 0.12),
-        StepDensity(0.096, 0.0032, 0.19),
-        StepDensity(0.095, 0.0039, 0.19),
+        StepDensity(0.166, 0.0171, 0.94),
+        StepDensity(0.103, 0.0044, 0.85),
+        StepDensity(0.099, 0.0070, 0.90),
+        StepDensity(0.095, 0.0049, 0.88),
     ),
 }
 

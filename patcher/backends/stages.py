@@ -24,7 +24,7 @@ SPREAD_POWER = 0.75  # a pooled block's error grows with this power of its keys'
 _MOST_BLOCK_PAIRS = 2**22  # of a head, whose scores have to fit the workspace
 
 # Correcting. A row's error is taken relative to its level: its output's norm, with a little of its block's.
-BLOCK_LEVEL = 0.01  # that share, of the squares. With more, a loud block would hide its quiet rows.
+BLOCK_LEVEL = 0.1  # that share, of the squares
 ROW_BUDGETS = 1.1  # allowed for the mean over the rows, in which quiet ones count as much as loud ones
 FEATURE_LIMIT = 4.0  # so that a query unlike all sampled ones gets no wild correction
 RIDGE, LEAST_VARIANCE = 2.0, 3e-4  # as a number of sampled rows; and the least that a regressor is taken to vary
@@ -181,5 +181,6 @@ class Stages(Protocol):
         """Writes the corrected output to `target`, which may be q, for the heads that keep the budget.
 
         Rows that have to be redone are left unwritten and flagged in `redo`: those above the cutoff, those of a
-        stretch that misses the budget, and those whose norm is above the limit.
+        stretch that misses the budget, and those whose norm is above the limit. So are loud rows in a quiet stretch,
+        which would hold most of its error: for the highest cutoff, a row's weight counts times its squared loudness.
         """

@@ -71,9 +71,10 @@ class TorchCorrection(TorchRegrouping):
 
     def correct(self, heads: Heads, correction: Correction, budget: float, target: Tensor, redo: Tensor) -> None:
         (count, queries, size), device = heads.out.shape, heads.out.device
-        projection, stats, _, fit, norm_limit = correction
+        projection, stats, sample, fit, norm_limit = correction
         misses = _missed_stretches(correction, budget).repeat_interleave(STRETCH, 1)
-        flagged = ((stats.risks > fit.estimate[:, 2:]) | misses) & (stats.pooled > 0)
+        stands_out = stats.risks * _loudness(stats.levels).square_() > sample.highest_cutoff
+        flagged = ((stats.risks > fit.estimate[:, 2:]) | misses | stands_out) & (stats.pooled > 0)
         is_wild = ~(torch.linalg.vector_norm(heads.out, dim=2, dtype=torch.float32) <= norm_limit)
         keeps_budget = fit.estimate[:, 1:2] <= budget
         redo.copy_((flagged[:, :queries] | is_wild) & keeps_budget)
@@ -85,6 +86,15 @@ class TorchCorrection(TorchRegrouping):
                 result = torch.baddbmm(heads.out[some, span].float(), features, fit.weights[some])
                 result = result.clamp_(-largest, largest).to(target.dtype)
                 target[some, span] = torch.where(written[some, span], result, target[some, span])
+
+
+def _loudness(levels: Tensor) -> Tensor:
+    """Each row's level, over the geometric mean of its stretch's."""
+    stretches = levels.unflatten(1, (-1, STRETCH))
+    is_real = stretches > 0
+    logs = torch.where(is_real, stretches, 1).log_()
+    mean_log = logs.sum(2, keepdim=True) / is_real.sum(2, keepdim=True).clamp_(min=1)
+    return (stretches / mean_log.exp_()).flatten(1)
 
 
 def _missed_stretches(correction: Correction, budget: float) -> Tensor:

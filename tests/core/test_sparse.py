@@ -223,13 +223,14 @@ def test_each_stretch_of_another_kind_keeps_the_budget_and_so_does_the_picture_b
         assert errors(out[:, :, rows], expected[:, :, rows]).max() <= 1.25 * BUDGET
 
 
-@pytest.mark.parametrize("seed", [9, 11])
-@pytest.mark.parametrize("tokens,length,loudness", [(2304, 77, 0.3), (2304, 77, 1), (6000, 700, 0.1)])
+@pytest.mark.parametrize("seed", [9, 11, 12])
+@pytest.mark.parametrize("tokens,length,loudness", [(2304, 77, 0.3), (2304, 77, 1), (2304, 200, 0.1), (6000, 700, 0.1)])
 def test_a_few_risky_rows_do_not_spoil_a_short_or_quiet_stretch(tokens, length, loudness, seed):
     other = scene(1, 2, length, 64, seed=seed)
     other[2] = other[2] * loudness
     inputs, is_other = with_stretches(scene(1, 2, tokens, 64, seed=3), other, length, [500])
-    assert errors(sparse(*inputs)[:, :, is_other], exact(*inputs)[:, :, is_other]).max() <= BUDGET and sparse_rows()
+    assert errors(sparse(*inputs)[:, :, is_other], exact(*inputs)[:, :, is_other]).max() <= BUDGET
+    assert sparse_rows()
 
 
 def test_a_stretch_that_misses_the_budget_is_made_dense():

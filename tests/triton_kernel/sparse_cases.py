@@ -157,12 +157,14 @@ def correcting(device, size, dtype):
     wild = next(row for row in range(1, 1500, 4) if row not in sample.rows[1] and row not in sample.rows[0])
     half.out[0, wild, 0] = full.out[0, wild, 0] = torch.nan
     half.out[1, wild] = full.out[1, wild] = 30 * right[1, wild]
+    stats.levels[0, loud := 100] *= 10
     correction = Correction(order.projection, stats, sample, fit, 1.05 * full.v.norm(dim=2).amax(1, keepdim=True))
     redo, expected, half = torch.ones(2, 3, 1500, dtype=torch.bool, device=device), full.q.clone(), on(device, half)
     TORCH.correct(full, correction, 0.1, expected, flags := torch.ones(3, 1500, dtype=torch.bool))
     own.correct(half, on(device, correction), 0.1, half.q, redo[0])
     assert torch.equal(redo[0].cpu(), flags) and error(half.q, expected) < 0.004
     assert flags[:2, wild].all() and flags[0, 704:768].all() and not flags[0, 1024:].any() and not flags[2].any()
+    assert flags[0, loud] and not flags[0, loud + 2]
     assert torch.equal(half.q.cpu().float()[flags], full.q[flags]) and torch.equal(half.q[2].cpu().float(), full.q[2])
 
 

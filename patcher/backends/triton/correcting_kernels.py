@@ -307,6 +307,7 @@ def correct(
     levels: tl.tensor,
     rows: tl.tensor,
     stands_for: tl.tensor,
+    highest_cutoff: tl.float32,
     weights: tl.tensor,
     errors: tl.tensor,
     estimate: tl.tensor,
@@ -330,11 +331,15 @@ def correct(
         misses = _stretch_misses(risk, risks + first, rows + entry, stands_for + entry, errors + entry, cutoff, budget)
         result = load_tokens(out + head * out_head * VECTOR, out_token, tokens, real, HEAD, WIDTH)
         is_wild = ~(tl.sqrt(tl.sum(result * result, 1)) <= tl.load(norm_limit + head))
-        flagged = (shares > 0) & ((own_risks > cutoff) | misses) | is_wild
+        own_levels = tl.load(levels + first + tokens)
+        logs, is_real = tl.log(tl.where(own_levels > 0, own_levels, 1.0)), own_levels > 0
+        loudness = own_levels / tl.exp(tl.sum(logs) / tl.maximum(tl.sum(is_real.to(tl.float32)), 1.0))
+        stands_out = own_risks * loudness * loudness > highest_cutoff
+        flagged = (shares > 0) & ((own_risks > cutoff) | misses | stands_out) | is_wild
         some_q = load_tokens(q + head * q_head * VECTOR, q_token, tokens, real, HEAD, WIDTH)
         solution = load_tokens(weights, HEAD // VECTOR, head * FEATURES + tl.arange(0, FEATURES), None, HEAD, WIDTH)
         change = tl.dot(_regressors(some_q, mean, gain, matrix, head, HEAD), solution)
-        gains = shares * tl.load(levels + first + tokens)
+        gains = shares * own_levels
         result += tl.where((gains > 0)[:, None], change * gains[:, None], 0.0)
         result = tl.minimum(tl.maximum(result, -largest), largest)
         store_part(

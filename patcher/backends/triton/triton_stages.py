@@ -460,6 +460,7 @@ class TritonStages:
             **correction.fit._asdict(),
             rows=correction.sample.rows,
             stands_for=correction.sample.stands_for,
+            highest_cutoff=correction.sample.highest_cutoff,
             norm_limit=correction.norm_limit,
             redo=redo,
             queries=queries,
