@@ -30,7 +30,7 @@ def _sampled_tokens(total: int, device: torch.device) -> Tensor:
 
 def _sample(q: Tensor, k: Tensor) -> Tensor:
     """The queries' heads, then the keys'."""
-    return torch.cat([x.index_select(1, _sampled_tokens(x.shape[1], x.device)) for x in (q, k)]).float()
+    return torch.cat([x[:, _sampled_tokens(x.shape[1], x.device)] for x in (q, k)]).float()
 
 
 def looks_like_noise(q: Tensor, k: Tensor) -> bool:

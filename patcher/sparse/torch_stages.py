@@ -87,7 +87,7 @@ class TorchStages(TorchCorrection):
                 result = gather.on_kernel(
                     self.backend, take_rows(heads.q[head], rows), k, v, bias=bias[:, None], scale=heads.scale
                 )
-                heads.out[head].index_copy_(0, rows.flatten(), result.flatten(0, 1).to(heads.out.dtype))
+                heads.out[head, rows] = result.to(heads.out.dtype)
             for span in spans(len(tokens), tokens.shape[1] * exact.shape[1], exact.device):
                 rows = tokens[span]
                 found = _pooled(tables, take_rows(heads.q[head], rows), span, exact, scale=heads.scale)
