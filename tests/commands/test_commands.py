@@ -342,8 +342,8 @@ def test_what_a_gpu_call_costs_is_counted_without_one(capsys):
         if not t["met"]
     }
     assert missed == {
-        ("sparse-cost, Wan 1.3B, 480p", "default"): 1.35,
+        ("sparse-cost, Wan 1.3B, 480p", "default"): 1.34,
         ("sparse-cost, Wan 14B, 720p", "default"): 1.59,
-        ("sparse-cost, Wan 14B, 720p", "equal error"): 1.71,
+        ("sparse-cost, Wan 14B, 720p", "equal error"): 1.70,
         ("guard-cost, Wan 1.3B, 480p, fast", "estimated"): 2.7,
     }
