@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,7 +113,8 @@ def _converted(pipe: Any, model: nn.Module, weights: dict[str, Tensor]) -> Colle
     except (ValueError, KeyError):
         return None
     keys = converted[0] if isinstance(converted, tuple) else converted
-    if hasattr(pipe, "unet") or any(key.startswith("text_encoder") for key in keys):
+    has_other_form = not any(map(_PAIR.fullmatch, weights))
+    if has_other_form or hasattr(pipe, "unet") or any(key.startswith("text_encoder") for key in keys):
         return keys
     is_placed = dict(model.named_modules()).keys() & _in_transformer(keys)
     return keys if is_placed and not any(key.endswith(("alpha", "lora_down.weight")) for key in keys) else None
@@ -123,7 +125,7 @@ def _add_pairs(pipe: Any, model: nn.Module, weights: dict[str, Tensor], lora: Lo
     from safetensors import safe_open
 
     layers, options = dict(model.named_modules()), {"load_into_transformer_2": True} if lora.is_low_noise else {}
-    if not any(map(_HAS_OWNER.match, weights)):
+    if not (has_owner := any(map(_HAS_OWNER.match, weights))):
         is_own = all(_PREFIX.sub("", found[1]) in layers for found in map(_PAIR.fullmatch, weights) if found)
         owner = "transformer" if is_own and not any(key.endswith("alpha") for key in weights) else "diffusion_model"
         weights = {f"{owner}.{_PREFIX.sub('', key)}": value for key, value in weights.items()}
@@ -132,7 +134,10 @@ def _add_pairs(pipe: Any, model: nn.Module, weights: dict[str, Tensor], lora: Lo
     wanted = _in_transformer(keys)
     lacking = [name for name in wanted if name not in layers]
     if _DIFFUSERS_OWN in (safe_open(lora.path, "pt").metadata() or {}):
-        pipe.load_lora_weights(lora.path.parent, weight_name=lora.path.name, adapter_name=adapter, **options)
+        load = (
+            partial(pipe.load_lora_weights, **options) if has_owner else partial(model.load_lora_adapter, prefix=None)
+        )
+        load(lora.path.parent, weight_name=lora.path.name, adapter_name=adapter)
     elif len(lacking) < len(wanted) or not wanted:
         pipe.load_lora_weights(dict(weights), adapter_name=adapter, **options)
     return lacking
@@ -176,7 +181,5 @@ def _left_out_note(path: Path, keys: Sequence[str]) -> str:
     for key in keys:
         kinds.setdefault(re.sub(r"\.\d+\.", ".*.", key, count=1), []).append(key)
     names = [own[0] if len(own) == 1 else f"{pattern} ({len(own)} keys)" for pattern, own in kinds.items()]
-    return (
-        f"These parts of {path.name} were left out, as this model has no such weights, or holds them in GGUF or int8: "
-        f"{', '.join(names)}."
-    )
+    listed = ", ".join(names)
+    return f"These parts of {path.name} do not fit this model or its number format, and were left out: {listed}."

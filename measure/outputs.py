@@ -39,12 +39,9 @@ class Output(NamedTuple):
 def read_outputs(output: Any) -> list[Output]:
     audio = _audio_of(output)
     if audio and _member(output, _PICTURE_NAMES) is None and not isinstance(output, (tuple, list)):
-        if isinstance(output, dict) and (
-            unread := [k for k in output if k not in _AUDIO_NAMES and _is_array(output[k])]
-        ):
-            raise InputError(
-                f"The job returned {unread[0]!r} beside its audio. If that is the picture, name it frames."
-            )
+        for name, member in output.items() if isinstance(output, dict) else ():
+            if name not in _AUDIO_NAMES and _is_array(member) and member.ndim > 2:
+                raise InputError(f"The job returned {name!r} beside its audio. If that is the picture, name it frames.")
         return [Output(None, track) for track in audio]
     clips = clips_of(output)
     if audio and len(audio) != len(clips):  # it cannot be shared out, so each clip is held to all of it

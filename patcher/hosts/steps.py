@@ -18,7 +18,7 @@ from .progress_bar import ProgressHook
 from .timesteps import Schedule, Timestep
 
 TEXT_ENCODER = "text encoder"  # a component that stays exact, and has no steps
-_MOST_BETWEEN_STEPS = 3  # timesteps at which a sampler of higher order runs the model
+_MOST_BETWEEN_STEPS = 4  # timesteps at which a sampler of higher order runs the model
 _PASSES_BEFORE_THE_LOOP = 2  # a model that prepares the prompt runs for the negative one too
 
 
@@ -52,6 +52,8 @@ class _SchedulePosition(threading.local):
             self.schedules = [new for steps, new in later if steps == 1] or [new for _, new in later]
             self.step, self.between = self.schedules[0].step, 0
             return
+        if timestep != earlier and any(new and new.step == old.step for old, new in moved):
+            return  # rounding has moved it nearer to the step before
         found = timesteps.schedules_holding(timestep, frame)
         # A generation that begins within a list, as one from a picture does, counts its steps from there.
         beginning = [schedule.from_here() for schedule in found]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import stack
 
-_TIMESTEP = re.compile(r"_?(t|time|time_?steps?|sigmas?|noise_labels|noise_levels?)")
+_TIMESTEP = re.compile(r"_?(t|time|time_?steps?|sigmas?|noise_labels)")
 _LIBRARIES = ("torch.", __name__.removesuffix("hosts.timesteps"))
 _LONGEST = 2001
 _TRAINING_LENGTH = 500  # a schedule as long is more likely the one that the model was trained with
@@ -71,11 +71,12 @@ def argument() -> tuple[Tensor | Real, FrameType] | None:
 
 
 def read(given: Tensor | Real) -> Timestep | None:
-    """None for a timestep's embedding, which has numbers of both signs. It takes a GPU sync."""
+    """None for a timestep's embedding, which has many numbers of both signs. It takes a GPU sync."""
     tensor = torch.as_tensor(given).detach().cpu()
-    if tensor.min() < 0 < tensor.max():
+    different = tensor.double().unique().flip(0)
+    if len(different) > _MOST_VALUES and different[-1] < 0 < different[0]:
         return None
-    values = tensor.double().unique().flip(0)[:_MOST_VALUES].tolist()
+    values = different[:_MOST_VALUES].tolist()
     if not tensor.is_floating_point():
         return Timestep(tuple(values), 0.0, True)
     # It may have been in bfloat16 on its way.

@@ -100,7 +100,7 @@ def with_baseline(real: Callable[..., Any], shim: Callable[..., Any]) -> Callabl
         given = dict(zip(("tensor_layout", "is_causal", "sm_scale"), args, strict=False)) | named
         if len(args) > 3 or not _means_the_same(given, head_size=q.shape[-1]):
             return checked(q, k, v, *args, **named)
-        options = tuple((name, value) for name, value in sorted(given.items()) if name in _KERNEL_OPTIONS)
+        options = tuple((name, given[name]) for name in sorted(given) if name in _KERNEL_OPTIONS)
         return shim(q, k, v, **given, baseline=_baseline(real, given.get("tensor_layout", "HND"), options))
 
     def checked(q: Tensor, k: Tensor, v: Tensor, *args: Any, **named: Any) -> Any:
@@ -119,10 +119,12 @@ def with_baseline(real: Callable[..., Any], shim: Callable[..., Any]) -> Callabl
 
 def _means_the_same(given: dict[str, Any], head_size: int) -> bool:
     """Whether Sage and the shim read these arguments alike. Sage ignores SDPA's keywords, and may have new ones."""
-    routed = {"tensor_layout", "is_causal", "sm_scale", "enable_gqa", *_KERNEL_OPTIONS}
-    harmless = {"scale": (None, head_size**-0.5), "attn_mask": (None,), "dropout_p": (0,), "return_lse": (False,)}
+    routed = {"tensor_layout", "is_causal", "sm_scale", "enable_gqa", "scale", *_KERNEL_OPTIONS}
+    unset = {"attn_mask": (None,), "dropout_p": (0,), "return_lse": (False,)}
+    if (scale := given.get("scale")) is not None and abs(scale * scale * head_size - 1) > 1e-6:
+        return False
     return all(
-        name in routed or (not isinstance(value, Tensor) and value in harmless.get(name, ()))
+        name in routed or (not isinstance(value, Tensor) and value in unset.get(name, ()))
         for name, value in given.items()
     )
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import accelerate
 import diffusers
 import gguf
+import peft
 import pytest
 import tiny_pipelines
 import torch
@@ -179,6 +180,17 @@ def test_a_lora_that_diffusers_saved_keeps_its_alpha(wan):
     )
     wan.get_submodule(layer).weight.data += 3 * up @ down
     assert distance(result(loaded(loras=["own.safetensors"])[0]), result(wan)) < 1e-5
+
+
+def test_an_adapter_that_a_model_saved_and_a_lora_in_diffusers_old_form_load(wan):
+    plain, layer = copy.deepcopy(wan), "blocks.0.attn1.to_v"
+    wan.add_adapter(peft.LoraConfig(r=2, lora_alpha=6, target_modules=["to_v"], init_lora_weights=False))
+    wan.save_lora_adapter(".", weight_name="adapter.safetensors")
+    assert distance(result(loaded(loras=["adapter.safetensors"])[0]), result(wan)) < 1e-5
+    pair = {"down": torch.randn(2, 16), "up": torch.randn(16, 2)}
+    save_file({f"transformer.{layer}.lora.{side}.weight": value for side, value in pair.items()}, "old.safetensors")
+    plain.get_submodule(layer).weight.data += pair["up"] @ pair["down"]
+    assert distance(result(loaded(loras=["old.safetensors"])[0]), result(plain)) < 1e-5
 
 
 def test_ltx_2_runs_from_its_checkpoint_a_picture_and_a_lora_with_one_pass_in_a_step(tmp_path, monkeypatch):

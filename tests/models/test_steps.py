@@ -131,23 +131,33 @@ def test_with_no_schedule_the_timesteps_alone_give_the_step_and_the_generation(t
 @pytest.mark.parametrize(
     ("other", "timesteps"),
     [
-        ([256, 512, 800, 1024], "800 600 400 200 100 50"),
-        ([256, 400, 800], "900 600 400 200 100 50"),
-        ([0.0, 1.5, 7.5], "0 0.1 0.3 0.5 0.7 0.9"),
+        ([256, 512, 800, 1024], "800 600 400 200 100 50 20"),
+        ([256, 400, 800], "900 600 400 200 100 50 20"),
+        ([0.0, 1.5, 7.5], "0 0.1 0.3 0.5 0.7 0.8 0.9"),
     ],
 )
 def test_a_list_that_holds_a_timestep_by_chance_is_given_up(other, timesteps):
     _, seen = watch(model := Denoiser())
     for now in timesteps.split():
         model(INPUTS, float(now))
-    assert [(c.step, c.steps) for c in seen[4:]] == [(4, None), (5, None)]
+    assert [(c.step, c.steps) for c in seen[5:]] == [(5, None), (6, None)]
     assert seen[0].step == 0 and all(c.run is seen[0].run and c.step <= step for step, c in enumerate(seen))
+
+
+@pytest.mark.parametrize("shift", [3, 5, 8, 12])
+def test_timesteps_that_were_rounded_twice_stay_in_one_generation(shift):
+    _, seen = watch(model := Denoiser())
+    timesteps = torch.linspace(1, 0.02, 50)
+    timesteps = 1000 * shift * timesteps / (1 + (shift - 1) * timesteps)
+    for now in timesteps:
+        model(INPUTS, now.bfloat16() / 1000)
+    assert all(abs(c.step - step) <= 2 and c.steps == 50 and c.run is seen[0].run for step, c in enumerate(seen))
 
 
 def test_an_embedding_is_not_taken_for_the_timestep():
     watch(model := Denoiser(), exact_steps=1)
     with pytest.raises(attnswitch.InputError, match="step is unknown"):
-        model(INPUTS, torch.arange(8).sin())
+        model(INPUTS, torch.arange(16).sin())
 
 
 def test_a_blocks_count_of_frames_is_not_taken_for_the_timestep():
