@@ -120,7 +120,7 @@ def _converted(pipe: Any, model: nn.Module, weights: dict[str, Tensor]) -> Colle
     return keys if is_placed and not any(key.endswith(("alpha", "lora_down.weight")) for key in keys) else None
 
 
-def _add_pairs(pipe: Any, model: nn.Module, weights: dict[str, Tensor], lora: Lora, adapter: str) -> list[str]:
+def _add_pairs(pipe: Any, model: Any, weights: dict[str, Tensor], lora: Lora, adapter: str) -> list[str]:
     """Returns the layers that the model lacks."""
     from safetensors import safe_open
 
