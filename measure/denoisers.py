@@ -54,9 +54,7 @@ def in_diffusers_names(model: nn.Module, weights: dict[str, Tensor]) -> dict[str
     """Renames, splits and reorders by rows, as diffusers does with an original checkpoint of this model."""
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-    # Wan's two namings share some names, for other layers, so only a whole checkpoint shows which one it has.
-    is_own = model.state_dict().keys() <= weights.keys()
-    if is_own or type(model).__name__ not in SINGLE_FILE_LOADABLE_CLASSES:
+    if type(model).__name__ not in SINGLE_FILE_LOADABLE_CLASSES:
         return weights
     convert = SINGLE_FILE_LOADABLE_CLASSES[type(model).__name__]["checkpoint_mapping_fn"]
     return convert(checkpoint=dict(weights), config=model.config)
@@ -92,8 +90,11 @@ def _from_fp8(kind: Any, path: Path, config: dict[str, Any], dtype: torch.dtype)
     tensors = _read(path)
     names = [name for name in tensors if not name.endswith(_BESIDE_WEIGHTS)]
     prefix = "" if kind.__name__.startswith("UNet") else r"^(model\.)?diffusion_model\."
-    weights = in_diffusers_names(model, {re.sub(prefix, "", name): tensors[name] for name in names})
-    scales = in_diffusers_names(model, {re.sub(prefix, "", name): _row_scales(name, tensors) for name in names})
+    weights = {re.sub(prefix, "", name): tensors[name] for name in names}
+    scales = {re.sub(prefix, "", name): _row_scales(name, tensors) for name in names}
+    # Wan's two namings share some names, for other layers, so only a whole checkpoint shows which one it has.
+    if not model.state_dict().keys() <= weights.keys():
+        weights, scales = in_diffusers_names(model, weights), in_diffusers_names(model, scales)
     lists = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
     for name in weights.keys() & model.state_dict().keys():
         (layer, _, member), weight, scale = name.rpartition("."), weights[name], scales[name]
